@@ -1,0 +1,106 @@
+"""Where our files live, and how they are read and written."""
+
+import codecs
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from .errors import InputError
+
+APPLICATION = "edge-smcsd"
+
+
+def _folder(default: Path) -> Path:
+    home = os.environ.get("EDGE_SMCSD_HOME")
+    return Path(home).expanduser().absolute() if home else default
+
+
+def cache_folder() -> Path:
+    return _folder(platformdirs.user_cache_path(APPLICATION))
+
+
+def data_folder() -> Path:
+    return _folder(platformdirs.user_data_path(APPLICATION))
+
+
+def config_folder() -> Path:
+    return _folder(platformdirs.user_config_path(APPLICATION))
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary name that becomes `path` only if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f".{uuid.uuid4().hex[:12]}.unfinished")
+    try:
+        yield unfinished
+        with unfinished.open("rb+") as file:
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:
+    with replacing(path) as unfinished:
+        unfinished.write_text(json.dumps({"version": version, **content}, indent=1) + "\n")
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any] | None:
+    """A file that we can make again; None if it is missing, damaged or of another version."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+    return content if isinstance(content, dict) and content.get("version") == version else None
+
+
+def decode_text(data: bytes) -> str:
+    """Text as any editor saves it: UTF-8, UTF-16 or Windows-1252, with any line ending."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16", "replace")
+    else:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = data.decode("cp1252", "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+
+
+def read_json_lines(path: Path) -> list[dict[str, Any]]:
+    rows = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if line.strip():
+            try:
+                rows.append(json.loads(line))
+            except (ValueError, RecursionError):
+                raise InputError(f"{path}, line {number}: not valid JSON; each line holds one object") from None
+            if not isinstance(rows[-1], dict):
+                raise InputError(f"{path}, line {number}: not a JSON object")
+    if not rows:
+        raise InputError(f"{path} is empty")
+    return rows
+
+
+def size_text(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"

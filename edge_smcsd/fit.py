@@ -1,0 +1,92 @@
+"""Estimate a pair's memory before loading it, and give up the least to make it fit."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from .errors import ModelError
+from .files import size_text
+from .llama.header import Header
+from .llama.model import cells_for
+from .llama.runtime import Device
+
+KV_BYTES = {"f16": 2.0, "q8_0": 34 / 32, "q4_0": 18 / 32}
+HOST_OVERHEAD = 300_000_000  # Python, numba, logits and llama.cpp's work buffers
+GPU_OVERHEAD = 400_000_000
+SMALLEST_WINDOW = 1024
+
+
+@dataclass(frozen=True)
+class Layout:
+    target: Header
+    draft: Header | None
+    window: int
+    kv_type: str
+    gpu_layers: int  # negative: all
+    remote_target: bool = False  # on RPC workers, whose memory is theirs to refuse
+
+
+def _head_sizes(header: Header) -> list[int]:
+    heads = header.setting("attention.head_count")
+    usual = header.setting("embedding_length") // max(1, max(heads) if isinstance(heads, list) else heads)
+    return [header.setting(f"attention.{part}_length", usual) for part in ("key", "value")]
+
+
+def kv_bytes(header: Header, window: int, kv_type: str) -> int:
+    heads = header.setting("attention.head_count_kv", header.setting("attention.head_count"))
+    heads = sum(heads) if isinstance(heads, list) else heads * header.setting("block_count")
+    return int(cells_for(window_of(header, window)) * heads * sum(_head_sizes(header)) * KV_BYTES[kv_type])
+
+
+def window_of(header: Header, wanted: int) -> int:
+    return int(min(wanted, header.setting("context_length") or wanted))
+
+
+def shortfall(layout: Layout, host_free: int, gpus: Sequence[Device]) -> str | None:
+    """What is needed against what is free, if it is too much."""
+    host, gpu = float(HOST_OVERHEAD), 0.0
+    for header in filter(None, [None if layout.remote_target else layout.target, layout.draft]):
+        size, layers = header.size + kv_bytes(header, layout.window, layout.kv_type), header.setting("block_count") + 1
+        offloaded = 0 if not gpus else 1 if layout.gpu_layers < 0 else min(1, layout.gpu_layers / layers)
+        host, gpu = host + size * (1 - offloaded), gpu + size * offloaded
+    gpu += GPU_OVERHEAD * (gpu > 0)
+    if any(device.shares_host_memory for device in gpus):
+        # One pool, counted once. A Jetson's driver calls the file cache used, so only the GPU's total binds.
+        limits = [(host + gpu, host_free, "memory"), (gpu, sum(device.total for device in gpus), "GPU memory")]
+    else:
+        limits = [(host, host_free, "memory"), (gpu, sum(device.free for device in gpus), "GPU memory")]
+    return next(
+        (f"{size_text(need)} of {name} with {size_text(free)} free" for need, free, name in limits if need > free), None
+    )
+
+
+def _retreats(layout: Layout, fixed: set[str], has_gpu: bool) -> Iterator[tuple[str, Layout]]:
+    headers = filter(None, [layout.target, layout.draft])
+    if "kv_type" not in fixed and all(size % 32 == 0 for header in headers for size in _head_sizes(header)):
+        yield "kv", (layout := replace(layout, kv_type="q8_0"))
+    if layout.draft:
+        yield "draft", (layout := replace(layout, draft=None))
+    while "ctx" not in fixed and layout.window > SMALLEST_WINDOW:
+        yield "ctx", (layout := replace(layout, window=max(SMALLEST_WINDOW, layout.window // 2)))
+    if has_gpu and "gpu_layers" not in fixed:
+        for layers in range(layout.target.setting("block_count"), -1, -1):
+            yield "gpu", (layout := replace(layout, gpu_layers=layers))
+
+
+def fit(layout: Layout, fixed: set[str], host_free: int, gpus: Sequence[Device]) -> tuple[Layout, str | None]:
+    """A layout that fits, and a notice if it differs. Settings named in `fixed` were the user's own."""
+    wanted = least = shortfall(layout, host_free, gpus)
+    if wanted is None:
+        return layout, None
+    steps = {}
+    for step, smaller in _retreats(layout, fixed, bool(gpus)):
+        steps[step] = {
+            "kv": "quantized the KV cache to q8_0",
+            "draft": "dropped the draft",
+            "ctx": f"shrank the context to {smaller.window} tokens",
+            "gpu": f"kept {smaller.gpu_layers} layers on the GPU",
+        }[step]
+        if (least := shortfall(smaller, host_free, gpus)) is None:
+            return smaller, f"This needs {wanted}, so edge-smcsd {', and '.join(steps.values())}."
+    remedies = {"ctx": "lower --ctx, ", "kv_type": "set --kv-type q8_0, ", "gpu_layers": "lower --gpu-layers, "}
+    advice = "".join(remedy for name, remedy in remedies.items() if name in fixed)
+    raise ModelError(f"{layout.target.path.name} needs {least}; {advice}close other programs or use a smaller model")

@@ -1,0 +1,60 @@
+"""llama.cpp's grammars as immutable states, one for each trie node."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from . import runtime
+from .runtime import api
+from .vocabulary import Vocabulary
+
+_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+_UNKNOWN, _ALLOWED, _FORBIDDEN = 0, 1, 2
+
+
+class Grammar:
+    """A state remembers each token that it was asked about, so the draft and the target share one mask."""
+
+    def __init__(self, vocabulary: Vocabulary, handle: Any, controls: np.ndarray) -> None:
+        self._vocabulary, self._handle, self._controls = vocabulary, handle, controls
+        self._mask = np.zeros(vocabulary.stored_size, np.uint8)
+        # llama.cpp would let a control token's spelling pass as part of a string.
+        self._mask[controls] = _FORBIDDEN
+
+    @classmethod
+    def parse(cls, vocabulary: Vocabulary, gbnf: str) -> "Grammar":
+        runtime.forget_errors()
+        handle = api.llama_sampler_init_grammar(vocabulary.handle, gbnf.encode(), b"root")
+        if not handle:
+            raise InputError("the schema is too large, or refers to itself before any text", "schema")
+        return cls(
+            vocabulary,
+            handle,
+            np.array([t for t in vocabulary.controls.values() if t not in vocabulary.ends], np.int64),
+        )
+
+    def allows(self, tokens: np.ndarray) -> np.ndarray:
+        unknown = tokens[self._mask[tokens] == _UNKNOWN]
+        if len(unknown):
+            candidates = np.zeros(len(unknown), _CANDIDATE)
+            candidates["id"] = unknown
+            data = ctypes.cast(candidates.ctypes.data, api.llama_token_data_p)
+            api.llama_sampler_apply(
+                self._handle, ctypes.byref(api.llama_token_data_array(data, len(unknown), -1, False))
+            )
+            self._mask[unknown] = np.where(candidates["logit"] == 0, _ALLOWED, _FORBIDDEN)
+        return np.asarray(self._mask[tokens] == _ALLOWED)
+
+    def after(self, token: int) -> "Grammar":
+        if token in self._vocabulary.ends:
+            return self
+        if self._mask[token] != _ALLOWED and not self.allows(np.array([token]))[0]:
+            raise ValueError(f"the grammar forbids token {token}")  # llama.cpp would abort
+        following = Grammar(self._vocabulary, api.llama_sampler_clone(self._handle), self._controls)
+        api.llama_sampler_accept(following._handle, token)
+        return following
+
+    def __del__(self, free: Any = api.llama_sampler_free) -> None:
+        free(self._handle)

@@ -1,0 +1,98 @@
+"""Decide whether our kernels run: compile, check once, remember the verdict, and plug them in."""
+
+import ctypes
+import functools
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from ... import files, machine
+from .. import runtime
+from ..trial import run_module
+from .compile import Unavailable, compile_kernels, source_digest, supported_sets
+from .product import install
+
+WRITTEN_FOR = "0.3.38"
+VERDICT_VERSION = 1
+LEAST_GAIN = 1.05
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Our kernels' instruction set, or None and the reason why llama.cpp's run."""
+
+    instruction_set: str | None
+    reason: str = ""
+    library: ctypes.CDLL | None = None
+
+    def __str__(self) -> str:
+        return f"few-row {self.instruction_set}" if self.instruction_set else f"llama.cpp's ({self.reason})"
+
+
+def choose_instruction_set() -> str:
+    if runtime.VERSION != WRITTEN_FOR or os.environ.get("LLAMA_CPP_LIB_PATH"):
+        raise Unavailable(f"ours need the llama.cpp of llama-cpp-python {WRITTEN_FOR}")
+    supported = supported_sets(machine.cpu_features())
+    if sys.platform != "linux" or not supported:
+        raise Unavailable("ours need Linux on x86-64 with AVX2")
+    forced = os.environ.get("EDGE_SMCSD_ISA")
+    if forced and forced not in supported:
+        raise Unavailable(f"EDGE_SMCSD_ISA is {forced}, and this CPU offers {', '.join(supported)}")
+    return forced or supported[0]
+
+
+def run_check(library: Path) -> dict[str, object]:
+    try:
+        done = run_module(f"{__package__}.check", str(library), timeout=120)
+    except subprocess.TimeoutExpired:
+        raise Unavailable("the check of ours timed out") from None
+    if done.returncode:
+        return {"problem": f"the check ended with status {done.returncode}"}
+    return dict(json.loads(done.stdout.splitlines()[-1]))
+
+
+def trusted_library(instruction_set: str) -> Path:
+    key = (source_digest(), instruction_set, machine.cpu_name(), sorted(machine.cpu_features()), runtime.build_id())
+    folder = files.cache_folder() / "kernels" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+    library, record = folder / "few_rows.so", folder / "verdict.json"
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def digest() -> str | None:
+        return hashlib.sha256(library.read_bytes()).hexdigest() if library.exists() else None
+
+    with FileLock(folder / "lock"):
+        verdict = files.read_versioned(record, VERDICT_VERSION)
+        if verdict is None or verdict.get("library", "") != digest():
+            runtime.log.info("Compiling the CPU kernels for this machine (once).")
+            compile_kernels(instruction_set, library)
+            verdict = {"library": digest(), **run_check(library)}
+            files.write_versioned(record, VERDICT_VERSION, verdict)
+    if "gain" not in verdict:
+        raise Unavailable(f"ours failed their check: {verdict.get('problem')}; delete {folder} to retry")
+    if verdict["gain"] < LEAST_GAIN:
+        raise Unavailable(f"ours gain nothing here: {verdict['gain']:.2f}x; delete {folder} to retry")
+    return library
+
+
+@functools.cache
+def plugged_in() -> Kernels:
+    try:
+        instruction_set = choose_instruction_set()
+        return Kernels(instruction_set, library=install(trusted_library(instruction_set))[0])
+    except (Unavailable, OSError) as reason:
+        return Kernels(None, str(reason))
+
+
+def use_for_next_load(wanted: bool) -> Kernels:
+    """Call before each model loads, under the loading lock. No native code of ours runs until it is wanted."""
+    if wanted or plugged_in.cache_info().currsize:
+        library = plugged_in().library
+        if library:
+            library.few_rows_accept(wanted, True)
+    return plugged_in() if wanted else Kernels(None, "ours are switched off")

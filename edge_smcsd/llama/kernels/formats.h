@@ -1,0 +1,101 @@
+// How each weight format is read. A tile holds one block of each of LANES outputs, transposed: first the
+// blocks' 32-bit words, each as one vector, then their half-precision scales. It is as large as its blocks.
+//
+// A block is PARTS runs of 32 weights, and a part is 8 quads of 4. A weight is scale * (code - ZERO) - minimum,
+// with SCALES scales to a part.
+#pragma once
+#include "vector.h"
+
+constexpr uint32_t BYTES_OF(uint32_t byte) { return byte * 0x01010101u; }
+
+template <int WORDS_, int HALVES_, int PARTS_, int BITS_, int ZERO_> struct Format {
+    static constexpr int WORDS = WORDS_, HALVES = HALVES_, PARTS = PARTS_, BITS = BITS_, ZERO = ZERO_;
+    static constexpr int BYTES = 4 * WORDS + 2 * HALVES, SCALES = 1;
+    static constexpr int WORDS_AT = 2 * HALVES, HALVES_AT = 0;  // offsets in the stored block
+    static constexpr bool HAS_MINIMUM = false;
+
+    static uint32_t rearranged(uint32_t word, int) { return word; }
+    static INLINE Words word(const uint8_t * tile, int i) { return load<Words>(tile + 4 * LANES * i); }
+    static INLINE Floats half(const uint8_t * tile, int i) { return from_halves(tile + LANES * (4 * WORDS + 2 * i)); }
+    static INLINE Words bits(const uint8_t * tile, int i, int shift, uint32_t mask) {
+        return word(tile, i) >> Words(splat(shift)) & mask;
+    }
+    static INLINE Floats scale(const uint8_t * tile, int, int) { return half(tile, 0); }
+};
+
+struct Q4_0 : Format<4, 1, 1, 4, 8> {
+    static INLINE Words quad(const uint8_t * tile, int, int i) { return bits(tile, i % 4, i / 4 * 4, BYTES_OF(15)); }
+};
+
+struct Q5_0 : Format<5, 1, 1, 5, 16> {
+    // Word 0 holds the fifth bits in weight order; move quad i's to bit i of each byte.
+    static uint32_t rearranged(uint32_t word, int i) {
+        if (i) return word;
+        uint32_t spread = 0;
+        for (int quad = 0; quad < 8; quad++) spread |= ((word >> 4 * quad & 15) * 0x204081u & BYTES_OF(1)) << quad;
+        return spread;
+    }
+    static INLINE Words quad(const uint8_t * tile, int, int i) {
+        return bits(tile, 1 + i % 4, i / 4 * 4, BYTES_OF(15)) | bits(tile, 0, i, BYTES_OF(1)) << 4;
+    }
+};
+
+struct Q8_0 : Format<8, 1, 1, 8, SIGNED_BYTES ? 0 : 128> {
+    static uint32_t rearranged(uint32_t word, int) { return word ^ BYTES_OF(ZERO); }
+    static INLINE Words quad(const uint8_t * tile, int, int i) { return word(tile, i); }
+};
+
+// Q4_K and Q5_K start with three words of 6-bit scales and minima.
+template <int WORDS, int BITS> struct WithMinima : Format<WORDS, 2, 8, BITS, 0> {
+    using Base = Format<WORDS, 2, 8, BITS, 0>;
+    static constexpr bool HAS_MINIMUM = true;
+
+    static INLINE Floats factor(const uint8_t * tile, int part, int which) {
+        const int at = part % 4 * 8;
+        const Words code = part < 4 ? Base::bits(tile, which, at, 63)
+                                    : Base::bits(tile, 2, at + 4 * which, 15) | Base::bits(tile, which, at + 2, 48);
+        return Base::half(tile, which) * floats(Ints(code));
+    }
+    static INLINE Floats scale(const uint8_t * tile, int part, int) { return factor(tile, part, 0); }
+    static INLINE Floats minimum(const uint8_t * tile, int part) { return factor(tile, part, 1); }
+    static INLINE Words nibbles(const uint8_t * tile, int part, int i) {
+        return Base::bits(tile, WORDS - 32 + part / 2 * 8 + i, part % 2 * 4, BYTES_OF(15));
+    }
+};
+
+struct Q4_K : WithMinima<35, 4> {
+    static INLINE Words quad(const uint8_t * tile, int part, int i) { return nibbles(tile, part, i); }
+};
+
+struct Q5_K : WithMinima<43, 5> {
+    static INLINE Words quad(const uint8_t * tile, int part, int i) {
+        return nibbles(tile, part, i) | bits(tile, 3 + i, part, BYTES_OF(1)) << 4;
+    }
+};
+
+struct Q6_K : Format<52, 1, 8, 6, 32> {
+    static constexpr int SCALES = 2, WORDS_AT = 0, HALVES_AT = 4 * WORDS;
+
+    static INLINE Words quad(const uint8_t * tile, int part, int i) {
+        return bits(tile, part / 4 * 16 + part % 2 * 8 + i, part % 4 / 2 * 4, BYTES_OF(15)) |
+               bits(tile, 32 + part / 4 * 8 + i, part % 4 * 2, BYTES_OF(3)) << 4;
+    }
+    static INLINE Floats scale(const uint8_t * tile, int part, int which) {
+        const int byte = 2 * part + which;
+        return half(tile, 0) * floats(Ints(word(tile, 48 + byte / 4) << Words(splat(24 - byte % 4 * 8))) >> 24);
+    }
+};
+
+template <class F> void repack(const uint8_t * stored, uint8_t * tile, int64_t outputs, int64_t blocks) {
+    for (int64_t first = 0; first < outputs; first += LANES)
+        for (int64_t b = 0; b < blocks; b++, tile += LANES * F::BYTES)
+            for (int lane = 0; lane < LANES; lane++) {
+                const uint8_t * block = stored + ((first + lane) * blocks + b) * F::BYTES;
+                for (int i = 0; i < F::WORDS; i++) {
+                    const uint32_t word = F::rearranged(load<uint32_t>(block + F::WORDS_AT + 4 * i), i);
+                    memcpy(tile + 4 * (LANES * i + lane), &word, 4);
+                }
+                for (int i = 0; i < F::HALVES; i++)
+                    memcpy(tile + LANES * (4 * F::WORDS + 2 * i) + 2 * lane, block + F::HALVES_AT + 2 * i, 2);
+            }
+}

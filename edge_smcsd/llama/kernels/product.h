@@ -1,0 +1,95 @@
+// The kernel: a strip of LANES outputs times a few rows, written once for every format and instruction set.
+#pragma once
+#include <array>
+#include <utility>
+
+#include "formats.h"
+
+// 32 inputs of one row as signed bytes.
+struct Input {
+    int32_t quads[8];
+    float scale;
+    union {
+        int32_t offset[2];  // -ZERO times the sum of the bytes, for each of the part's scales
+        float negated_sum;  // for formats with a minimum
+    };
+};
+
+INLINE int32_t sum_of(__m256i v) {
+    __m128i s = _mm_add_epi32(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1));
+    s = _mm_add_epi32(s, _mm_shuffle_epi32(s, 0x4e));
+    return _mm_cvtsi128_si32(_mm_add_epi32(s, _mm_shuffle_epi32(s, 0xb1)));
+}
+
+template <class F> INLINE void quantize(const float * x, Input & out) {
+    __m256 v[4], peak = _mm256_setzero_ps();
+    for (int i = 0; i < 4; i++) {
+        v[i] = _mm256_loadu_ps(x + 8 * i);
+        peak = _mm256_max_ps(peak, _mm256_andnot_ps(_mm256_set1_ps(-0.f), v[i]));
+    }
+    peak = _mm256_max_ps(peak, _mm256_permute2f128_ps(peak, peak, 1));
+    peak = _mm256_max_ps(peak, _mm256_permute_ps(peak, 0x4e));
+    const float largest = _mm256_cvtss_f32(_mm256_max_ps(peak, _mm256_permute_ps(peak, 0xb1)));
+    const float inverse = largest > 1e-35f ? 127 / largest : 0;  // a smaller peak's inverse would overflow
+    __m256i n[4];
+    for (int i = 0; i < 4; i++) n[i] = _mm256_cvtps_epi32(v[i] * inverse);
+    const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(n[0], n[1]), _mm256_packs_epi32(n[2], n[3]));
+    const __m256i ordered = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    memcpy(out.quads, &ordered, sizeof ordered);
+    out.scale = largest * (1.f / 127);
+    const __m256i first = _mm256_add_epi32(n[0], n[1]), second = _mm256_add_epi32(n[2], n[3]);
+    if constexpr (F::HAS_MINIMUM) out.negated_sum = -out.scale * float(sum_of(_mm256_add_epi32(first, second)));
+    else if constexpr (F::SCALES == 1) out.offset[0] = -F::ZERO * sum_of(_mm256_add_epi32(first, second));
+    else out.offset[0] = -F::ZERO * sum_of(first), out.offset[1] = -F::ZERO * sum_of(second);
+}
+
+// Weights that will be needed later. A kernel fetches `step` bytes of them for each part that it computes.
+struct Ahead {
+    const uint8_t * next;
+    int step;
+};
+
+// x holds the R rows' inputs part by part. Each row's arithmetic is the same for every R.
+template <class F, int R>
+void strip(const uint8_t * tile, int64_t blocks, const Input * x, float * y, int64_t row_stride, Ahead & later) {
+    constexpr int QUADS = 8 / F::SCALES, LINES = (LANES * F::BYTES / F::PARTS + 63) / 64;
+    const uint8_t * ahead = later.next;
+    const int step = later.step;
+    Floats sum[R] = {};
+    for (int64_t b = 0; b < blocks; b++, tile += LANES * F::BYTES)
+#pragma GCC unroll 1
+        for (int part = 0; part < F::PARTS; part++, x += R, ahead += step) {
+#pragma GCC unroll 16
+            for (int line = 0; line < LINES; line++) __builtin_prefetch(ahead + 64 * line);
+#pragma GCC unroll 2
+            for (int which = 0; which < F::SCALES; which++) {
+                Dot<F::BITS> dot[R];
+#pragma GCC unroll 16
+                for (int r = 0; r < R; r++) dot[r].start(F::ZERO ? x[r].offset[which] : 0);
+#pragma GCC unroll 8
+                for (int i = 0; i < QUADS; i++) {
+                    const Words weights = F::quad(tile, part, which * QUADS + i);
+#pragma GCC unroll 16
+                    for (int r = 0; r < R; r++) dot[r].add(weights, splat(x[r].quads[which * QUADS + i]), i);
+                }
+                const Floats scale = F::scale(tile, part, which);
+#pragma GCC unroll 16
+                for (int r = 0; r < R; r++) {
+                    const Ints total = dot[r].total(F::ZERO ? x[r].offset[which] : 0);
+                    sum[r] = multiply_add(floats(total), scale * x[r].scale, sum[r]);
+                }
+            }
+            if constexpr (F::HAS_MINIMUM) {
+                const Floats minimum = F::minimum(tile, part);
+#pragma GCC unroll 16
+                for (int r = 0; r < R; r++) sum[r] = multiply_add(minimum, splat(x[r].negated_sum), sum[r]);
+            }
+        }
+#pragma GCC unroll 16
+    for (int r = 0; r < R; r++) memcpy(y + r * row_stride, &sum[r], sizeof(Floats));
+    later.next = ahead;
+}
+
+template <class F, int... R> constexpr auto strips_by_rows(std::integer_sequence<int, R...>) {
+    return std::array{&strip<F, R + 1>...};
+}

@@ -1,0 +1,117 @@
+"""llama.cpp as a whole: its library, log, backends and devices."""
+
+import ctypes
+import functools
+import logging
+import re
+import sys
+import threading
+from collections import deque
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import ModelError
+
+try:
+    import llama_cpp
+except (ImportError, OSError, RuntimeError) as error:
+    raise ModelError(f"llama-cpp-python does not load ({error}); reinstall it for this machine") from None
+
+api: Any = llama_cpp
+log = logging.getLogger("edge_smcsd")
+VERSION: str = api.__version__
+_LIBRARY_PATH = Path(api.llama_cpp._lib._name)
+LIBRARY_FOLDER = _LIBRARY_PATH.parent
+# Loading reads process-wide switches.
+loading = threading.RLock()
+
+# Through libllama's handle: opening libggml by its own name would load a second copy with its own registry.
+_library = ctypes.CDLL(str(_LIBRARY_PATH))
+_ERROR_LEVEL = 4
+_errors: deque[str] = deque(maxlen=20)
+_verbose = False
+
+
+@api.llama_log_callback
+def _on_log(level: int, text: bytes, _: c_void_p) -> None:
+    if _verbose:
+        sys.stderr.write(text.decode(errors="replace"))
+    if level == _ERROR_LEVEL:
+        _errors.append(text.decode(errors="replace"))
+
+
+api.llama_log_set(_on_log, None)
+api.llama_backend_init()
+
+
+def set_verbose(verbose: bool) -> None:
+    global _verbose
+    _verbose = verbose
+
+
+def forget_errors() -> None:
+    _errors.clear()
+
+
+def first_error() -> str:
+    """The cause that llama.cpp logged first; the later lines only pass it on."""
+    return re.sub(r"^\w+: ", "", " ".join(_errors[0].split()))[:300] if _errors else "no reason given"
+
+
+@functools.cache
+def function(name: str, result: Any, *arguments: Any) -> Any:
+    """A ggml function, which the binding leaves out."""
+    return ctypes.CFUNCTYPE(result, *arguments)((name, _library))
+
+
+def system_info() -> str:
+    return str(api.llama_print_system_info().decode())
+
+
+def build_id() -> str:
+    return f"{VERSION} {function('ggml_commit', c_char_p)().decode()} {system_info()}"
+
+
+def backends() -> list[str]:
+    get, name = (
+        function("ggml_backend_reg_get", c_void_p, c_size_t),
+        function("ggml_backend_reg_name", c_char_p, c_void_p),
+    )
+    return [name(get(i)).decode() for i in range(function("ggml_backend_reg_count", c_size_t)())]
+
+
+@dataclass(frozen=True)
+class Device:
+    handle: int
+    name: str
+    description: str
+    free: int
+    total: int
+    shares_host_memory: bool
+
+
+def describe_device(handle: int) -> Device:
+    free, total = c_size_t(), c_size_t()
+    function("ggml_backend_dev_memory", None, c_void_p, c_void_p, c_void_p)(handle, byref(free), byref(total))
+    name, description = (
+        function(f"ggml_backend_dev_{key}", c_char_p, c_void_p)(handle) for key in ("name", "description")
+    )
+    shared = _device_type(handle) == _INTEGRATED_GPU or name.startswith(b"MTL")
+    return Device(handle, name.decode(), description.decode(), free.value, total.value, shared)
+
+
+_GPU, _INTEGRATED_GPU = 1, 2
+
+
+def _device_type(handle: int) -> int:
+    return int(function("ggml_backend_dev_type", c_int, c_void_p)(handle))
+
+
+def gpus() -> list[Device]:
+    """The local GPUs; an integrated one only if there is no other."""
+    get = function("ggml_backend_dev_get", c_void_p, c_size_t)
+    handles = [get(i) for i in range(function("ggml_backend_dev_count", c_size_t)())]
+    discrete, integrated = ([h for h in handles if _device_type(h) == kind] for kind in (_GPU, _INTEGRATED_GPU))
+    return [describe_device(handle) for handle in discrete or integrated]

@@ -1,0 +1,132 @@
+"""A loaded pair."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from .delivery import Delivery, Review
+from .engine import engine
+from .errors import InputError, ModelError
+from .llama.model import LlamaModel
+from .reply import Reply, Surprise
+from .settings import Settings
+from .smc.costs import Profile
+from .smc.scheduler import Scheduler
+from .text.prompt import Prompt, Prompter
+
+
+@dataclass(frozen=True)
+class Info:
+    """What was loaded, and how."""
+
+    name: str
+    target: Path
+    draft: Path | None
+    ctx: int
+    threads: int
+    gpu_layers: int
+    kv_type: str
+    kernels: str
+    parallel: int
+    chat_template: str | None
+    system: str | None
+    notices: tuple[str, ...]
+
+
+class LLM:
+    """Made by `load`. Any number of threads may use it at once, and their replies share batches."""
+
+    def __init__(self, info: Info, models: list[LlamaModel], profile: Profile, defaults: dict[str, Any]) -> None:
+        self.info = info
+        self._models, self._profile, self._defaults = models, profile, defaults
+        self._vocabulary = vocabulary = models[0].vocabulary
+        self._prompter = Prompter(vocabulary, info.chat_template, info.system, info.ctx, vocabulary.longest_token)
+        self._scheduler = Scheduler(models, profile, info.parallel)
+        self._open = threading.RLock()  # held while the vocabulary is in use outside the engine
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        system: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        schema: Mapping[str, Any] | str | None = None,
+        think: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        watch: bool = False,
+        **settings: Any,
+    ) -> Reply:
+        """Answer a conversation through the model's chat template."""
+        with self._open:
+            checked = self._settings(settings)
+            prompt = self._prompter.chat(messages, system, tools, tool_choice, schema, think, chat_template_kwargs)
+            return self._start(prompt, checked, watch)
+
+    def complete(
+        self,
+        prompt: str,
+        *,
+        suffix: str | None = None,
+        schema: Mapping[str, Any] | str | None = None,
+        watch: bool = False,
+        **settings: Any,
+    ) -> Reply:
+        """Continue raw text, in which control spellings are control tokens; with `suffix`, fill in the middle."""
+        with self._open:
+            checked = self._settings(settings)
+            return self._start(self._prompter.completion(prompt, suffix, schema), checked, watch)
+
+    def surprise(self, reply: Reply, **settings: Any) -> Surprise:
+        """How a finished reply looks to this target, under these sampling settings.
+
+        It reads the reply again, unless it wrote it with `logprobs` on and no settings are given.
+        """
+        channel = reply._finished()
+        if channel.surprise and channel.vocabulary is self._vocabulary and not settings:
+            return channel.surprise
+        with self._open:
+            review = Review(channel, self._settings(settings), self._vocabulary.size)
+            engine.submit(self._scheduler, review)
+        return review.result.result()
+
+    def _settings(self, given: dict[str, Any]) -> Settings:
+        if not self._models:
+            raise ModelError("this model has been closed")
+        settings = Settings.of(**self._defaults | {name: value for name, value in given.items() if value is not None})
+        if unknown := [token for token in settings.logit_bias if token >= self._vocabulary.size]:
+            raise InputError(
+                f"logit_bias names token {unknown[0]}, and the last is {self._vocabulary.size - 1}", "logit_bias"
+            )
+        if settings.power != 1 and settings.mode != "plain" and not self._models[0].can_rewind:
+            raise InputError("power needs particles, which a recurrent or hybrid model cannot share", "power")
+        if not self._models[0].can_rewind:
+            return replace(settings, mode="plain")
+        if settings.mode == "paper" and len(self._models) == 1:
+            raise InputError("mode paper needs a draft model; give one with --draft", "mode")
+        return settings
+
+    def _start(self, prompt: Prompt, settings: Settings, watch: bool) -> Reply:
+        job = Delivery(prompt, settings, self._profile, self._vocabulary, self.info.ctx, watch)
+        engine.submit(self._scheduler, job)
+        return Reply(job.channel, job.cancel)
+
+    def close(self) -> None:
+        """Cancel the replies under way and free both models."""
+        with self._open:
+            models, self._models = self._models, []
+            if models:
+                engine.call(lambda: self._free(models))
+
+    def _free(self, models: list[LlamaModel]) -> None:
+        self._scheduler.abandon(None)
+        for model in models:
+            model.close()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,181 @@
+"""`load`: from a name to a running pair."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from . import files, fit, machine
+from .errors import ModelError
+from .llama import rpc as workers
+from .llama import runtime
+from .llama.header import Header, read_header
+from .llama.model import LlamaModel, Placement
+from .llama.pairing import mismatch
+from .llama.trial import vet
+from .llm import LLM, Info
+from .models import drafts, resolve
+from .models.found import Found
+from .profiles import profile_of
+from .settings import DEFAULT_CTX, DEFAULT_MODEL, DEFAULT_PARALLEL, KV_TYPES, Settings, check_choice, check_number
+from .smc.warm_up import warm_up
+from .text.template import CHATML
+
+PathOrName = str | os.PathLike[str]
+
+
+def load(
+    model: PathOrName = DEFAULT_MODEL,
+    draft: PathOrName | None = None,
+    *,
+    ctx: int | None = None,
+    threads: int | None = None,
+    gpu_layers: int | None = None,
+    kv_type: str | None = None,
+    kernels: str = "auto",
+    parallel: int | None = None,
+    rpc: str | Sequence[str] | None = None,
+    chat_template: PathOrName | None = None,
+    system: str | None = None,
+    download: bool = True,
+    remeasure: bool = False,
+    verbose: bool = False,
+    **settings: Any,
+) -> LLM:
+    """Load a named pair, or a target and a draft. Any `settings` become the defaults of its replies.
+
+    Without `draft`, the best one on the disk is used; "none" uses none. docs/usage.md describes the rest.
+    """
+    numbers = {
+        "ctx": (ctx, 8, 2**24),
+        "threads": (threads, 1, 512),
+        "gpu_layers": (gpu_layers, -1, 9999),
+        "parallel": (parallel, 1, 64),
+    }
+    for name, (value, lowest, highest) in numbers.items():
+        if value is not None:
+            check_number(name, value, lowest, highest)
+    check_choice("kv_type", kv_type or KV_TYPES[0], KV_TYPES)
+    check_choice("kernels", kernels, ("auto", "off"))
+    Settings.of(**settings)
+    runtime.set_verbose(verbose)
+    template = _template(chat_template)
+    endpoints = [part.strip() for part in rpc.split(",")] if isinstance(rpc, str) and rpc else list(rpc or ())
+    remote = workers.worker_devices(endpoints) if endpoints else []
+
+    found, found_draft = resolve.pair(os.fspath(model), None if draft is None else os.fspath(draft), download)
+    notices = list(found.notices)
+    target = _usable(found)
+    draft_header = _draft_for(target, found_draft, draft is None and not found.paired, notices)
+    gpus = runtime.gpus()
+    wanted = ctx or found.ctx or DEFAULT_CTX
+    if (window := fit.window_of(target, wanted)) < wanted and ctx:
+        notices.append(f"{found.name} was trained on {window} tokens, so its context is {window}, not {ctx}.")
+    if gpu_layers and not gpus and not remote:
+        notices.append("This llama.cpp sees no GPU, so --gpu-layers has no effect; `edge-smcsd doctor` says why.")
+    layout = fit.Layout(
+        target, draft_header, window, kv_type or KV_TYPES[0], -1 if gpu_layers is None else gpu_layers, bool(remote)
+    )
+    fixed = {
+        name for name, value in (("ctx", ctx), ("kv_type", kv_type), ("gpu_layers", gpu_layers)) if value is not None
+    }
+    layout, retreat = fit.fit(layout, fixed, machine.available_memory(), gpus)
+    notices += filter(None, [retreat])
+
+    placement = Placement(
+        layout.window,
+        threads or machine.default_threads(),
+        layout.kv_type,
+        layout.gpu_layers,
+        tuple(gpus),
+        kernels == "auto",
+        parallel or DEFAULT_PARALLEL,
+    )
+    with ExitStack() as undo:
+        models = _open(layout, placement, remote, notices, undo)
+        for notice in notices:
+            runtime.log.warning("%s", notice)
+        warm_up()
+        info = Info(
+            name=found.name,
+            target=target.path,
+            draft=models[1].header.path if len(models) > 1 else None,
+            ctx=layout.window,
+            threads=placement.threads,
+            gpu_layers=layout.gpu_layers if models[0].placement.offloaded else 0,
+            kv_type=layout.kv_type,
+            kernels=str(models[0].kernels),
+            parallel=placement.parallel,
+            chat_template=template or _own_template(target),
+            system=found.system if system is None else system,
+            notices=tuple(notices),
+        )
+        defaults = {**found.settings, **{name: value for name, value in settings.items() if value is not None}}
+        llm = LLM(info, models, profile_of(models, remeasure), defaults)
+        undo.pop_all()
+    return llm
+
+
+def _template(given: PathOrName | None) -> str | None:
+    if given is None:
+        return None
+    text = os.fspath(given)
+    return CHATML if text == "chatml" else text if "{{" in text else files.read_text(Path(text).expanduser())
+
+
+def _own_template(header: Header) -> str | None:
+    template = header.metadata.get("tokenizer.chat_template")
+    return template if isinstance(template, str) and template else None
+
+
+def _usable(found: Found) -> Header:
+    if found.problem:
+        raise ModelError(f"{found.name} {found.problem}")
+    header = read_header(found.path)
+    if header.other_purpose:
+        raise ModelError(f"{found.path} is {header.other_purpose}")
+    try:
+        vet(header.path)
+    except ModelError as error:
+        if found.owner == "Ollama":
+            raise ModelError(
+                f"{error}. Some of Ollama's files run only there; pull a GGUF of {found.name} from the Hub"
+            ) from None
+        raise
+    return header
+
+
+def _draft_for(target: Header, given: Found | None, choose: bool, notices: list[str]) -> Header | None:
+    if given is None and choose:
+        given = next(iter(drafts.candidates(target)), None)
+        notices += filter(None, [f"Drafting with {given.name}." if given else drafts.advice(target)])
+    if given is None:
+        return None
+    header = _usable(given)
+    if difference := mismatch(target, header):
+        raise ModelError(f"{header.path} cannot draft for {target.path}: {difference}")
+    return header
+
+
+def _open(
+    layout: fit.Layout, placement: Placement, remote: list[runtime.Device], notices: list[str], undo: ExitStack
+) -> list[LlamaModel]:
+    models = [LlamaModel(layout.target, replace(placement, devices=(*remote, *placement.devices)))]
+    undo.callback(models[0].close)
+    if not models[0].can_rewind:
+        notices.append(
+            f"{layout.target.path.name} is recurrent or hybrid and cannot take back tokens, so it runs plain."
+        )
+    elif layout.draft:
+        draft = LlamaModel(layout.draft, replace(placement, window=fit.window_of(layout.draft, layout.window)))
+        undo.callback(draft.close)
+        if draft.can_rewind:
+            models.append(draft)
+        else:
+            draft.close()
+            notices.append(
+                f"{layout.draft.path.name} is recurrent or hybrid and cannot draft; drafting from the context."
+            )
+    return models

@@ -1,0 +1,79 @@
+"""The CPU and memory that this process may really use."""
+
+import functools
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+
+def read_system_file(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _sysctl(name: str) -> str:
+    if sys.platform != "darwin":
+        return ""
+    return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True).stdout.strip()
+
+
+def _cpuinfo(key: str) -> str:
+    found = re.search(rf"^(?:{key})\s*:(.*)", read_system_file(Path("/proc/cpuinfo")), re.M)
+    return found[1].strip() if found else ""
+
+
+@functools.cache
+def cpu_name() -> str:
+    if name := _cpuinfo("model name"):
+        # Virtual machines give every generation the same name.
+        return f"{name} (family {_cpuinfo('cpu family')}, model {_cpuinfo('model')})"
+    return _sysctl("machdep.cpu.brand_string") or platform.machine()
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    return frozenset(_cpuinfo("flags|Features").split())
+
+
+def _cgroups(root: Path, controller: str) -> list[Path]:
+    """This process's cgroup and its ancestors, in both layouts: any of them may hold the tightest limit."""
+    base = root / "sys/fs/cgroup"
+    folders = [base, base / controller]
+    for line in read_system_file(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(name.lstrip("/"))
+            folders += [base / (controller if controllers else "") / step for step in (own, *own.parents)]
+    return folders
+
+
+def default_threads(root: Path = Path("/")) -> int:
+    """The physical cores that affinity and the cgroup quota allow."""
+    if hasattr(os, "sched_getaffinity"):
+        topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        cores = len({read_system_file(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    else:
+        cores = int(_sysctl("hw.perflevel0.physicalcpu") or psutil.cpu_count(logical=False) or 1)
+    for folder in _cgroups(root, "cpu"):
+        words = " ".join(read_system_file(folder / f"cpu.{name}") for name in ("max", "cfs_quota_us", "cfs_period_us"))
+        if quota := re.match(r"\s*(\d+) (\d+)", words):
+            cores = min(cores, int(quota[1]) // int(quota[2]))
+    return max(1, cores)
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    available = psutil.virtual_memory().available
+    for folder in _cgroups(root, "memory"):
+        limit = read_system_file(folder / "memory.max") or read_system_file(folder / "memory.limit_in_bytes")
+        if limit.isdigit():
+            # The group's file cache gives way when asked, so only its anonymous pages count as used.
+            used = re.search(r"^(?:anon|total_rss) (\d+)", read_system_file(folder / "memory.stat"), re.M)
+            available = min(available, int(limit) - (int(used[1]) if used else 0))
+    return max(0, available)

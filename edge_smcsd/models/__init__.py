@@ -1,0 +1,1 @@
+"""Model files: naming, finding, fetching and converting them."""

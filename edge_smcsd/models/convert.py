@@ -1,0 +1,105 @@
+"""Write a Hugging Face checkpoint of the SmolLM2 family as an F16 GGUF, with NumPy alone."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from ..errors import ModelError
+from ..files import replacing
+
+_STORED_TYPES = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
+_SMOLLM_SPLITTERS = ["Digits", "ByteLevel"]
+
+
+def check_convertible(folder: Path, name: str) -> None:
+    """Needs only the small files, so that a refusal comes before the weights are downloaded."""
+    config, tokenizer = _read(folder, "config.json"), _read(folder, "tokenizer.json")
+    splitters = [step["type"] for step in (tokenizer.get("pre_tokenizer") or {}).get("pretokenizers", [])]
+    if config.get("model_type") != "llama" or config.get("rope_scaling") or splitters != _SMOLLM_SPLITTERS:
+        raise ModelError(
+            f"{name} is not of the SmolLM2 family, the only one that we convert; name a GGUF of it instead"
+        )
+
+
+def _read(folder: Path, name: str) -> dict[str, Any]:
+    return dict(json.loads((folder / name).read_bytes()))
+
+
+def _add_architecture(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_rope_dimension_count(config["hidden_size"] // config["num_attention_heads"])
+    writer.add_vocab_size(config["vocab_size"])
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: dict[str, Any], settings: dict[str, Any], size: int) -> None:
+    ids = dict(tokenizer["model"]["vocab"])
+    kinds = dict.fromkeys(ids.values(), gguf.TokenType.NORMAL)
+    for added in tokenizer["added_tokens"]:
+        ids[added["content"]] = added["id"]
+        kinds[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+    texts = {token: text for text, token in ids.items()}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list([texts.get(token, f"[PAD{token}]") for token in range(size)])
+    writer.add_token_types([kinds.get(token, gguf.TokenType.UNUSED) for token in range(size)])
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
+    for role in ("bos", "eos", "pad", "unk"):
+        if text := settings.get(f"{role}_token"):
+            getattr(writer, f"add_{role}_token_id")(ids[text if isinstance(text, str) else text["content"]])
+    writer.add_add_bos_token(False)
+    if template := settings.get("chat_template"):
+        writer.add_chat_template(template)
+
+
+def _converted(path: Path, data_start: int, name: str, entry: dict[str, Any], config: dict[str, Any]) -> np.ndarray:
+    count = int(np.prod(entry["shape"]))
+    values: np.ndarray = np.fromfile(
+        path, _STORED_TYPES[entry["dtype"]], count, offset=data_start + entry["data_offsets"][0]
+    )
+    if entry["dtype"] == "BF16":
+        values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+    values = values.reshape(entry["shape"]).astype(np.float16 if len(entry["shape"]) > 1 else np.float32)
+    # llama.cpp rotates neighbouring pairs of a head, where the checkpoint pairs its two halves.
+    for projection, heads in (("q_proj", "num_attention_heads"), ("k_proj", "num_key_value_heads")):
+        if projection in name:
+            return values.reshape(config[heads], 2, -1, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
+    return values
+
+
+def convert(folder: Path, destination: Path, name: str, progress: Callable[[int, int], None]) -> None:
+    config, weights = _read(folder, "config.json"), folder / "model.safetensors"
+    with weights.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        entries = {key: value for key, value in json.loads(file.read(header_size)).items() if key != "__metadata__"}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    with replacing(destination) as unfinished:
+        writer = gguf.GGUFWriter(unfinished, "llama")
+        writer.add_name(name)
+        _add_architecture(writer, config)
+        _add_tokenizer(
+            writer, _read(folder, "tokenizer.json"), _read(folder, "tokenizer_config.json"), config["vocab_size"]
+        )
+        for key, entry in entries.items():
+            kind = np.dtype(np.float16 if len(entry["shape"]) > 1 else np.float32)
+            size = int(np.prod(entry["shape"])) * kind.itemsize
+            writer.add_tensor_info(names.get_name(key, (".weight", ".bias")), entry["shape"], kind, size)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        # One tensor at a time, so that a small device converts a model larger than its memory.
+        for done, (key, entry) in enumerate(entries.items(), 1):
+            writer.write_tensor_data(_converted(weights, 8 + header_size, key, entry, config))
+            progress(done, len(entries))
+        writer.close()

@@ -1,0 +1,85 @@
+"""Every GGUF that we, Ollama, LM Studio, llama.cpp and the Hugging Face cache hold. Their folders are only read."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import platformdirs
+
+from .. import machine
+from .found import OURS, Found, store
+from .ollama import ollama_models
+
+_QUANTIZATION = re.compile(r"(?:^|[-._])((?:UD-)?(?:I?Q\d_\w+?|Q\d|B?F16|F32|MXFP4))(?:-\d{5}-of-\d{5})?\.gguf$", re.I)
+_LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
+
+
+def tag_of(file_name: str) -> str:
+    """What follows the colon in owner/repo:TAG."""
+    found = _QUANTIZATION.search(file_name)
+    return found[1].upper() if found else file_name.removesuffix(".gguf")
+
+
+def is_main_file(file_name: str) -> bool:
+    return file_name.endswith(".gguf") and "mmproj" not in file_name.lower() and not _LATER_PART.search(file_name)
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (Path(parent, name) for name in sorted(names) if is_main_file(name))
+
+
+def _by_publisher(root: Path, owner: str) -> Iterator[Found]:
+    for path in _files(root):
+        parts = path.relative_to(root).parts
+        yield Found(f"{parts[0]}/{parts[1]}:{tag_of(path.name)}" if len(parts) > 2 else path.stem, path, owner)
+
+
+def _hub_cache(root: Path, owner: str) -> Iterator[Found]:
+    for repository in sorted(root.glob("models--*")) if os.access(root, os.R_OK) else ():
+        name, current = (
+            repository.name.removeprefix("models--").replace("--", "/"),
+            machine.read_system_file(repository / "refs/main"),
+        )
+        for path in sorted(_files(repository / "snapshots"), key=lambda path: current not in path.parts):
+            yield Found(f"{name}:{tag_of(path.name)}", path, owner)
+
+
+def _setting(*names: str) -> Path | None:
+    return next((Path(os.environ[name]).expanduser() for name in names if os.environ.get(name)), None)
+
+
+def _lm_studio_folders() -> list[Path]:
+    home = Path(machine.read_system_file(Path.home() / ".lmstudio-home-pointer") or Path.home() / ".lmstudio")
+    try:
+        chosen = [Path(json.loads((home / "settings.json").read_bytes())["downloadsFolder"])]
+    except (OSError, ValueError, LookupError, TypeError):
+        chosen = []
+    return [*chosen, home / "models", Path.home() / ".cache/lm-studio/models"]
+
+
+def _everything(skipped: list[str]) -> Iterator[Found]:
+    yield from _by_publisher(store(), OURS)
+    yield from ollama_models(skipped)
+    for folder in _lm_studio_folders():
+        yield from _by_publisher(folder, "LM Studio")
+    hub_home = _setting("HF_HOME") or (_setting("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"
+    yield from _hub_cache(_setting("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or hub_home / "hub", "Hugging Face")
+    llama_cache = _setting("LLAMA_CACHE") or platformdirs.user_cache_path("llama.cpp")
+    yield from _hub_cache(llama_cache, "llama.cpp")
+    yield from (Found(path.stem, path, "llama.cpp") for path in _files(llama_cache) if path.parent == llama_cache)
+
+
+def on_disk(skipped: list[str] | None = None) -> list[Found]:
+    """Ours come first. Notes on damaged entries are added to `skipped`. No header is read."""
+    skipped = [] if skipped is None else skipped
+    found: dict[tuple[str, str, str], Found] = {}
+    for model in _everything(skipped):
+        if os.path.isfile(model.path):
+            found.setdefault((model.owner, model.name, model.path.name), model)
+        else:
+            skipped.append(f"{model.path} is a broken link")
+    return list(found.values())

@@ -1,0 +1,159 @@
+"""Bring a Hub reference into our store, converting it if the repository holds safetensors."""
+
+import logging
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from filelock import FileLock
+
+from ..errors import ModelError
+from ..files import size_text
+from .finder import is_main_file, tag_of
+from .found import store
+
+log = logging.getLogger("edge_smcsd")
+DEFAULT_TAG = "Q4_K_M"
+CONVERTIBLE_TAGS = ("Q4_0", "Q4_K_M", "Q5_0", "Q5_K_M", "Q6_K", "Q8_0", "F16")
+_WEIGHTS = "model.safetensors"
+_CHECKPOINT = ("config.json", "tokenizer.json", "tokenizer_config.json", _WEIGHTS)
+_REFERENCE = re.compile(
+    r"(?:(?:hf|huggingface)\.co/)?(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w.-]*)|/((?:\w[\w.-]*/)*\w[\w.+-]*\.gguf))?", re.A
+)
+
+
+@dataclass(frozen=True)
+class Reference:
+    repository: str
+    tag: str | None
+    file: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "Reference | None":
+        found = _REFERENCE.fullmatch(text)
+        return cls(found[1], found[2], found[3]) if found and not found[1].endswith(".gguf") else None
+
+    def __str__(self) -> str:
+        return f"{self.repository}/{self.file}" if self.file else f"{self.repository}:{self.tag or DEFAULT_TAG}"
+
+
+@contextmanager
+def _hub_errors(reference: Reference) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client's error classes change with its HTTP library
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            raise ModelError(
+                f"the Hub has no {reference} for us ({status}); check the name, or set HF_TOKEN if it is gated"
+            ) from None
+        raise ModelError(
+            f"cannot reach the Hub for {reference}: {(str(error) or repr(error)).splitlines()[0]}"
+        ) from None
+
+
+class Pull:
+    """What a reference needs. Making one asks the Hub, and downloads nothing."""
+
+    def __init__(self, reference: Reference) -> None:
+        import huggingface_hub as hub
+        from huggingface_hub.utils import build_hf_headers
+
+        from ..llama.header import parts_of
+        from .download import Remote
+
+        self.reference, self._tag = reference, (reference.tag or DEFAULT_TAG).upper()
+        folder = store() / reference.repository
+        file = reference.file or self._choose_file()
+        self.converts = file is None
+        self._work = folder / ".checkpoint"
+        self.destination = folder / (file or f"{folder.name}-{self._tag}.gguf")
+        paths = [self._work / name for name in _CHECKPOINT] if self.converts else parts_of(self.destination)
+        self._files = {}
+        for path in paths:
+            url = hub.hf_hub_url(
+                reference.repository, path.relative_to(self._work if self.converts else folder).as_posix()
+            )
+            with _hub_errors(reference):
+                found = hub.get_hf_file_metadata(url)
+            self._files[path] = Remote(url, found.size or 0, found.etag or "", build_hf_headers())
+        self.size = sum(remote.size for remote in self._files.values())
+
+    def _choose_file(self) -> str | None:
+        import huggingface_hub as hub
+
+        with _hub_errors(self.reference):
+            names = hub.list_repo_files(self.reference.repository)
+        ggufs = {
+            tag_of(base).upper(): name
+            for name in names
+            if is_main_file(base := PurePosixPath(name).name) and ".." not in name
+        }
+        if self._tag in ggufs or (len(ggufs) == 1 and not self.reference.tag):
+            return ggufs.get(self._tag) or next(iter(ggufs.values()))
+        if not ggufs and _WEIGHTS in names and self._tag in CONVERTIBLE_TAGS:
+            return None
+        offered = sorted(ggufs) or (CONVERTIBLE_TAGS if _WEIGHTS in names else ["no GGUF"])
+        raise ModelError(f"{self.reference.repository} has no {self._tag}; it offers {', '.join(offered)}")
+
+    @property
+    def disk_needed(self) -> int:
+        """At its peak a conversion holds the checkpoint and an F16 copy."""
+        return sum(remote.left(path) for path, remote in self._files.items()) + self.size * self.converts
+
+    def run(self) -> Path:
+        from .download import download
+
+        self.destination.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(store() / ".lock"):
+            if self.converts and not self.destination.exists():
+                self._convert()
+            elif not self.converts:
+                # The first part comes last, since it makes the set appear.
+                for path, remote in reversed(self._files.items()):
+                    download(remote, path)
+        return self.destination
+
+    def _convert(self) -> None:
+        from ..llama.quantize import quantize
+        from .convert import check_convertible, convert
+        from .download import download, progress_bar
+
+        unquantized = self._work / "f16.gguf"
+        for leftover in (*self._work.glob(".*.unfinished"), *self.destination.parent.glob(".*.unfinished")):
+            leftover.unlink()
+        if not unquantized.exists():
+            for path, remote in self._files.items():
+                if path.name == _WEIGHTS:
+                    check_convertible(self._work, self.reference.repository)
+                download(remote, path)
+            with progress_bar("Converting", in_bytes=False) as progress:
+                convert(self._work, unquantized, self.destination.parent.name, progress)
+        (self._work / _WEIGHTS).unlink(missing_ok=True)
+        if self._tag == "F16":
+            unquantized.replace(self.destination)
+        else:
+            log.info("Quantizing %s.", self.destination.name)
+            quantize(unquantized, self.destination, self._tag)
+        shutil.rmtree(self._work)
+
+
+def pull(references: list[Reference]) -> list[Path]:
+    pulls = [Pull(reference) for reference in references]
+    try:
+        store().mkdir(parents=True, exist_ok=True)
+        needed, free = sum(one.disk_needed for one in pulls), shutil.disk_usage(store()).free
+        if needed > free:
+            raise ModelError(
+                f"this needs {size_text(needed)} in {store()}, which has {size_text(free)} free; EDGE_SMCSD_HOME moves it"
+            )
+        for one in pulls:
+            log.warning(
+                "Downloading %s (%s%s).", one.reference, size_text(one.size), ", less once converted" * one.converts
+            )
+        return [one.run() for one in pulls]
+    except OSError as error:
+        raise ModelError(f"cannot write to {store()}: {error.strerror}") from None

@@ -1,0 +1,92 @@
+"""What can run right now, described; and removing what we downloaded."""
+
+import functools
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import ModelError
+from ..llama.header import Header, parts_of, read_header
+from . import resolve
+from .finder import on_disk
+from .found import OURS, Found, store
+from .hub import Reference
+from .pairs import all_pairs
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A pair, or a single file."""
+
+    name: str
+    owner: str
+    headers: list[Header]  # the target first
+    found: Found
+
+    @property
+    def size(self) -> int:
+        return sum(header.size for header in self.headers)
+
+
+@functools.lru_cache(maxsize=1024)
+def _header(path: Path, _stamp: object) -> Header:
+    return read_header(path)
+
+
+def describe(name: str, owner: str, models: list[Found]) -> Entry:
+    stamps = [(model.path, (status := model.path.stat()).st_mtime_ns + status.st_size) for model in models]
+    return Entry(name, owner, [_header(*stamp) for stamp in stamps], models[0])
+
+
+def inventory(skipped: list[str]) -> list[Entry]:
+    """Complete pairs, then single models. Notes on what is left out are added to `skipped`."""
+    disk, entries = on_disk(skipped), []
+    pairs = [(name, "pair", models) for name, models in resolve.pairs_on_disk(disk).items()]
+    for name, owner, models in [*pairs, *((model.name, model.owner, [model]) for model in disk)]:
+        try:
+            entry = describe(name, owner, models)
+        except (ModelError, OSError) as error:
+            skipped.append(f"{name}: {error}")
+            continue
+        if problem := entry.found.problem:
+            skipped.append(f"{name} {problem}")
+        elif not entry.headers[0].other_purpose:
+            entries.append(entry)
+    return entries
+
+
+def remove(name: str) -> list[str]:
+    """Delete our own files of a pair or a model, except those that another pair uses. Says what it did."""
+    disk, pair = on_disk(), all_pairs().get(resolve.simplified(name))
+    texts, folder = (resolve.members(pair), pair.folder) if pair else ([name], Path())
+    others = {other: models for other, models in resolve.pairs_on_disk(disk).items() if not pair or other != pair.name}
+    report, refusals = [], []
+    for text in texts:
+        model, reference = resolve.locate(text, disk, folder), Reference.parse(text)
+        if model is None:
+            if reference and _drop_unfinished(store() / reference.repository):
+                report.append(f"Removed the unfinished download of {text}.")
+        elif model.owner != OURS:
+            refusals.append(
+                f"{model.path} belongs to {model.owner or 'you'}, and edge-smcsd removes only its own files"
+            )
+        elif users := [other for other, models in others.items() if model in models]:
+            refusals.append(f"{model.name} is kept for {', '.join(users)}")
+        else:
+            for part in parts_of(model.path):
+                part.unlink(missing_ok=True)
+            report.append(f"Removed {model.name}.")
+    if not report:
+        raise (
+            ModelError("; ".join(refusals) or f"{name} is not on the disk")
+            if pair or refusals
+            else resolve.unknown(name, disk)
+        )
+    return report + [f"{refusal}." for refusal in refusals]
+
+
+def _drop_unfinished(folder: Path) -> bool:
+    leftovers = [*folder.rglob("*.partial"), *folder.glob(".checkpoint")]
+    for path in leftovers:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    return bool(leftovers)

@@ -1,0 +1,160 @@
+"""A reply as its caller sees it: a stream of text, then the results."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .text.tools import ToolCall
+
+
+@dataclass(frozen=True)
+class Stats:
+    """docs/usage.md describes each figure."""
+
+    mode: str
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    rounds: int
+    plain_rounds: int
+    draft_steps: int
+    target_rows: int
+    resamples: int
+    particles: float
+    ess: float
+    kl_per_token: float
+    draft_outrun: bool
+    prefill_seconds: float
+    decode_seconds: float
+    target_seconds: float
+    draft_seconds: float
+    tokens_per_second: float
+
+
+class Logprob(NamedTuple):
+    token: int
+    piece: bytes
+    logprob: float
+    top: "tuple[Logprob, ...]" = ()
+
+
+class Chunk(NamedTuple):
+    text: str
+    reasoning: str
+    logprobs: list[Logprob]
+
+
+class Surprise(NamedTuple):
+    """Sums over a reply's tokens, its end token included."""
+
+    tokens: int
+    excess: float
+    excess_squared: float
+    in_tail: int
+
+
+class Round(NamedTuple):
+    """The particles after weighing: the text of each that is not final yet, and its share of the weight."""
+
+    texts: list[str]
+    weights: list[float]
+    ess: float
+    resampling: bool
+
+
+@dataclass
+class Channel:
+    """What the engine's thread writes and a `Reply` reads."""
+
+    changed: threading.Condition = field(default_factory=threading.Condition)
+    chunks: list[Chunk] = field(default_factory=list)
+    progress: tuple[int, int] = (0, 0)
+    latest_round: Round | None = None
+    vocabulary: object = None  # tells which model wrote it
+    prompt_tokens: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    generated: list[int] = field(default_factory=list)  # with an end token or a stop string
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    surprise: Surprise | None = None
+    finish_reason: str = ""
+    stats: Stats | None = None
+    error: Exception | None = None
+    done: bool = False
+
+
+class Reply:
+    """Iterate over it for the text as it comes. Reading a result waits for the end. Dropping it cancels it."""
+
+    def __init__(self, channel: Channel, cancel: Callable[[], None]) -> None:
+        self._channel, self._position = channel, 0
+        self._cancel = weakref.finalize(self, cancel)
+
+    def cancel(self) -> None:
+        """Stop within a round. What has arrived is kept, and `finish_reason` becomes "cancelled"."""
+        self._cancel()
+
+    def read(self, timeout: float | None = None) -> list[Chunk] | None:
+        """The chunks not read yet; an empty list if none came in time; None after the last."""
+        channel = self._channel
+        with channel.changed:
+            channel.changed.wait_for(lambda: channel.done or len(channel.chunks) > self._position, timeout)
+            chunks, self._position = channel.chunks[self._position :], len(channel.chunks)
+            if chunks or not channel.done:
+                return chunks
+        self._finished()
+        return None
+
+    def __iter__(self) -> Iterator[str]:
+        while (chunks := self.read()) is not None:
+            if text := "".join(chunk.text for chunk in chunks):
+                yield text
+
+    def _finished(self) -> Channel:
+        channel = self._channel
+        with channel.changed:
+            channel.changed.wait_for(lambda: channel.done)
+        if channel.error:
+            raise channel.error
+        return channel
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """Prompt tokens read so far, and in all. It does not wait."""
+        return self._channel.progress
+
+    @property
+    def latest_round(self) -> Round | None:
+        """Kept up to date if the reply was asked for with `watch=True`. It does not wait."""
+        return self._channel.latest_round
+
+    @property
+    def text(self) -> str:
+        return "".join(chunk.text for chunk in self._finished().chunks)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(chunk.reasoning for chunk in self._finished().chunks)
+
+    @property
+    def logprobs(self) -> list[Logprob]:
+        return [logprob for chunk in self._finished().chunks for logprob in chunk.logprobs]
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._finished().tokens
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self._finished().tool_calls
+
+    @property
+    def finish_reason(self) -> str:
+        return self._finished().finish_reason
+
+    @property
+    def stats(self) -> Stats:
+        stats = self._finished().stats
+        assert stats
+        return stats

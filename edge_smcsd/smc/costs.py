@@ -1,0 +1,56 @@
+"""What batches cost on a device."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from .protocol import MAX_ROWS
+
+# A larger batch must measure this much cheaper before we pad to it, or noise would decide.
+PADDING_MARGIN = 0.92
+
+
+@dataclass(frozen=True)
+class Costs:
+    rows: tuple[int, ...]  # the measured batch sizes, from 1 up
+    seconds: tuple[float, ...]  # for each, in an empty context
+    attention: float = 0.0  # seconds more for each row and token of context
+    prompt_row: float = 0.0  # seconds for a token of a prompt
+
+    @functools.cached_property
+    def _raw(self) -> list[float]:
+        sizes = np.arange(MAX_ROWS + 1)
+        half = np.interp(self.rows[-1] / 2, self.rows, self.seconds)
+        slope = max(0.0, (self.seconds[-1] - half) / (self.rows[-1] / 2))
+        return list((np.interp(sizes, self.rows, self.seconds) + slope * np.maximum(0, sizes - self.rows[-1])).tolist())
+
+    @functools.cached_property
+    def _padded(self) -> list[int]:
+        sizes = list(range(MAX_ROWS + 1))
+        for size in range(2, self.rows[-1]):
+            cheapest = min((rows for rows in self.rows if rows > size), key=self._raw.__getitem__)
+            if self._raw[cheapest] < PADDING_MARGIN * self._raw[size]:
+                sizes[size] = cheapest
+        return sizes
+
+    @functools.cached_property
+    def _envelope(self) -> list[float]:
+        return list(np.maximum.accumulate([self._raw[size] for size in self._padded]).tolist())
+
+    def padded(self, rows: int) -> int:
+        """The cheapest batch size that holds `rows`."""
+        return self._padded[rows]
+
+    def batch(self, rows: float, context: int = 0, replies: int = 1) -> float:
+        """One reply's share of a batch in which each of `replies` has this many rows."""
+        size = round(rows * replies)
+        matrices = self._envelope[size] if size <= MAX_ROWS else self._envelope[-1] * size / MAX_ROWS
+        return matrices / replies + rows * context * self.attention
+
+
+@dataclass(frozen=True)
+class Profile:
+    target: Costs
+    draft: Costs | None = None
+    steady: bool = False  # a GPU, which reuses a graph only while the batch's shape repeats

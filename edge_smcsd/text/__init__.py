@@ -1,0 +1,1 @@
+"""Text in and out: messages, chat templates, schemas, stop strings, reasoning and tool calls."""

@@ -1,0 +1,52 @@
+"""Reasoning blocks: which markers a model uses, and a grammar that waits for the block to end."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..smc.protocol import Constraint
+from .protocol import Tokenizer
+
+
+class Block(NamedTuple):
+    opening: str
+    closing: str
+
+
+BLOCKS = (Block("<think>", "</think>"), Block("[THINK]", "[/THINK]"), Block("<|channel>thought", "<channel|>"))
+
+
+def block_of(template: str) -> Block | None:
+    return next((block for block in BLOCKS if block.opening in template or block.closing in template), None)
+
+
+def steered(rendered: str, block: Block, think: bool | None, constrained: bool) -> tuple[str, bool]:
+    """The prompt, amended where its template ignores the switch, and whether it ends inside a block."""
+    opened, closed = (rendered.rstrip().endswith(marker) for marker in block)
+    if think is False and not closed:
+        return rendered + ("" if opened else f"{block.opening}\n") + f"\n{block.closing}\n\n", False
+    if constrained and not opened and not closed:
+        # A grammar must know whether reasoning comes first, so the choice is not left to the model.
+        return f"{rendered}{block.opening}\n", True
+    return rendered, opened
+
+
+class AfterReasoning:
+    """Allows any text up to the closing marker, and hands over to `answer` there."""
+
+    def __init__(self, answer: Constraint, closing: bytes, tokenizer: Tokenizer, tail: bytes = b"") -> None:
+        self._answer, self._closing, self._tokenizer, self._tail = answer, closing, tokenizer, tail
+
+    def allows(self, tokens: np.ndarray) -> np.ndarray:
+        allowed = ~np.isin(tokens, list(self._tokenizer.ends))
+        if any(self._tail.endswith(self._closing[:length]) for length in range(1, len(self._closing))):
+            # Text in the token that ends the marker would escape the grammar.
+            overhangs = ((self._tail + self._tokenizer.piece(t)).partition(self._closing)[2] for t in tokens.tolist())
+            allowed &= np.array([not overhang.strip() for overhang in overhangs], bool)
+        return allowed
+
+    def after(self, token: int) -> Constraint:
+        text = self._tail + self._tokenizer.piece(token)
+        if self._closing in text:
+            return self._answer
+        return AfterReasoning(self._answer, self._closing, self._tokenizer, text[-len(self._closing) :])
