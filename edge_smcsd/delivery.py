@@ -21,8 +21,7 @@ from .text.stream import Decoder
 
 
 def _surprise(scores: Sequence[TokenScore]) -> Surprise:
-    excesses = [score.excess for score in scores]
-    return Surprise(len(scores), sum(excesses), sum(e * e for e in excesses), sum(score.in_tail for score in scores))
+    return Surprise(len(scores), sum(score.excess for score in scores), sum(score.in_tail for score in scores))
 
 
 def _constraint(prompt: Prompt, vocabulary: Vocabulary) -> Constraint | None:
@@ -38,7 +37,7 @@ class Delivery(Generation):
     ) -> None:
         constraint = _constraint(prompt, vocabulary)
         super().__init__(prompt.tokens, settings, profile, vocabulary.ends, vocabulary.size, window, constraint)
-        self.channel = Channel(vocabulary=vocabulary, prompt_tokens=prompt.tokens, progress=(0, len(prompt.tokens)))
+        self.channel = Channel(vocabulary, settings, prompt.tokens, progress=(0, len(prompt.tokens)))
         self._vocabulary, self._watch, self._sorter = vocabulary, watch, prompt.sorter
         self._decoder = Decoder(vocabulary, settings.stop, self._sorter.markers)
         self._nodes: list[Node] = []
@@ -132,8 +131,8 @@ class Delivery(Generation):
 
 
 class Review(Rescoring):
-    def __init__(self, channel: Channel, settings: Settings, size: int) -> None:
-        super().__init__(channel.prompt_tokens, channel.generated, settings, size)
+    def __init__(self, channel: Channel, size: int) -> None:
+        super().__init__(channel.prompt_tokens, channel.generated, channel.settings, size)
         self.result: Future[Surprise] = Future()
 
     def ended(self, error: Exception | None) -> None:

@@ -80,11 +80,15 @@ def read_text(path: Path) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def read_json(path: Path) -> Any:
+def parse_json(text: str, source: object) -> Any:
     try:
-        return json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{source} is not valid JSON: {error}") from None
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(read_text(path), path)
 
 
 def read_json_lines(path: Path) -> list[dict[str, Any]]:

@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from . import machine
 from .errors import ModelError
 from .files import size_text
+from .llama import runtime
 from .llama.header import Header
 from .llama.model import cells_for
 from .llama.runtime import Device
+from .settings import DEFAULT_CTX, KV_TYPES
 
 KV_BYTES = {"f16": 2.0, "q8_0": 34 / 32, "q4_0": 18 / 32}
 HOST_OVERHEAD = 300_000_000  # Python, numba, logits and llama.cpp's work buffers
@@ -23,6 +26,21 @@ class Layout:
     kv_type: str
     gpu_layers: int  # negative: all
     remote_target: bool = False  # on RPC workers, whose memory is theirs to refuse
+
+
+def wanted_layout(
+    headers: Sequence[Header], ctx: int | None = None, kv_type: str | None = None, gpu_layers: int | None = None
+) -> Layout:
+    """For a target and perhaps a draft, with the defaults for what is not given."""
+    target, *draft = headers
+    layers = -1 if gpu_layers is None else gpu_layers
+    return Layout(
+        target, next(iter(draft), None), window_of(target, ctx or DEFAULT_CTX), kv_type or KV_TYPES[0], layers
+    )
+
+
+def fits_now(layout: Layout) -> bool:
+    return shortfall(layout, machine.available_memory(), runtime.gpus()) is None
 
 
 def _head_sizes(header: Header) -> list[int]:

@@ -30,6 +30,8 @@ class Info:
     kv_type: str
     kernels: str
     parallel: int
+    memory: int  # bytes of the files and the KV caches
+    speculates: bool  # false for a recurrent or hybrid target
     chat_template: str | None
     system: str | None
     notices: tuple[str, ...]
@@ -39,8 +41,8 @@ class LLM:
     """Made by `load`. Any number of threads may use it at once, and their replies share batches."""
 
     def __init__(self, info: Info, models: list[LlamaModel], profile: Profile, defaults: dict[str, Any]) -> None:
-        self.info = info
-        self._models, self._profile, self._defaults = models, profile, defaults
+        self.info, self.defaults, self.profile = info, defaults, profile
+        self._models = models
         self._vocabulary = vocabulary = models[0].vocabulary
         self._prompter = Prompter(vocabulary, info.chat_template, info.system, info.ctx, vocabulary.longest_token)
         self._scheduler = Scheduler(models, profile, info.parallel)
@@ -79,23 +81,38 @@ class LLM:
             checked = self._settings(settings)
             return self._start(self._prompter.completion(prompt, suffix, schema), checked, watch)
 
-    def surprise(self, reply: Reply, **settings: Any) -> Surprise:
-        """How a finished reply looks to this target, under these sampling settings.
+    def prompt_length(self, messages: Sequence[Mapping[str, Any]], *, system: str | None = None) -> int:
+        """The tokens that `chat` would read. Raises `ContextError` if they do not fit."""
+        with self._open:
+            self._check_open()
+            return len(self._prompter.chat(messages, system, None, None, None, None, None).tokens)
 
-        It reads the reply again, unless it wrote it with `logprobs` on and no settings are given.
+    @property
+    def kv_cells(self) -> int:
+        """The target's cells that replies and the prompt cache hold. One that they share counts for each."""
+        return self._scheduler.cells_held()
+
+    def surprise(self, reply: Reply) -> Surprise:
+        """How a finished reply, of any model with this vocabulary, looks to this target under the reply's settings.
+
+        The target reads the reply again, unless it wrote it itself with `logprobs` on.
         """
         channel = reply._finished()
-        if channel.surprise and channel.vocabulary is self._vocabulary and not settings:
+        if channel.surprise and channel.vocabulary is self._vocabulary:
             return channel.surprise
         with self._open:
-            review = Review(channel, self._settings(settings), self._vocabulary.size)
+            self._check_open()
+            review = Review(channel, self._vocabulary.size)
             engine.submit(self._scheduler, review)
         return review.result.result()
 
-    def _settings(self, given: dict[str, Any]) -> Settings:
+    def _check_open(self) -> None:
         if not self._models:
             raise ModelError("this model has been closed")
-        settings = Settings.of(**self._defaults | {name: value for name, value in given.items() if value is not None})
+
+    def _settings(self, given: dict[str, Any]) -> Settings:
+        self._check_open()
+        settings = Settings.of(**self.defaults | {name: value for name, value in given.items() if value is not None})
         if unknown := [token for token in settings.logit_bias if token >= self._vocabulary.size]:
             raise InputError(
                 f"logit_bias names token {unknown[0]}, and the last is {self._vocabulary.size - 1}", "logit_bias"
@@ -109,7 +126,7 @@ class LLM:
         return settings
 
     def _start(self, prompt: Prompt, settings: Settings, watch: bool) -> Reply:
-        job = Delivery(prompt, settings, self._profile, self._vocabulary, self.info.ctx, watch)
+        job = Delivery(prompt, settings, self.profile, self._vocabulary, self.info.ctx, watch)
         engine.submit(self._scheduler, job)
         return Reply(job.channel, job.cancel)
 

@@ -19,7 +19,7 @@ from .llm import LLM, Info
 from .models import drafts, resolve
 from .models.found import Found
 from .profiles import profile_of
-from .settings import DEFAULT_CTX, DEFAULT_MODEL, DEFAULT_PARALLEL, KV_TYPES, Settings, check_choice, check_number
+from .settings import DEFAULT_MODEL, DEFAULT_PARALLEL, KV_TYPES, Settings, check_choice, check_number
 from .smc.warm_up import warm_up
 from .text.template import CHATML
 
@@ -70,18 +70,15 @@ def load(
     target = _usable(found)
     draft_header = _draft_for(target, found_draft, draft is None and not found.paired, notices)
     gpus = runtime.gpus()
-    wanted = ctx or found.ctx or DEFAULT_CTX
-    if (window := fit.window_of(target, wanted)) < wanted and ctx:
-        notices.append(f"{found.name} was trained on {window} tokens, so its context is {window}, not {ctx}.")
+    layout = fit.wanted_layout(list(filter(None, [target, draft_header])), ctx or found.ctx, kv_type, gpu_layers)
+    if ctx and layout.window < ctx:
+        notices.append(f"{found.name} was trained on {layout.window} tokens, so that is its context, not {ctx}.")
     if gpu_layers and not gpus and not remote:
         notices.append("This llama.cpp sees no GPU, so --gpu-layers has no effect; `edge-smcsd doctor` says why.")
-    layout = fit.Layout(
-        target, draft_header, window, kv_type or KV_TYPES[0], -1 if gpu_layers is None else gpu_layers, bool(remote)
-    )
     fixed = {
         name for name, value in (("ctx", ctx), ("kv_type", kv_type), ("gpu_layers", gpu_layers)) if value is not None
     }
-    layout, retreat = fit.fit(layout, fixed, machine.available_memory(), gpus)
+    layout, retreat = fit.fit(replace(layout, remote_target=bool(remote)), fixed, machine.available_memory(), gpus)
     notices += filter(None, [retreat])
 
     placement = Placement(
@@ -108,6 +105,8 @@ def load(
             kv_type=layout.kv_type,
             kernels=str(models[0].kernels),
             parallel=placement.parallel,
+            memory=sum(m.header.size + fit.kv_bytes(m.header, m.window, layout.kv_type) for m in models),
+            speculates=models[0].can_rewind,
             chat_template=template or _own_template(target),
             system=found.system if system is None else system,
             notices=tuple(notices),

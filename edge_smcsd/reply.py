@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .settings import Settings
 from .text.tools import ToolCall
 
 
@@ -51,7 +52,6 @@ class Surprise(NamedTuple):
 
     tokens: int
     excess: float
-    excess_squared: float
     in_tail: int
 
 
@@ -68,12 +68,13 @@ class Round(NamedTuple):
 class Channel:
     """What the engine's thread writes and a `Reply` reads."""
 
+    vocabulary: object  # tells which model wrote it
+    settings: Settings
+    prompt_tokens: list[int]
     changed: threading.Condition = field(default_factory=threading.Condition)
     chunks: list[Chunk] = field(default_factory=list)
     progress: tuple[int, int] = (0, 0)
     latest_round: Round | None = None
-    vocabulary: object = None  # tells which model wrote it
-    prompt_tokens: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     generated: list[int] = field(default_factory=list)  # with an end token or a stop string
     tool_calls: list[ToolCall] = field(default_factory=list)

@@ -9,6 +9,7 @@ from typing import Any
 from .errors import InputError
 
 MODES = ("smc", "exact", "paper", "plain")
+SPECULATION = ("particles", "draft_tokens", "guard", "lag", "error_budget", "power")
 KV_TYPES = ("f16", "q8_0", "q4_0")
 DEFAULT_MODEL = "smollm2"
 DEFAULT_CTX = 8192

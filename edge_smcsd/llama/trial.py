@@ -12,7 +12,6 @@ from ..errors import ModelError
 from . import runtime
 from .runtime import api
 
-
 _REFUSED = 3
 
 

@@ -2,15 +2,14 @@
 
 import hashlib
 import re
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
 
 from ..errors import ModelError
+from ..progress import progress_bar
 
 ATTEMPTS = 4
 
@@ -31,27 +30,6 @@ class Remote:
         if destination.exists():
             return 0
         return self.size - (self.partial(destination).stat().st_size if self.partial(destination).exists() else 0)
-
-
-@contextmanager
-def progress_bar(label: str, in_bytes: bool = True) -> Iterator[Callable[[int, int], None]]:
-    from rich import progress
-    from rich.console import Console
-
-    amounts = (
-        (progress.DownloadColumn(), progress.TransferSpeedColumn()) if in_bytes else (progress.MofNCompleteColumn(),)
-    )
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        *amounts,
-        progress.TimeRemainingColumn(),
-    )
-    with progress.Progress(
-        *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-    ) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def _append(remote: Remote, partial: Path, progress: Callable[[int, int], None]) -> None:
@@ -86,7 +64,7 @@ def download(remote: Remote, destination: Path) -> None:
         return
     partial = remote.partial(destination)
     partial.parent.mkdir(parents=True, exist_ok=True)
-    with progress_bar(destination.name) as progress:
+    with progress_bar(destination.name, in_bytes=True) as progress:
         for attempt in range(1, ATTEMPTS + 1):
             try:
                 _append(remote, partial, progress)

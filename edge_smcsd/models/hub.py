@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from ..errors import ModelError
 from ..files import size_text
+from ..progress import progress_bar
 from .finder import is_main_file, tag_of
 from .found import store
 
@@ -120,7 +121,7 @@ class Pull:
     def _convert(self) -> None:
         from ..llama.quantize import quantize
         from .convert import check_convertible, convert
-        from .download import download, progress_bar
+        from .download import download
 
         unquantized = self._work / "f16.gguf"
         for leftover in (*self._work.glob(".*.unfinished"), *self.destination.parent.glob(".*.unfinished")):
@@ -130,7 +131,7 @@ class Pull:
                 if path.name == _WEIGHTS:
                     check_convertible(self._work, self.reference.repository)
                 download(remote, path)
-            with progress_bar("Converting", in_bytes=False) as progress:
+            with progress_bar("Converting") as progress:
                 convert(self._work, unquantized, self.destination.parent.name, progress)
         (self._work / _WEIGHTS).unlink(missing_ok=True)
         if self._tag == "F16":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ModelError
-from ..llama.header import Header, parts_of, read_header
+from ..llama.header import Header, parts_of, read_header, token_texts
 from . import resolve
 from .finder import on_disk
 from .found import OURS, Found, store
@@ -22,6 +22,12 @@ class Entry:
     owner: str
     headers: list[Header]  # the target first
     found: Found
+    modified: float
+
+    def fills_in_the_middle(self) -> bool:
+        target = self.headers[0]
+        declared = {"tokenizer.ggml.fim_pre_token_id", "tokenizer.ggml.prefix_token_id"} & target.metadata.keys()
+        return bool(declared or {b"<|fim_prefix|>", b"<fim_prefix>", b"<PRE>"}.intersection(token_texts(target)))
 
     @property
     def size(self) -> int:
@@ -35,7 +41,7 @@ def _header(path: Path, _stamp: object) -> Header:
 
 def describe(name: str, owner: str, models: list[Found]) -> Entry:
     stamps = [(model.path, (status := model.path.stat()).st_mtime_ns + status.st_size) for model in models]
-    return Entry(name, owner, [_header(*stamp) for stamp in stamps], models[0])
+    return Entry(name, owner, [_header(*stamp) for stamp in stamps], models[0], models[0].path.stat().st_mtime)
 
 
 def inventory(skipped: list[str]) -> list[Entry]:

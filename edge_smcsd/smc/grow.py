@@ -59,7 +59,9 @@ class Grower:
             level, frontier = frontier, {}
             for node, branch in level.items():
                 guess = guesses[node]
-                if node in logits and (proposal := self._sampler.draft(logits[node], node, self._guarded)):
+                if node in logits and (
+                    proposal := self._sampler.draft(logits[node], node, self._guarded, plan.particles)
+                ):
                     frontier |= self._draw(trie, plan, node, branch, proposal, None)
                 elif guess:
                     frontier |= self._draw(trie, plan, node, branch, lookup.certain(guess.token), guess)

@@ -7,7 +7,6 @@ from ..settings import DEFAULT_ERROR_BUDGET, Settings
 
 PAPER_PARTICLES = PAPER_DEPTH = 8
 LOOSEST_GUARD = 16.0
-SHORT_LAG = 2
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Method:
         guard = settings.guard or LOOSEST_GUARD
         if budget is not None:
             guard = min(guard, LOOSEST_GUARD)
-        return cls(particles, depth, guard, budget, SHORT_LAG if lag is None else lag)
+        return cls(particles, depth, guard, budget, lag or 0)
 
     @property
     def guarded(self) -> bool:

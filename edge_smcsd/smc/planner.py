@@ -13,7 +13,8 @@ DEEPEST = 16
 LEAST_GAIN = 1.04  # over plain decoding, to allow for the model's optimism
 WIDER_GAIN = 1.03  # what a wider trie must win by while the weights hold
 COLLAPSE_PRICE = 0.2  # the share of speed given up for more particles when the weights collapse wholly
-STEP_SECONDS = 1e-4  # our own work for a level of the trie
+BLOCK_MISSES = 0.88  # the share of its misses that a single chain keeps when it is judged as a block
+STEP_SECONDS = 3e-4  # our own work for a level of the trie
 GRAMMAR_SECONDS = 3e-4  # a node's mask
 EXPECTED_TOKENS = 64  # a reply is taken to go on for this many tokens more than it has already
 
@@ -62,7 +63,7 @@ def best_depth(
     together, drafting = float(particles), 0.0
     for level in range(1, (depth or DEEPEST) + 1):
         drafting += _draft_cost(profile, situation, width)
-        reach *= with_draws(survival, together)
+        reach *= with_draws(survival, together) if particles > 1 else 1 - BLOCK_MISSES * (1 - survival)
         together = 1 + (together - 1) * survival
         width = particles - (particles - width) * (1 - 0.55 * (1 - survival))
         tokens, rows = tokens + reach, rows + width
@@ -148,3 +149,13 @@ class Planner:
         """A prompt's attention runs in tiles, at about a third of the cost, over half the context on average."""
         draft = self.profile.draft
         return draft.prompt_row + context * draft.attention / 6 if draft else 0.0
+
+
+def outlook(profile: Profile, survival: float, context: int) -> dict[str, float]:
+    """What the planner would choose for such a text, and the gain that it expects."""
+    planner, situation = Planner(profile), Situation(context)
+    planner.survival.mean = survival
+    plain = plain_shape(profile, situation)
+    shape = planner.shape(situation) if profile.draft else plain
+    shape = shape if shape.rate > LEAST_GAIN * plain.rate else plain
+    return {"particles": shape.particles, "depth": shape.depth, "tokens": shape.tokens, "gain": shape.rate / plain.rate}

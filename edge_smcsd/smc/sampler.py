@@ -65,11 +65,13 @@ class Sampler:
             distribution.truncate(probs, settings.top_k, settings.top_p, settings.min_p)
         return probs
 
-    def draft(self, logits: np.ndarray, node: Node, guarded: bool) -> Proposal | None:
+    def draft(self, logits: np.ndarray, node: Node, guarded: bool, particles: int) -> Proposal | None:
         """Without a guard nothing makes up for what the draft leaves out, so it is then neither cut nor sharpened."""
         temperature, span = self.settings.temperature / self.settings.power, math.inf
         if guarded:
-            temperature, span = temperature * DRAFT_SHARPNESS or GREEDY_DRAFT_TEMPERATURE, DRAFT_SPAN
+            # Many particles need variety, and their weights do the offsetting.
+            sharpness = 1 - (1 - DRAFT_SHARPNESS) / math.sqrt(particles)
+            temperature, span = temperature * sharpness or GREEDY_DRAFT_TEMPERATURE, DRAFT_SPAN + math.log(particles)
         adjusted = self._adjusted(logits, node, min(span, 2 * GRAMMAR_SPAN) * temperature)
         if adjusted is None:
             return None

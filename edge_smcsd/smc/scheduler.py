@@ -43,6 +43,11 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self.running or self.waiting)
 
+    def cells_held(self) -> int:
+        """In the target. Any thread may ask."""
+        kept = sum(map(len, list(self.pools[TARGET].kept.values())))
+        return kept + sum(entry.job.lanes[TARGET].cells for entry in list(self.running))
+
     def step(self) -> None:
         """One round of every reply, and one chunk of one prompt."""
         for entry in [entry for entry in (*self.running, *self.waiting) if entry.job.cancelled]:

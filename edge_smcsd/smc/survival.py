@@ -12,7 +12,7 @@ LEARNING_RATE = 0.2
 
 def with_draws(survival: float, draws: float) -> float:
     """The chance that any of several draws is accepted. They are often equal, so it rises slowly."""
-    return 1 - (1 - survival) * draws ** (-1 / 3)
+    return 1 - (1 - survival) * draws**-0.3
 
 
 def _sigmoid(log_odds: float) -> float:

@@ -1,0 +1,1 @@
+"""The command line. Commands import llama.cpp and numba only when they run, so that --help is quick."""

@@ -1,0 +1,53 @@
+"""Reading a message: line editing, history, pastes, blocks, and completion of commands."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterable
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import NestedCompleter
+from prompt_toolkit.filters import Condition
+from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.output import create_output
+
+from ... import files
+from ...settings import MODES
+from ..options import SETTINGS
+from .conversation import saved_names
+
+BLOCK = '"""'
+
+
+def _history() -> History:
+    with contextlib.suppress(OSError):
+        path = files.data_folder() / "history"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o600)
+        return FileHistory(path)
+    return InMemoryHistory()
+
+
+class Keyboard:
+    def __init__(self, commands: Iterable[str]) -> None:
+        self._commands = list(commands)
+        # Nothing here needs the cursor's position, and a terminal that does not report it would stall each prompt.
+        os.environ.setdefault("PROMPT_TOOLKIT_NO_CPR", "1")
+        self._session: PromptSession[str] = PromptSession(
+            history=_history(),
+            output=create_output(sys.stderr),
+            complete_while_typing=Condition(lambda: self._session.default_buffer.text.startswith("/")),
+            reserve_space_for_menu=4,
+        )
+
+    def read(self) -> tuple[str, bool]:
+        """The text, and whether it may be a command. A paste of several lines arrives as one."""
+        arguments = {"/mode": set(MODES), "/set": {*SETTINGS, "think"}, "/load": set(saved_names())}
+        completer = NestedCompleter.from_nested_dict({name: arguments.get(name) for name in self._commands})
+        text = self._session.prompt(">>> ", completer=completer).strip()
+        if not text.startswith(BLOCK):
+            return text, "\n" not in text or text.startswith("/system ")
+        text = text.removeprefix(BLOCK)
+        while not text.rstrip().endswith(BLOCK):
+            text += "\n" + self._session.prompt("... ")
+        return text.rstrip().removesuffix(BLOCK).strip("\n"), False

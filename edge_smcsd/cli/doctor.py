@@ -1,0 +1,56 @@
+"""`doctor`."""
+
+import re
+
+import click
+
+from .. import files
+from ..files import size_text
+from .output import print_table, printable
+
+
+@click.command()
+def doctor() -> None:
+    """Report the build, the devices and which pairs fit, and how to mend what slows this machine down."""
+    import psutil
+
+    from .. import diagnosis, fit, machine
+    from ..errors import ModelError
+    from ..llama import runtime
+    from ..llama.kernels.choose import plugged_in
+    from ..models.inventory import inventory
+    from ..models.pairs import all_pairs, own_list
+
+    facts, gpus, free = diagnosis.gather(), runtime.gpus(), machine.available_memory()
+    report = {
+        "llama-cpp-python": runtime.VERSION,
+        "Backends": ", ".join(facts.backends),
+        "GPUs": "; ".join(f"{gpu.description}, {size_text(gpu.free)} of {size_text(gpu.total)} free" for gpu in gpus)
+        or "none",
+        "CPU": machine.cpu_name(),
+        "CPU features": ", ".join(name for name in diagnosis.VECTOR_FEATURES if name in facts.cpu_features)
+        or "unknown",
+        "Built with": ", ".join(re.findall(r"(\w+) = 1", facts.build)),
+        "Kernels": plugged_in(),
+        "Threads": machine.default_threads(),
+        "Memory": f"{size_text(free)} of {size_text(psutil.virtual_memory().total)} free",
+        "Cache folder": files.cache_folder(),
+        "Your pairs": own_list(),
+    }
+    print(printable("\n".join(f"{name:<17} {value}" for name, value in report.items())), end="\n\n")
+
+    verdicts = {}
+    for entry in (entry for entry in inventory([]) if entry.owner == "pair"):
+        try:
+            verdicts[entry.name] = fit.fit(fit.wanted_layout(entry.headers), set(), free, gpus)[1] or "fits"
+        except ModelError as error:
+            verdicts[entry.name] = f"does not fit: {error}"
+    room = free + sum(gpu.free for gpu in gpus if not gpu.shares_host_memory)
+    for pair in all_pairs().values():
+        size = re.search(r"(\d+(?:\.\d+)?) GB", pair.note)
+        guess = "" if not size else "; should fit" if float(size[1]) * 1.1e9 + 2e9 < room else "; too large, or tight"
+        verdicts.setdefault(pair.name, f"not pulled{guess}")
+    print_table(["Pair", "In the memory that is free now"], verdicts.items(), left=2)
+
+    problems = [f"{problem} To mend it:\n  {command}" for problem, command in diagnosis.traps(facts)]
+    print("", *(problems or ["No problems found."]), sep="\n")

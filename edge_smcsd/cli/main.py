@@ -1,0 +1,40 @@
+"""The entry point."""
+
+import sys
+
+import click
+
+from ..errors import EdgeError, InputError
+from .bench import bench
+from .chat.command import chat
+from .doctor import doctor
+from .evaluate import evaluate
+from .manage import list_models, pull, remove
+from .output import note, show_notices
+from .run import run
+from .serve import serve
+from .tune import tune
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="edge-smcsd")
+def commands() -> None:
+    """Faster local language models: a small draft proposes, and a large target checks many tokens at once."""
+
+
+for command in (chat, run, serve, pull, list_models, remove, doctor, tune, bench, evaluate):
+    commands.add_command(command)
+
+
+def main() -> None:
+    show_notices()
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        commands(prog_name="edge-smcsd")
+    except EdgeError as error:
+        note(f"edge-smcsd: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        note(f"edge-smcsd: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")
+        sys.exit(1)

@@ -1,0 +1,42 @@
+"""`list`, `pull` and `rm`."""
+
+import click
+
+from ..files import size_text
+from ..settings import DEFAULT_MODEL
+from .output import note, print_table, printable
+
+
+@click.command("list")
+def list_models() -> None:
+    """Show our pairs, and every GGUF that Ollama, LM Studio, llama.cpp and the Hugging Face cache hold."""
+    from ..models.inventory import inventory
+    from ..models.pairs import all_pairs
+
+    skipped: list[str] = []
+    entries = inventory(skipped)
+    rows = [[e.name, e.owner, " + ".join(h.quantization for h in e.headers), size_text(e.size)] for e in entries]
+    here = {entry.name for entry in entries if entry.owner == "pair"}
+    rows += [[pair.name, "pair, not pulled", "", pair.note] for pair in all_pairs().values() if pair.name not in here]
+    print_table(["Name", "Owner", "Quantization", "Size"], rows, left=4)
+    for text in skipped:
+        note(f"Skipped: {text}")
+
+
+@click.command()
+@click.argument("name", default=DEFAULT_MODEL)
+def pull(name: str) -> None:
+    """Download a pair from models.txt, or owner/repo:QUANT from the Hugging Face Hub. It resumes if interrupted."""
+    from ..models import resolve
+
+    for model in filter(None, resolve.pair(name, None, download=True)):
+        print(printable(str(model.path)))
+
+
+@click.command("rm")
+@click.argument("name")
+def remove(name: str) -> None:
+    """Delete the files that edge-smcsd downloaded for NAME, except those that another pair uses."""
+    from ..models import inventory
+
+    print(printable("\n".join(inventory.remove(name))))

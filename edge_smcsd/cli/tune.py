@@ -1,0 +1,82 @@
+"""`tune`."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from . import options
+from .output import print_json, print_table
+
+if TYPE_CHECKING:
+    from ..llm import LLM
+
+TEXTS = {"chat": 0.68, "maths": 0.78, "code": 0.88}  # typical shares of drafted tokens that survive
+MOST_CANDIDATES = 6
+
+
+def _plans(llm: "LLM") -> list[dict[str, Any]]:
+    from ..smc.planner import outlook
+
+    contexts = [context for context in (200, 1000, 4000) if context < llm.info.ctx] or [llm.info.ctx // 2]
+    return [
+        {"text": text, "context": context, **outlook(llm.profile, survival, context)}
+        for context in contexts
+        for text, survival in TEXTS.items()
+    ]
+
+
+def _compare_drafts(loading: dict[str, Any], target: Any) -> dict[str, float]:
+    from .. import load
+    from ..evaluate.speed import own_prompts
+    from ..llama.header import read_header
+    from ..models.drafts import candidates
+
+    speeds = {}
+    drafts = {found.name: found.path for found in candidates(read_header(target))[:MOST_CANDIDATES]}
+    for name, path in {**drafts, "none": "none"}.items():
+        with load(**loading | {"draft": path}) as llm:
+            stats = [
+                llm.chat([{"role": "user", "content": text}], max_tokens=96, seed=0).stats for text in own_prompts()[:4]
+            ]
+        speeds[name] = sum(one.completion_tokens for one in stats) / sum(one.decode_seconds for one in stats)
+    return dict(sorted(speeds.items(), key=lambda item: -item[1]))
+
+
+@click.command()
+@click.option("--drafts", is_flag=True, help="Also time a few replies with each compatible draft on the disk.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@options.loading_options
+def tune(drafts: bool, as_json: bool, **given: Any) -> None:
+    """Measure this device again, and show the cost tables and the plan."""
+    loading, _ = options.split(given)
+    from .. import load
+    from ..errors import ModelError
+
+    with load(**loading, remeasure=True) as llm:
+        if not llm.info.speculates:
+            raise ModelError(f"{llm.info.name} runs plain, so there is nothing to tune")
+        profile, plans, info = llm.profile, _plans(llm), llm.info
+    speeds = _compare_drafts(loading, info.target) if drafts else {}
+    if as_json:
+        return print_json({**dataclasses.asdict(profile), "kernels": info.kernels, "plans": plans, "drafts": speeds})
+    print(f"Milliseconds a batch, by rows ({info.threads} threads; kernels: {info.kernels})")
+    tables = {name: costs for name, costs in (("target", profile.target), ("draft", profile.draft)) if costs}
+    print_table(
+        ["Rows", *map(str, profile.target.rows), "+ a row per 1,000 of context"],
+        (
+            [name, *(f"{1e3 * s:.1f}" for s in costs.seconds), f"{1e6 * costs.attention:.1f}"]
+            for name, costs in tables.items()
+        ),
+    )
+    print("\nThe plan, as projected from these tables; each reply adapts it round by round")
+    print_table(
+        ["Text", "Context", "Particles", "Depth", "Tokens a round", "Against plain"],
+        (
+            [p["text"], p["context"], p["particles"], p["depth"] or "plain", f"{p['tokens']:.1f}", f"{p['gain']:.2f}×"]
+            for p in plans
+        ),
+    )
+    if speeds:
+        print()
+        print_table(["--draft", "Tokens/s"], ([name, f"{speed:.1f}"] for name, speed in speeds.items()))

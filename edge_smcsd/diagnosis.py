@@ -1,0 +1,96 @@
+"""The usual ways in which a device is set up to be slow, each with the command that mends it."""
+
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import machine
+from .llama import runtime
+
+# Linux's name for a CPU feature, and llama.cpp's.
+VECTOR_FEATURES = {
+    "avx2": "AVX2",
+    "avx512f": "AVX512",
+    "avx512_vnni": "AVX512_VNNI",
+    "avx_vnni": "AVX_VNNI",
+    "asimddp": "DOTPROD",
+    "i8mm": "MATMUL_INT8",
+}
+_ROOMIEST_MODES = ("MAXN_SUPER", "MAXN")
+
+
+@dataclass(frozen=True)
+class Facts:
+    backends: list[str]
+    build: str  # llama.cpp's list of the features that it was built with
+    cpu_features: frozenset[str]
+    gpu_hardware: str | None  # "jetson", "cuda" or "metal"
+    sees_gpu: bool
+    power_mode: str = ""  # what `nvpmodel -q` prints
+    power_modes: str = ""  # /etc/nvpmodel.conf
+
+
+def _output(*command: str) -> str:
+    try:
+        return (
+            subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
+            if shutil.which(command[0])
+            else ""
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+
+
+def gather() -> Facts:
+    if Path("/etc/nv_tegra_release").exists():
+        hardware = "jetson"
+    else:
+        hardware = "metal" if sys.platform == "darwin" else "cuda" if "GPU" in _output("nvidia-smi", "-L") else None
+    power = _output("nvpmodel", "-q"), machine.read_system_file(Path("/etc/nvpmodel.conf"))
+    return Facts(
+        runtime.backends(), runtime.system_info(), machine.cpu_features(), hardware, bool(runtime.gpus()), *power
+    )
+
+
+def _rebuild(flags: str) -> str:
+    options = "--force-reinstall --no-deps --no-cache-dir --no-binary llama-cpp-python"
+    return f'CMAKE_ARGS="{flags} -DGGML_RPC=ON" {sys.executable} -m pip install {options} llama-cpp-python=={runtime.VERSION}'
+
+
+def traps(facts: Facts) -> Iterator[tuple[str, str]]:
+    gpu_flags = {
+        "cuda": "-DGGML_CUDA=ON",
+        "jetson": "-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native",
+        "metal": "-DGGML_METAL=ON",
+    }
+    flags = gpu_flags.get(facts.gpu_hardware or "", "")
+    if flags and not facts.sees_gpu:
+        if "CUDA" in facts.backends:
+            yield (
+                "llama.cpp has CUDA but sees no GPU: it is hidden, or the driver is too old.",
+                "unset CUDA_VISIBLE_DEVICES; nvidia-smi",
+            )
+        else:
+            yield "This machine has a GPU, but llama.cpp was built for the CPU only.", _rebuild(flags)
+    built = set(re.findall(r"(\w+) = 1", facts.build))
+    unused = [name for feature, name in VECTOR_FEATURES.items() if feature in facts.cpu_features and name not in built]
+    if unused := [name for name in unused if not (name == "AVX_VNNI" and "AVX512_VNNI" in built)]:
+        yield (
+            f"llama.cpp was built without this CPU's {', '.join(unused)}.",
+            _rebuild(f"{flags} -DGGML_NATIVE=ON".strip()),
+        )
+    modes = {
+        name: number for number, name in re.findall(r"^<\s*POWER_MODEL ID=(\d+) NAME=(\S+)", facts.power_modes, re.M)
+    }
+    current = re.search(r"Power Mode:\s*(\S+)", facts.power_mode)
+    by_watts = sorted(modes, key=lambda name: -int((re.findall(r"(\d+)W", name) or [0])[0]))
+    best = next((name for name in (*_ROOMIEST_MODES, *by_watts) if name in modes), None)
+    if current and best and current[1] != best:
+        yield (
+            f"This Jetson is in power mode {current[1]}, not {best}.",
+            f"sudo nvpmodel -m {modes[best]} && sudo jetson_clocks",
+        )

@@ -1,0 +1,1 @@
+"""Measuring speed and answer quality, through the public API."""

@@ -1,0 +1,156 @@
+"""llama.cpp's own server as a contender, under the same files, threads and sampler."""
+
+import json
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from ..errors import ModelError
+from ..llm import Info
+from ..settings import Settings
+from .samples import Contender, Sample, rate
+
+START_SECONDS = 600
+_SAMPLER = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repeat_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "max_tokens",
+)
+# Draft length, least probability and sampling. Lengths 3 and 7 fill its four-row kernels.
+DRAFT_SETTINGS = [
+    ["--spec-draft-n-max", length, "--spec-draft-p-min", least, "--spec-draft-sampling", sampling]
+    for length, least, sampling in (
+        ("3", "0", "greedy"),
+        ("3", "0", "probabilistic"),
+        ("3", "0.5", "probabilistic"),
+        ("5", "0", "probabilistic"),
+        ("7", "0", "probabilistic"),
+        ("7", "0.6", "greedy"),
+    )
+]
+
+
+def _command(program: Path, info: Info, port: int, slots: int, drafting: Sequence[str]) -> list[str]:
+    layers = "999" if info.gpu_layers < 0 else str(info.gpu_layers)
+    command = [
+        program.absolute(),
+        "-m",
+        info.target,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "-c",
+        info.ctx,
+        "-np",
+        slots,
+    ]
+    command += [
+        "-t",
+        info.threads,
+        "-tb",
+        info.threads,
+        "-ngl",
+        layers,
+        "-ctk",
+        info.kv_type,
+        "-ctv",
+        info.kv_type,
+        "--cache-ram",
+        0,
+    ]
+    if drafting:
+        command += [
+            "--spec-type",
+            "draft-simple",
+            "-md",
+            info.draft,
+            "-ngld",
+            layers,
+            "-td",
+            info.threads,
+            "-tbd",
+            info.threads,
+        ]
+    return [*map(str, command), *drafting]
+
+
+def _ask(client: httpx.Client, request: dict[str, Any]) -> Sample:
+    started, arrivals, timings = time.perf_counter(), [], None
+    try:
+        with client.stream("POST", "/v1/chat/completions", json=request) as response:
+            for line in response.raise_for_status().iter_lines():
+                event = json.loads(line[6:]) if line.startswith("data: {") else {}
+                timings = event.get("timings", timings)
+                if any(
+                    choice["delta"].get("content") or choice["delta"].get("reasoning_content")
+                    for choice in event.get("choices", ())
+                ):
+                    arrivals.append(time.perf_counter() - started)
+    except httpx.HTTPError as error:
+        raise ModelError(f"the peer failed: {str(error).splitlines()[0]}") from None
+    if not timings:
+        raise ModelError("the peer sent no timings; is it llama-server?")
+    # Its first token comes with the prompt's batch, outside the time that it reports.
+    return Sample(timings["predicted_n"] - 1, timings["predicted_ms"] / 1e3, time.perf_counter() - started, arrivals)
+
+
+@contextmanager
+def peer(
+    program: Path, info: Info, settings: Settings, cached: bool, slots: int = 1, drafting: Sequence[str] = ()
+) -> Iterator[Contender]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    request = {name: getattr(settings, name) for name in _SAMPLER} | {"stream": True, "cache_prompt": cached}
+    system = [{"role": "system", "content": info.system}] if info.system else []
+    with (
+        tempfile.TemporaryFile() as log,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=3600, trust_env=False) as client,
+    ):
+        server = subprocess.Popen(
+            _command(program, info, port, slots, drafting), stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        )
+        try:
+            deadline = time.monotonic() + START_SECONDS
+            while not _healthy(client):
+                if server.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    last = (log.read().decode(errors="replace").strip().splitlines() or ["it said nothing"])[-1]
+                    raise ModelError(f"{program} did not start: {last}")
+                time.sleep(0.2)
+            yield lambda text, seed: _ask(
+                client, {**request, "seed": seed, "messages": [*system, {"role": "user", "content": text}]}
+            )
+        finally:
+            server.kill()
+            server.wait()
+
+
+def _healthy(client: httpx.Client) -> bool:
+    try:
+        return client.get("/health", timeout=2).is_success
+    except httpx.HTTPError:
+        return False
+
+
+def best_drafting(program: Path, info: Info, settings: Settings, prompts: Sequence[str]) -> list[str]:
+    """Its settings are fixed at start-up, so each try is a new server."""
+
+    def speed(drafting: list[str]) -> float:
+        with peer(program, info, settings, False, drafting=drafting) as answer:
+            return rate([answer(text, seed) for seed, text in enumerate(prompts)])
+
+    return max(DRAFT_SETTINGS, key=speed)

@@ -1,0 +1,107 @@
+"""Time contenders against each other, interleaved, so that a noisy machine slows them alike."""
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from .. import files
+from ..errors import InputError
+from ..llm import LLM
+from .samples import Contender, Sample, rate
+from .statistics import error_summary, percentile, ratio_of_sums
+
+Progress = Callable[[int, int], None]
+
+
+def read_prompts(path: Path, limit: int | None = None) -> list[str]:
+    """With a limit, the categories take turns, since public sets come grouped by category."""
+    groups: dict[str, list[str]] = {}
+    for number, row in enumerate(files.read_json_lines(path), 1):
+        text = row.get("prompt") or row.get("question") or row.get("turns")
+        text = text[0] if isinstance(text, list) else text
+        if not isinstance(text, str):
+            raise InputError(f"{path}, entry {number}: expected a text under 'prompt', 'question' or 'turns'")
+        groups.setdefault(str(row.get("category")), []).append(text)
+    return [text for turn in itertools.zip_longest(*groups.values()) for text in turn if text][:limit]
+
+
+def own_prompts() -> list[str]:
+    return read_prompts(Path(__file__).with_name("prompts.jsonl"))
+
+
+def race(
+    contenders: Mapping[str, Contender], prompts: Sequence[str], seed: int, cached: bool, progress: Progress
+) -> dict[str, list[Sample]]:
+    samples: dict[str, list[Sample]] = {name: [] for name in contenders}
+    names = list(contenders)
+    for number, text in enumerate(prompts):
+        for turn in range(len(names)):
+            progress(number * len(names) + turn, len(prompts) * len(names))
+            name = names[(number + turn) % len(names)]
+            if cached:
+                contenders[name](text, seed)
+            samples[name].append(contenders[name](text, seed + number))
+    return samples
+
+
+def _against(samples: Sequence[Sample], baseline: Sequence[Sample]) -> dict[str, float | None]:
+    """The ratio of the overall speeds, its standard error, and its range over the prompts."""
+    ratios = [rate([ours]) / rate([theirs]) for ours, theirs in zip(samples, baseline) if ours.tokens and theirs.tokens]
+    if not ratios:
+        return {}
+    ratio = rate(samples) / rate(baseline)
+    error = ratio * statistics.stdev(map(math.log, ratios)) / math.sqrt(len(ratios)) if len(ratios) > 1 else None
+    return {"ratio": ratio, "ratio_se": error, "ratio_lowest": min(ratios), "ratio_highest": max(ratios)}
+
+
+def summarise(samples: Sequence[Sample], baseline: Sequence[Sample], judge: LLM) -> dict[str, Any]:
+    summary: dict[str, Any] = {
+        "tokens": sum(sample.tokens for sample in samples),
+        "tokens_per_second": rate(samples),
+        **_against(samples, baseline),
+        "first_token_seconds": statistics.median((sample.arrivals or [sample.seconds])[0] for sample in samples),
+        "request_seconds": statistics.mean(sample.seconds for sample in samples),
+    }
+    replies = [sample.reply for sample in samples if sample.reply]
+    if not replies:
+        return summary
+
+    def each(name: str) -> list[float]:
+        return [getattr(reply.stats, name) for reply in replies]
+
+    def per(name: str, unit: str) -> float:
+        return ratio_of_sums(each(name), each(unit))[0]
+
+    def mean(name: str, weight: str) -> float:
+        return ratio_of_sums([value * count for value, count in zip(each(name), each(weight))], each(weight))[0]
+
+    target, draft = per("target_seconds", "decode_seconds"), per("draft_seconds", "decode_seconds")
+    return summary | {
+        "tokens_per_round": per("completion_tokens", "rounds"),
+        "rows_per_round": per("target_rows", "rounds"),
+        "particles": mean("particles", "rounds"),
+        "time_shares": {"target": target, "draft": draft, "other": 1 - target - draft},
+        "kl_per_token": mean("kl_per_token", "completion_tokens"),
+        **error_summary([judge.surprise(reply) for reply in replies]),
+    }
+
+
+def crowd(contender: Contender, prompts: Sequence[str], seed: int, clients: int) -> dict[str, float]:
+    """Each client sends the next prompt as soon as its last reply ends. The speed includes reading the prompts."""
+    prompts = [prompts[i % len(prompts)] for i in range(max(len(prompts), clients))]
+    started = time.perf_counter()
+    with ThreadPoolExecutor(clients) as pool:
+        samples = list(pool.map(contender, prompts, itertools.count(seed)))
+    summary = {"tokens_per_second": sum(sample.tokens for sample in samples) / (time.perf_counter() - started)}
+    waits = {
+        "first_token": [(sample.arrivals or [sample.seconds])[0] for sample in samples],
+        "gap": [later - earlier for sample in samples for earlier, later in itertools.pairwise(sample.arrivals)],
+    }
+    return summary | {
+        f"{name}_p{point}": percentile(values, point / 100) for name, values in waits.items() for point in (50, 95)
+    }

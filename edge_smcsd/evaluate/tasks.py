@@ -1,0 +1,112 @@
+"""The evaluation sets: where they come from, what the model is asked, and how a reply is scored."""
+
+import gzip
+import hashlib
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from .. import files
+from ..errors import InputError, ModelError
+from . import ifeval
+from .execution import runs_to_the_end
+
+Problem = Mapping[str, Any]
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?")
+
+
+def final_number(text: str) -> Decimal | None:
+    """The number after the last mark of an answer, or else the last number."""
+    marked = re.split(r"####|\\boxed\{|[Aa]nswer is", text)
+    found = (_NUMBER.findall(marked[-1])[:1] if len(marked) > 1 else []) or _NUMBER.findall(text)[-1:]
+    return Decimal(found[0].replace(",", "")) if found else None
+
+
+def _solves_sum(problem: Problem, reply: str) -> bool:
+    if (expected := final_number(problem["answer"])) is None:
+        raise ValueError("its answer holds no number")
+    return final_number(reply) == expected
+
+
+def _passes_tests(problem: Problem, reply: str) -> bool:
+    blocks, name = re.findall(r"```[^\n]*\n(.*?)(?:```|\Z)", reply, re.S) or [reply], problem["entry_point"]
+    code = next((block for block in blocks if f"def {name}" in block), blocks[0])
+    # The problem's own text comes first, for its imports and helpers; a bare body continues its last function.
+    program = f"{problem['prompt']}\n{code}\n\n{problem['test']}\n\ncheck({name})\n"
+    return bool(reply.strip()) and runs_to_the_end(program)
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    fields: dict[str, type]
+    question: str  # with the problem's fields in braces
+    correct: Callable[[Problem, str], bool]
+    source: str  # on GitHub
+    sha256: str
+
+    def problems(self, path: Path | None) -> list[dict[str, Any]]:
+        path = path or self._downloaded()
+        problems = files.read_json_lines(path)
+        for number, problem in enumerate(problems, 1):
+            if missing := [name for name, kind in self.fields.items() if not isinstance(problem.get(name), kind)]:
+                raise InputError(f"{path}, problem {number}: {self.name} needs the field {missing[0]!r}")
+            try:
+                self.correct(problem, "")
+            except (LookupError, ValueError, TypeError, AttributeError) as error:
+                raise InputError(f"{path}, problem {number} cannot be scored: {error!r}") from None
+        return problems
+
+    def _downloaded(self) -> Path:
+        import httpx
+
+        path = files.cache_folder() / "data" / f"{self.name}.jsonl"
+        if not path.exists():
+            try:
+                data = httpx.get(self.source, follow_redirects=True, timeout=60).raise_for_status().content
+                data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+            except (httpx.HTTPError, OSError, EOFError) as error:
+                raise ModelError(
+                    f"cannot download {self.source} ({type(error).__name__}); give a copy with --data"
+                ) from None
+            if hashlib.sha256(data).hexdigest() != self.sha256:
+                raise ModelError(f"{self.source} is not the expected file; give a copy with --data")
+            with files.replacing(path) as unfinished:
+                unfinished.write_bytes(data)
+        return path
+
+
+_GITHUB = "https://raw.githubusercontent.com"
+TASKS = {
+    task.name: task
+    for task in (
+        Task(
+            "gsm8k",
+            {"question": str, "answer": str},
+            '{question}\nThink step by step, and end with "The answer is" and the number.',
+            _solves_sum,
+            f"{_GITHUB}/openai/grade-school-math/3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data/test.jsonl",
+            "3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14",
+        ),
+        Task(
+            "humaneval",
+            {"prompt": str, "entry_point": str, "test": str},
+            "Complete this Python function. Reply with the whole function in one code block, without the docstring.\n\n"
+            "```python\n{prompt}```",
+            _passes_tests,
+            f"{_GITHUB}/openai/human-eval/6d43fb980f9fee3c892a914eda09951f772ad10d/data/HumanEval.jsonl.gz",
+            "1d49078ba3e2b196b9344535bef34a43021f038fad9561d6ee7c53450609a6a2",
+        ),
+        Task(
+            "ifeval",
+            {"prompt": str, "instruction_id_list": list, "kwargs": list},
+            "{prompt}",
+            ifeval.follows,
+            f"{_GITHUB}/lightblue-tech/M-IFEval/b912f62084bb3952c3a25a9ab73dc1d7b4b4911c/data/input_data.jsonl",
+            "67ffeee0fcb87c317c5b08a2de85557b4a7e96ada6178aa645b4954fe4b53d49",
+        ),
+    )
+}

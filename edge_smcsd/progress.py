@@ -1,0 +1,45 @@
+"""Progress on standard error: a bar on a terminal, and an occasional line elsewhere."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+LINE_SECONDS = 15
+
+
+@contextmanager
+def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Callable[[int, int], None]]:
+    if not sys.stderr.isatty():
+        yield _lines(label)
+        return
+    from rich import progress
+    from rich.console import Console
+
+    amounts = (
+        (progress.DownloadColumn(), progress.TransferSpeedColumn()) if in_bytes else (progress.MofNCompleteColumn(),)
+    )
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        *amounts,
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(
+        *columns, console=Console(stderr=True), transient=True, refresh_per_second=2, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _lines(label: str) -> Callable[[int, int], None]:
+    last = time.monotonic()
+
+    def report(done: int, total: int) -> None:
+        nonlocal last
+        if time.monotonic() - last > LINE_SECONDS:
+            last = time.monotonic()
+            logging.getLogger("edge_smcsd").info("%s: %d%%", label, 100 * done // max(1, total))
+
+    return report

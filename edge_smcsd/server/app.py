@@ -1,0 +1,102 @@
+"""The application, and running it."""
+
+import asyncio
+import ipaddress
+import logging
+import socket
+from types import FrameType
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from ..errors import EdgeError
+from . import ollama, ollama_models, openai
+from .gate import Access, Gate
+from .service import Service
+from .wire import Refusal, error_response, json_response
+
+REAP_SECONDS = 0.25
+
+
+def create_app(service: Service, access: Access) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.state.service = service
+    app.add_middleware(Gate, access=access)
+    for dialect in (openai, ollama, ollama_models):
+        app.include_router(dialect.router)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            error = Refusal(
+                error.status_code, f"edge-smcsd does not offer {request.method} {request.scope['path']:.200}"
+            )
+        elif isinstance(error, ClientDisconnect):
+            error = Refusal(499, "the client has gone")
+        response = error_response(error, request.scope["path"])
+        service.metrics.refusals.labels(response.status_code).inc()
+        return response
+
+    for kind in (Refusal, EdgeError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, refuse)
+
+    @app.api_route("/", methods=["GET", "HEAD"])
+    async def alive() -> Response:
+        return Response("Ollama is running (edge-smcsd)", media_type="text/plain")
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+def bind(host: str, port: int) -> tuple[socket.socket, bool]:
+    """A socket that does not listen yet, and whether only this machine can reach it."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        bound = socket.socket(family, kind, protocol)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise EdgeError(
+            f"cannot listen on {host}:{port}: {getattr(error, 'strerror', error)}; see --host and --port"
+        ) from None
+    return bound, ipaddress.ip_address(address[0]).is_loopback
+
+
+class _Server(uvicorn.Server):
+    service: Service
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.should_exit = self.service.stopping = True
+
+    async def main_loop(self) -> None:
+        reaper = asyncio.create_task(self._reap())
+        await super().main_loop()
+        reaper.cancel()
+
+    async def _reap(self) -> None:
+        while True:
+            await asyncio.sleep(REAP_SECONDS)
+            await asyncio.to_thread(self.service.shelf.unload_expired)
+
+
+def run(service: Service, access: Access, bound: socket.socket) -> None:
+    """Until SIGTERM or Ctrl-C."""
+    config = uvicorn.Config(create_app(service, access), log_level="warning", timeout_graceful_shutdown=5, ws="none")
+    server = _Server(config)
+    server.service = service
+    bound.listen()
+    host, port = bound.getsockname()[:2]
+    logging.getLogger("edge_smcsd").info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+    try:
+        server.run([bound])
+    finally:
+        service.shelf.close()

@@ -1,0 +1,83 @@
+"""Who may come in: Host and Origin checks, CORS, and the API key."""
+
+import hmac
+import ipaddress
+import re
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from fastapi import Response
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .wire import Refusal, error_response
+
+_LOCAL_ORIGIN = re.compile(
+    r"https?://(localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])(:\d+)?|(app|file|tauri|vscode-webview|vscode-file)://.*",
+    re.I,
+)
+
+
+@dataclass(frozen=True)
+class Access:
+    loopback: bool = True
+    api_key: str | None = None
+    origins: Sequence[str] = ()
+    hosts: Sequence[str] = ()
+
+    def knows_host(self, header: str) -> bool:
+        """A public name that resolves to this machine is how a web page would reach us (DNS rebinding)."""
+        try:
+            host = urlsplit(f"//{header}").hostname or ""
+        except ValueError:
+            return False
+        try:
+            return not ipaddress.ip_address(host).is_global
+        except ValueError:
+            names = ("localhost", socket.gethostname().lower(), *map(str.lower, self.hosts))
+            return host in names or host.endswith((".localhost", ".local", ".internal"))
+
+    def knows_origin(self, origin: str) -> bool:
+        return bool(_LOCAL_ORIGIN.fullmatch(origin)) or origin in self.origins or "*" in self.origins
+
+    def knows_key(self, header: str) -> bool:
+        scheme, _, key = header.partition(" ")
+        return not self.api_key or (
+            hmac.compare_digest(key.strip().encode("latin-1"), self.api_key.encode()) and scheme.lower() == "bearer"
+        )
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
+        origin = headers.get("origin")
+
+        async def send_with_origin(message: Message) -> None:
+            if message["type"] == "http.response.start" and origin and self._access.knows_origin(origin):
+                MutableHeaders(scope=message).update({"Access-Control-Allow-Origin": origin, "Vary": "Origin"})
+            await send(message)
+
+        await (self._own_answer(scope, headers) or self._app)(scope, receive, send_with_origin)
+
+    def _own_answer(self, scope: Scope, headers: Headers) -> Response | None:
+        access, path = self._access, scope["path"]
+        if access.loopback and not access.knows_host(headers.get("host", "localhost")):
+            return error_response(Refusal(403, "this Host is not allowed; see --allow-host"), path)
+        # A page can POST plain text with no preflight, so withholding CORS headers would not be enough.
+        if "origin" in headers and not access.knows_origin(headers["origin"]):
+            return error_response(Refusal(403, "this Origin is not allowed; see --allow-origin"), path)
+        if scope["method"] == "OPTIONS":
+            asked = headers.get("access-control-request-headers", "Authorization, Content-Type")
+            return Response(
+                None, 204, {"Access-Control-Allow-Methods": "GET, HEAD, POST", "Access-Control-Allow-Headers": asked}
+            )
+        if path != "/health" and not access.knows_key(headers.get("authorization", "")):
+            return error_response(Refusal(401, "the API key is missing or wrong", code="invalid_api_key"), path)
+        return None

@@ -1,0 +1,281 @@
+"""OpenAI's routes."""
+
+import dataclasses
+import itertools
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from ..errors import InputError
+from ..llm import LLM
+from ..models.inventory import Entry
+from ..reply import Chunk, Logprob, Reply
+from .service import Exchange, Service, Stream
+from .wire import Body, Speculation, encode, error_body, json_response, read_body
+
+MOST_CHOICES = 16
+SILENCE_SECONDS = 5  # then a comment keeps the connection alive
+router = APIRouter(prefix="/v1")
+
+
+class Sampling(Body):
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    stop: str | list[str] | None = None
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: dict[str, Any] = {}
+    inline: dict[str, Any] | None = Field(None, alias="schema")
+
+    def wanted(self) -> Any:
+        if self.type == "json_schema" and not isinstance(self.json_schema.get("schema"), dict):
+            raise InputError("response_format.json_schema.schema must be an object", "response_format")
+        return {"text": None, "json_object": self.inline or "json", "json_schema": self.json_schema.get("schema")}[
+            self.type
+        ]
+
+
+class Common(Sampling, Speculation):
+    model: str | None = None
+    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat()
+    max_completion_tokens: int | None = Field(None, ge=1)
+    repetition_penalty: float | None = None
+
+    def choices(self, defaults: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """The arguments of each of the `n` replies."""
+        renamed = {"max_tokens": self.max_completion_tokens, "repeat_penalty": self.repetition_penalty}
+        given = (
+            self.pick(Sampling)
+            | self.pick(Speculation)
+            | {key: value for key, value in renamed.items() if value is not None}
+        )
+        settings = {**defaults, **given, "schema": self.response_format.wanted()}
+        if settings.get("top_k") == -1:
+            settings["top_k"] = 0
+        seed = settings.pop("seed", -1)
+        for i in range(self.n):
+            yield settings if seed == -1 else {**settings, "seed": seed + i}
+
+    def refuse(self, **features: object) -> None:
+        if name := next((name for name, asked in features.items() if asked), None):
+            raise InputError(f"{name} is not supported", name)
+
+
+class Chat(Common):
+    messages: list[Any]
+    tools: list[Any] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    think: bool | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    modalities: list[str] = []
+    functions: Any = None
+    audio: Any = None
+    web_search_options: Any = None
+
+    def start(self, llm: LLM, defaults: dict[str, Any]) -> Iterator[Reply]:
+        self.refuse(functions=self.functions, audio=self.audio, modalities="audio" in self.modalities)
+        self.refuse(web_search_options=self.web_search_options is not None)
+        effort = self.reasoning_effort and self.reasoning_effort not in ("none", "minimal")
+        switches = (self.think, self.chat_template_kwargs.get("enable_thinking"), effort, defaults.get("think"))
+        for settings in self.choices(defaults):
+            yield llm.chat(
+                self.messages,
+                tools=self.tools,
+                tool_choice=self.tool_choice,
+                chat_template_kwargs=self.chat_template_kwargs,
+                logprobs=self.top_logprobs if self.logprobs else None,
+                **settings | {"think": next((switch for switch in switches if switch is not None), None)},
+            )
+
+    def _calls(self, reply: Reply) -> list[dict[str, Any]]:
+        return [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
+            }
+            for call in reply.tool_calls[: None if self.parallel_tool_calls else 1]
+        ]
+
+    def _choice(self, logprobs: list[Logprob], **fields: Any) -> dict[str, Any]:
+        return {**fields, "logprobs": {"content": list(map(describe_logprob, logprobs))} if self.logprobs else None}
+
+    def whole(self, index: int, reply: Reply) -> dict[str, Any]:
+        calls = self._calls(reply)
+        message = {"role": "assistant", "content": reply.text or (None if calls else "")}
+        extras = {key: value for key, value in (("reasoning_content", reply.reasoning), ("tool_calls", calls)) if value}
+        return self._choice(reply.logprobs, message=message | extras)
+
+    def opening(self, index: int) -> list[dict[str, Any]]:
+        return [{"delta": {"role": "assistant", "content": ""}}]
+
+    def piece(self, chunk: Chunk, offset: int) -> dict[str, Any]:
+        delta = {"content": chunk.text} | ({"reasoning_content": chunk.reasoning} if chunk.reasoning else {})
+        return self._choice(chunk.logprobs, delta=delta)
+
+    def closing(self, reply: Reply) -> list[dict[str, Any]]:
+        return [
+            *({"delta": {"tool_calls": [{"index": i, **call}]}} for i, call in enumerate(self._calls(reply))),
+            {"delta": {}},
+        ]
+
+
+class Completion(Common):
+    prompt: str | list[str]
+    suffix: str | None = None
+    logprobs: int | None = Field(None, ge=0, le=20)
+    echo: bool = False
+    best_of: int = 1
+
+    @property
+    def prompts(self) -> list[str]:
+        return [self.prompt] if isinstance(self.prompt, str) else self.prompt
+
+    def start(self, llm: LLM, defaults: dict[str, Any]) -> Iterator[Reply]:
+        self.refuse(best_of=self.best_of > self.n, echo=self.echo and self.logprobs is not None)
+        if not 0 < len(self.prompts) * self.n <= MOST_CHOICES:
+            raise InputError(f"prompt and n must ask for 1 to {MOST_CHOICES} replies", "prompt")
+        for prompt, settings in itertools.product(self.prompts, self.choices(defaults)):
+            arguments = {name: value for name, value in settings.items() if name != "think"}
+            yield llm.complete(prompt, suffix=self.suffix, logprobs=self.logprobs, **arguments)
+
+    def whole(self, index: int, reply: Reply) -> dict[str, Any]:
+        return self.piece(Chunk(self.prompts[index // self.n] * self.echo + reply.text, "", reply.logprobs), 0)
+
+    def opening(self, index: int) -> list[dict[str, Any]]:
+        return [{"text": self.prompts[index // self.n]}] * self.echo
+
+    def piece(self, chunk: Chunk, offset: int) -> dict[str, Any]:
+        tokens = [_text(entry) for entry in chunk.logprobs]
+        logprobs = {
+            "tokens": tokens,
+            "token_logprobs": [entry.logprob for entry in chunk.logprobs],
+            "top_logprobs": [{_text(other): other.logprob for other in entry.top} for entry in chunk.logprobs],
+            "text_offset": list(itertools.accumulate(map(len, tokens), initial=offset))[:-1],
+        }
+        return {"text": chunk.text, "logprobs": None if self.logprobs is None else logprobs}
+
+    def closing(self, reply: Reply) -> list[dict[str, Any]]:
+        return [{"text": ""}]
+
+
+def _text(entry: Logprob) -> str:
+    return entry.piece.decode(errors="replace")
+
+
+def describe_logprob(entry: Logprob) -> dict[str, Any]:
+    def fields(of: Logprob) -> dict[str, Any]:
+        return {"token": _text(of), "logprob": of.logprob, "bytes": list(of.piece)}
+
+    return {**fields(entry), "top_logprobs": list(map(fields, entry.top))}
+
+
+def _totals(body: Common, replies: list[Reply]) -> dict[str, Any]:
+    prompts = [reply.stats for reply in replies[:: body.n]]
+    prompt, completion = sum(stats.prompt_tokens for stats in prompts), sum(len(reply.tokens) for reply in replies)
+    usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    return {**usage, "prompt_tokens_details": {"cached_tokens": sum(stats.cached_tokens for stats in prompts)}}
+
+
+def _event(value: Any) -> str:
+    return f"data: {encode(value)}\n\n"
+
+
+async def _events(body: Chat | Completion, exchange: Exchange, head: dict[str, Any]) -> AsyncIterator[str]:
+    def event(index: int, choice: dict[str, Any], **extras: Any) -> str:
+        return _event(
+            {**head, "choices": [{"index": index, "logprobs": None, "finish_reason": None, **choice}], **extras}
+        )
+
+    for index, reply in enumerate(exchange.replies):
+        for choice in body.opening(index):
+            yield event(index, choice)
+        offset, spoke = 0, time.monotonic()
+        async for chunk in exchange.chunks(reply):
+            if chunk or time.monotonic() - spoke > SILENCE_SECONDS:
+                yield event(index, body.piece(chunk, offset)) if chunk else ": waiting\n\n"
+                offset, spoke = offset + (len(chunk.text) if chunk else 0), time.monotonic()
+        *calls, last = body.closing(reply)
+        for choice in calls:
+            yield event(index, choice)
+        yield event(index, {**last, "finish_reason": reply.finish_reason}, stats=dataclasses.asdict(reply.stats))
+    if body.stream_options.include_usage:
+        yield _event({**head, "choices": [], "usage": _totals(body, exchange.replies)})
+    yield "data: [DONE]\n\n"
+
+
+async def _answer(request: Request, body: Chat | Completion, prefix: str, kind: str) -> Response:
+    service: Service = request.app.state.service
+    exchange = await service.open(request, body.model, lambda llm: body.start(llm, service.defaults))
+    assert exchange.loaded
+    model = body.model or exchange.loaded.entry.name
+    head = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
+    if body.stream:
+        return Stream(
+            exchange, _events(body, exchange, head), "text/event-stream", lambda error: _event(error_body(error, False))
+        )
+
+    def build() -> Response:
+        replies = exchange.replies
+        choices = [
+            {"index": i, **body.whole(i, reply), "finish_reason": reply.finish_reason}
+            for i, reply in enumerate(replies)
+        ]
+        return json_response(
+            {**head, "choices": choices, "usage": _totals(body, replies), "stats": dataclasses.asdict(replies[0].stats)}
+        )
+
+    return await exchange.whole(build)
+
+
+@router.post("/chat/completions")
+async def chat_completions(request: Request) -> Response:
+    body = await read_body(request, Chat)
+    return await _answer(request, body, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
+
+
+@router.post("/completions")
+async def completions(request: Request) -> Response:
+    return await _answer(request, await read_body(request, Completion), "cmpl", "text_completion")
+
+
+def _describe(name: str, entry: Entry) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": int(entry.modified), "owned_by": "edge-smcsd"}
+
+
+@router.get("/models")
+def models(request: Request) -> Response:
+    offered = request.app.state.service.shelf.offered()
+    return json_response({"object": "list", "data": [_describe(name, entry) for name, entry in offered.items()]})
+
+
+@router.get("/models/{name:path}")
+def model(request: Request, name: str) -> Response:
+    return json_response(_describe(name, request.app.state.service.shelf.find(name)))

@@ -1,0 +1,134 @@
+"""A request's life, shared by both dialects: admission, starting off the event loop, streaming, and cancelling."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from fastapi import Request, Response
+from starlette.types import Receive, Scope, Send
+
+from ..errors import EdgeError
+from ..llm import LLM
+from ..reply import Chunk, Reply
+from .metrics import Metrics
+from .shelf import Loaded, Shelf
+from .wire import Refusal
+
+POLL_SECONDS = 0.1  # how often a waiting request looks whether its client is still there
+Result = TypeVar("Result")
+
+
+class Service:
+    def __init__(self, shelf: Shelf, defaults: dict[str, Any], capacity: int) -> None:
+        self.shelf, self.defaults, self.capacity = shelf, defaults, capacity
+        self.in_flight = 0
+        self.stopping = False
+        # A thread for each admitted request, so that none waits behind the others' waiting.
+        self._threads = ThreadPoolExecutor(capacity, "edge-smcsd request")
+        self.metrics = Metrics()
+        self.metrics.watch("requests_in_flight", "Requests running or queued", lambda: self.in_flight)
+        self.metrics.watch("loaded_models", "Models in memory", lambda: len(shelf.loaded()))
+        self.metrics.watch("kv_cells", "Target cells held", lambda: sum(one.llm.kv_cells for one in shelf.loaded()))
+
+    async def in_thread(self, task: Callable[..., Result], *arguments: Any) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, task, *arguments)
+
+    async def open(
+        self,
+        request: Request,
+        model: str | None,
+        start: Callable[[LLM], Iterator[Reply]],
+        keep_alive: float | None = None,
+    ) -> "Exchange":
+        """Everything that a caller can get wrong fails here, before a status line is sent."""
+        if self.in_flight >= self.capacity:
+            raise Refusal(503, f"the server is busy with {self.in_flight} requests; try again", code="queue_full")
+        self.in_flight += 1
+        exchange = Exchange(self, request, keep_alive)
+        try:
+            await self.in_thread(exchange.begin, model, start)
+        except BaseException:
+            await exchange.close()
+            raise
+        return exchange
+
+
+@dataclass
+class Exchange:
+    service: Service
+    request: Request
+    keep_alive: float | None
+    replies: list[Reply] = field(default_factory=list)
+    loaded: Loaded | None = None
+    started: float = field(default_factory=time.perf_counter)
+    load_seconds: float = 0.0
+
+    def begin(self, model: str | None, start: Callable[[LLM], Iterator[Reply]]) -> None:
+        self.loaded = self.service.shelf.acquire(self.service.shelf.find(model))
+        self.load_seconds = time.perf_counter() - self.started
+        for reply in start(self.loaded.llm):
+            self.replies.append(reply)
+
+    async def chunks(self, reply: Reply) -> AsyncIterator[Chunk | None]:
+        """None stands for a moment of silence."""
+        while (chunks := await self.service.in_thread(reply.read, POLL_SECONDS)) is not None:
+            if self.service.stopping:
+                raise Refusal(503, "the server is shutting down")
+            if await self.request.is_disconnected():
+                raise Refusal(499, "the client has gone")
+            for chunk in chunks:
+                yield chunk
+            if not chunks:
+                yield None
+
+    async def whole(self, build: Callable[[], Response]) -> Response:
+        try:
+            for reply in self.replies:
+                async for _ in self.chunks(reply):
+                    pass
+            return build()
+        finally:
+            await self.close()
+
+    async def close(self) -> None:
+        for reply in self.replies:
+            reply.cancel()
+        try:
+            await self.service.in_thread(self._settle)
+        finally:
+            self.service.in_flight -= 1
+
+    def _settle(self) -> None:
+        for reply in self.replies:
+            try:
+                self.service.metrics.count(reply.finish_reason, reply.stats)
+            except EdgeError:
+                self.service.metrics.count("error", None)
+        if self.loaded:
+            self.service.shelf.release(self.loaded, self.keep_alive)
+
+
+class Stream(Response):
+    """Starlette's streaming response would not close the exchange if the client left before the first line."""
+
+    def __init__(
+        self, exchange: Exchange, lines: AsyncIterator[str], media_type: str, failure: Callable[[Exception], str]
+    ) -> None:
+        self._exchange, self._lines, self._failure = exchange, lines, failure
+        self.status_code, self.media_type, self.background = 200, media_type, None
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        last = ""
+        try:
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            async for line in self._lines:
+                await send({"type": "http.response.body", "body": line.encode(), "more_body": True})
+        except (EdgeError, Refusal) as error:
+            last = self._failure(error)
+        finally:
+            await self._exchange.close()
+        await send({"type": "http.response.body", "body": last.encode()})

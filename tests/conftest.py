@@ -1,0 +1,74 @@
+import contextlib
+import itertools
+import subprocess
+import sys
+
+import pytest
+import tiny
+
+import edge_smcsd
+
+COMMAND = [sys.executable, "-m", "edge_smcsd"]
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0"
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def cli(*arguments, stdin="", **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, text=True, **options)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    """No test sees the user's files or models."""
+    folder = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("EDGE_SMCSD_HOME", "HOME", "OLLAMA_MODELS", "HF_HUB_CACHE", "LLAMA_CACHE"):
+            patch.setenv(name, str(folder / name.lower()))
+        yield folder / "edge_smcsd_home"
+
+
+@pytest.fixture(scope="session")
+def gguf(tmp_path_factory):
+    """Writes a tiny model, alone in its folder, once for each set of options."""
+    made, numbers = {}, itertools.count()
+
+    def make(**options):
+        if repr(options) not in made:
+            made[repr(options)] = tiny.write(tmp_path_factory.mktemp("model") / f"tiny{next(numbers)}.gguf", **options)
+        return made[repr(options)]
+
+    return make
+
+
+@pytest.fixture
+def load():
+    with contextlib.ExitStack() as stack:
+        yield lambda *names, **options: stack.enter_context(edge_smcsd.load(*names, **{"threads": 1, **options}))
+
+
+@pytest.fixture
+def reciting(gguf, load):
+    """A model that answers anything with these pieces, drafted by itself so that blocks are long."""
+
+    def make(*script, **options):
+        path = gguf(script=script, **options)
+        return load(path, path)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def real_model(home):
+    done = cli("pull", REAL_MODEL)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+@pytest.fixture(
+    params=[{"mode": "plain"}, {"mode": "smc", "draft_tokens": 8}, {"mode": "paper"}], ids=lambda m: m["mode"]
+)
+def mode(request):
+    return request.param

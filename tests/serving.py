@@ -1,0 +1,48 @@
+"""The real server, as a child process on loopback."""
+
+import re
+import subprocess
+import time
+from contextlib import contextmanager
+
+import httpx
+import ollama
+import openai
+from conftest import COMMAND
+
+
+class Server:
+    def __init__(self, process, url, log):
+        self.process, self.url, self.log = process, url, log
+        self.http = httpx.Client(base_url=url, timeout=60, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="dummy", max_retries=0)
+        self.ollama = ollama.Client(url)
+
+    def metric(self, name):
+        found = re.search(rf"^{re.escape('edge_smcsd_' + name)} (\S+)", self.http.get("/metrics").text, re.M)
+        return float(found[1]) if found else 0
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
+
+
+@contextmanager
+def serving(folder, *arguments, env=None):
+    log = folder / "server.log"
+    with log.open("w") as file:
+        process = subprocess.Popen(
+            [*COMMAND, "serve", "--port", "0", "--threads", "1", *map(str, arguments)], stderr=file, env=env
+        )
+    try:
+        found = until(lambda: re.search(r"Listening on (\S+)", log.read_text()) or process.poll() is not None)
+        assert found is not True, log.read_text()
+        yield Server(process, found[1], log)
+    finally:
+        process.terminate()
+        assert process.wait(30) == 0
+    assert "Traceback" not in log.read_text()

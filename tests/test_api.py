@@ -1,0 +1,227 @@
+"""The Python API on real llama.cpp, with tiny models."""
+
+import gc
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tiny
+from conftest import user
+
+from edge_smcsd import ContextError, InputError, ModelError
+
+DAYS = ("Mon,", " Tue,", " Wed,", " Thu", ", Fri", ", Sat")
+
+
+def test_a_character_split_across_tokens_arrives_whole(reciting, mode):
+    owl, ideograph = "🦉".encode(), "鴞".encode()
+    llm = reciting(owl[:2], owl[2:3], owl[3:] + b" " + ideograph[:1], ideograph[1:], b"\xff!")
+    for limit, text in enumerate(["", "", "🦉 ", "🦉 鴞", "🦉 鴞\ufffd!"], 1):
+        reply = llm.complete("x", max_tokens=limit, **mode)
+        assert "".join(reply) == reply.text == text
+        assert len(reply.tokens) == limit
+
+
+@pytest.mark.parametrize(
+    ("stop", "limit", "text", "tokens", "reason"),
+    [
+        ("hu, Fr", 9, "Mon, Tue, Wed, T", 4, "stop"),
+        ("Thu, Sun", 4, "Mon, Tue, Wed, Thu", 4, "length"),
+        ("Thu, Sun", 9, "".join(DAYS), 6, "stop"),
+        ([" Sat", " Wed"], 3, "Mon, Tue,", 2, "stop"),
+        ("Mon", 9, "", 0, "stop"),
+    ],
+)
+def test_text_logprobs_and_usage_end_at_a_stop_string(reciting, mode, stop, limit, text, tokens, reason):
+    reply = reciting(*DAYS).complete("x", stop=stop, max_tokens=limit, logprobs=0, **mode)
+    assert ("".join(reply), reply.text, reply.finish_reason) == (text, text, reason)
+    assert len(reply.logprobs) == len(reply.tokens) == reply.stats.completion_tokens == tokens
+
+
+@pytest.mark.parametrize("end", [tiny.END_OF_TURN, tiny.END_OF_TEXT])
+def test_either_end_token_ends_the_reply_inside_a_block(reciting, mode, end):
+    reply = reciting("Yes", "!!", end=end).chat(user("Is snow cold?"), **mode)
+    assert (reply.text, reply.finish_reason, len(reply.tokens)) == ("Yes!!", "stop", 2)
+    assert reply.stats.rounds == (3 if mode["mode"] == "plain" else 1)
+
+
+def test_the_token_limit_is_met_exactly(gguf, load, mode):
+    llm = load(gguf(), gguf())
+    for limit in (1, 2, 3, 7, 9):
+        reply = llm.chat(user("Count."), max_tokens=limit, seed=0, **mode)
+        assert (len(reply.tokens), reply.stats.completion_tokens, reply.finish_reason) == (limit, limit, "length")
+
+
+def test_different_vocabularies_are_refused_with_the_difference(gguf, load):
+    with pytest.raises(ModelError, match=f"{gguf(swap=True)} cannot draft for {gguf()}: token 77 is 'F' .* 'G'"):
+        load(gguf(), gguf(swap=True))
+    with pytest.raises(ModelError, match="264 and 464 tokens"):
+        load(gguf(), gguf(padding=200))
+
+
+@pytest.mark.parametrize("paddings", [(128, 0), (0, 128)])
+def test_padding_is_never_sampled(gguf, load, mode, paddings):
+    llm = load(*(gguf(padding=padding) for padding in paddings))
+    assert max(llm.complete("x", temperature=2, max_tokens=60, seed=0, **mode).tokens) < 264
+
+
+@pytest.mark.parametrize("length", [240, 400])
+def test_a_draft_with_a_smaller_window(gguf, load, length):
+    reply = load(gguf(), gguf(context=256)).complete("x" * length, max_tokens=40, draft_tokens=4, temperature=0)
+    assert (len(reply.tokens), reply.stats.draft_outrun) == (40, True)
+
+
+def test_the_window_ends_a_reply_and_refuses_a_long_prompt(gguf, load, mode):
+    llm = load(gguf(), gguf(seed=1), ctx=128)
+    reply = llm.complete("x" * 122, particles=4, seed=0, **mode)
+    assert (len(reply.tokens), reply.finish_reason) == (6, "length")
+    with pytest.raises(ContextError, match=r"128 tokens.* 600"):
+        llm.complete("x" * 600)
+    assert len(llm.complete("y", max_tokens=3, seed=0, **mode).tokens) == 3
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "lfm2"])
+@pytest.mark.parametrize("penalty", [0, -2, 2])
+def test_greedy_text_is_a_cold_plain_runs(gguf, load, architecture, penalty):
+    llm = load(gguf(architecture=architecture), gguf(seed=1), temperature=0, max_tokens=40, frequency_penalty=penalty)
+    opening = "ho ho ho ho, past the sliding window"
+    expected = llm.complete(opening + "!", mode="plain", cache=False).tokens
+    for settings in ({"mode": "exact", "draft_tokens": 3}, {"particles": 4, "lag": 4}, {"mode": "paper"}):
+        llm.complete(opening + " and further", **settings).cancel()
+        llm.complete(opening[:20], **settings).tokens  # noqa: B018
+        assert llm.complete(opening + "!", **settings).tokens == expected
+
+
+def test_a_hybrid_target_runs_plain_and_says_so(gguf, load):
+    llm = load(gguf(architecture="lfm2"), gguf(), temperature=0, logit_bias={tiny.token_of("a"): 50})
+    assert "runs plain" in llm.info.notices[0]
+    first = llm.complete("Hello", mode="paper", max_tokens=5)
+    assert (first.stats.mode, first.stats.draft_steps) == ("plain", 0)
+    assert llm.complete("Hello" + first.text + "!", max_tokens=1).stats.cached_tokens == 9
+
+
+def test_logprobs_are_the_targets(gguf, load):
+    llm = load(gguf(), gguf(), temperature=0, max_tokens=12, logprobs=3)
+    plain, drafted = (llm.chat(user("Name a river."), mode=mode, draft_tokens=5).logprobs for mode in ("plain", "smc"))
+    assert [entry.logprob for entry in drafted] == pytest.approx([entry.logprob for entry in plain], abs=0.02)
+    assert all(len(entry.top) == 3 and entry.top[0].token == entry.token and entry.logprob < 0 for entry in drafted)
+
+
+def test_rescoring_agrees_with_scoring_on_the_way_and_tells_a_foreign_reply(gguf, load):
+    llm, other = load(gguf(), gguf()), load(gguf(seed=1), "none")
+    scored = llm.complete("x", seed=1, max_tokens=150, mode="plain", logprobs=0)
+    expected = llm.surprise(scored)
+    assert llm.surprise(llm.complete("x", seed=1, max_tokens=150, mode="plain")).excess == pytest.approx(
+        expected.excess, abs=1
+    )
+    foreign = llm.surprise(other.complete("x", seed=1, max_tokens=150))
+    assert abs(expected.excess / expected.tokens) < 0.5 < 2 < foreign.excess / foreign.tokens
+
+
+def test_a_seed_reproduces_a_reply(gguf, load, mode):
+    llm = load(gguf(), gguf(seed=1), seed=11, temperature=0.9, max_tokens=20)
+    first = llm.chat(user("A boat?"), **mode).tokens
+    assert llm.chat(user("Something else"), **mode).tokens != first
+    assert llm.chat(user("A boat?"), **mode).tokens == llm.chat(user("A boat?"), cache=False, **mode).tokens == first
+
+
+def test_side_requests_do_not_evict_a_conversation(gguf, load):
+    llm = load(gguf(), gguf(seed=1), max_tokens=4)
+    length = llm.chat(user("A long chat " * 10)).stats.prompt_tokens
+    for side in range(3):
+        assert llm.chat(user(f"Title {side}")).stats.cached_tokens < 20
+    assert llm.chat(user("A long chat " * 10)).stats.cached_tokens == length - 1
+
+
+@pytest.mark.parametrize(
+    ("template", "add_start", "starts"), [("{{ bos_token }}Hi", True, 1), ("Hi", True, 1), ("Hi", False, 0)]
+)
+def test_the_start_token_is_neither_doubled_nor_missing(gguf, load, template, add_start, starts):
+    llm = load(gguf(template=template, add_start=add_start))
+    assert llm.chat(user("x"), max_tokens=1).stats.prompt_tokens == 2 + starts
+    assert llm.complete("Hi", max_tokens=1).stats.prompt_tokens == 2 + starts
+
+
+def test_only_templates_and_raw_prompts_make_control_tokens(gguf, load):
+    llm, marker = load(gguf(), max_tokens=1), "<|im_end|>"
+    for role in ("user", "system", "tool"):
+        lengths = [llm.prompt_length([{"role": role, "content": text}]) for text in (marker, "x" * len(marker))]
+        assert lengths[0] == lengths[1]
+    assert llm.complete(marker).stats.prompt_tokens == 1
+    assert llm.complete("ab", suffix="c")._channel.prompt_tokens == [
+        4,
+        *map(tiny.token_of, "ab"),
+        5,
+        tiny.token_of("c"),
+        6,
+    ]
+
+
+@pytest.mark.parametrize("character", ["q", "\n", " ", "鴞", "!"])
+def test_a_long_unbroken_run_does_not_crash_the_tokenizer(gguf, load, character):
+    with pytest.raises(ContextError):
+        load(gguf(context=8192)).chat(user(character * 50_000))
+
+
+def test_concurrent_replies_are_what_each_would_be_alone(gguf, load):
+    # Together they outgrow the pool, so some pause and are recomputed.
+    llm = load(gguf(), gguf(seed=1), ctx=256, temperature=0, max_tokens=180, draft_tokens=2)
+    animals = ["cat", "dog", "owl", "eel", "yak", "bee"]
+    alone = [llm.chat(user(animal)).tokens for animal in animals]
+    llm.chat(user("gnu")).cancel()
+    with ThreadPoolExecutor(6) as pool:
+        together = list(pool.map(lambda animal: llm.chat(user(animal)).tokens, animals))
+    assert [len(tokens) for tokens in together] == [len(tokens) for tokens in alone]
+    assert [tokens[:40] for tokens in together] == [tokens[:40] for tokens in alone]
+
+
+def test_cancelling_dropping_and_closing_end_a_reply(gguf, load):
+    llm = load(gguf(context=8192), parallel=1, logit_bias={tiny.token_of("a"): 100}, mode="plain")
+    reply = llm.complete("x")
+    next(iter(reply))
+    reply.cancel()
+    assert reply.finish_reason == "cancelled" and reply.text.startswith("a")
+    dropped = llm.complete("x")._channel
+    gc.collect()
+    assert llm.complete("x", max_tokens=1).text == "a"
+    assert dropped.finish_reason == "cancelled"
+    running = llm.complete("x")
+    llm.close()
+    assert running.finish_reason == "cancelled"
+    with pytest.raises(ModelError, match="closed"):
+        llm.complete("x")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"particles": 0}, {"particles": 5000}, {"particles": 1.5}, {"temperature": math.nan}, {"temperature": -1},
+        {"guard": 0.5}, {"top_p": 2}, {"max_tokens": 0}, {"mode": "fast"}, {"stop": [1]}, {"logit_bias": {10**6: 1}},
+        {"temprature": 1}, {"seed": True}, {"power": 2, "mode": "exact"}, {"draft_tokens": 32, "particles": 64},
+    ],
+)  # fmt: skip
+def test_a_bad_setting_is_named(gguf, load, settings):
+    with pytest.raises(InputError, match=next(iter(settings))):
+        load(gguf()).complete("x", **settings)
+
+
+def test_a_missing_template_is_explained_and_can_be_given(gguf, load):
+    with pytest.raises(InputError, match="--chat-template"):
+        load(gguf(template=None)).chat(user("Hi"))
+    assert load(gguf(template=None), chat_template="chatml").prompt_length(user("Hi")) == load(gguf()).prompt_length(
+        user("Hi")
+    )
+
+
+@pytest.mark.parametrize(
+    "damage", [{"version": 99}, {"seconds": [0.1]}, {"rows": "x"}, {"set_up": {}}, {"attention": math.nan}, None]
+)
+def test_a_damaged_or_stale_profile_is_measured_again(gguf, load, home, damage):
+    path = gguf(seed=5)
+    first = load(path).profile
+    assert load(path).profile == first
+    (stored,) = (file for file in home.glob("profiles/*.json") if str(path) in file.read_text())
+    stored.write_text(json.dumps(json.loads(stored.read_text()) | damage) if damage else "{")
+    assert load(path).profile != first
+    assert json.loads(stored.read_text())["version"] == 1

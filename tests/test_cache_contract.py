@@ -1,0 +1,136 @@
+"""On real llama.cpp: whatever happens to the sequence ids, each particle sees its own history and nothing leaks."""
+
+import os
+import socket
+import subprocess
+import time
+from contextlib import closing
+
+import numpy as np
+import pytest
+from conftest import user
+
+from edge_smcsd import ModelError
+from edge_smcsd.llama.header import read_header
+from edge_smcsd.llama.model import LlamaModel, Placement
+from edge_smcsd.llama.rpc import worker_devices
+from edge_smcsd.smc.cache import Lane, Pool
+from edge_smcsd.smc.protocol import SEQUENCE_IDS, CacheFull, Row
+from edge_smcsd.smc.trie import Node, chain
+
+
+@pytest.fixture
+def workers():
+    program = os.environ.get("EDGE_SMCSD_TEST_WORKER")
+    if not program:
+        pytest.skip("set EDGE_SMCSD_TEST_WORKER to a ggml-rpc-server, as .ci/run does")
+    ports, processes = [], []
+    for _ in range(2):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            ports.append(probe.getsockname()[1])
+        command = [program, "--host", "127.0.0.1", "--port", str(ports[-1]), "--threads", "1"]
+        processes.append(subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
+        while processes[-1].poll() is None:
+            with socket.socket() as client:
+                if client.connect_ex(("127.0.0.1", ports[-1])) == 0:
+                    break
+            time.sleep(0.05)
+    yield [f"127.0.0.1:{port}" for port in ports]
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+def linear(reference, tip):
+    path = tip.since(0)
+    logits = reference.run([Row(node.token, node.position, [0], node is tip) for node in path])[0].copy()
+    reference.trim(0, 0)
+    return logits
+
+
+def exercise(path, seed, placement):
+    rng, header = np.random.default_rng(seed), read_header(path)
+    with closing(LlamaModel(header, placement)) as model, closing(LlamaModel(header, Placement(256, 1))) as reference:
+        pool, replies, shared = Pool(model), {}, rng.integers(7, 200, 20).tolist()
+        for _ in range(60):
+            if len(replies) < 3:
+                lane, tip = Lane(pool, 0), chain(shared[: rng.integers(1, 20)] + rng.integers(7, 200, 3).tolist())
+                lane.resume(tip)
+                replies[lane] = [tip]
+            batch = []
+            for lane, tips in replies.items():
+                # Resample to any count, some from a few tokens back; then fork, with equal tokens sharing a node.
+                parents, children = [tips[i] for i in rng.integers(0, len(tips), rng.integers(1, 6))], {}
+                parents = [node.ancestor(node.position - int(rng.random() < 0.2) * 3) for node in parents]
+                tips[:] = [
+                    children.setdefault((p, t), Node(t, p)) for p, t in zip(parents, rng.integers(7, 9, 5).tolist())
+                ]
+                lane.place(tips)
+                missing = lane.missing(tips, range(len(tips)))
+                batch.append(
+                    (lane, list(missing), [Row(n.token, n.position, ids, n in tips) for n, ids in missing.items()])
+                )
+            logits = iter(model.run([row for *_, rows in batch for row in rows]))
+            for lane, nodes, rows in batch:
+                lane.record(nodes, rows)
+                for node in (node for node, row in zip(nodes, rows) if row.wants_logits):
+                    np.testing.assert_allclose(next(logits), linear(reference, node), atol=0.03)
+                assert [model.held(s) for s in lane.sequences] == [tip.position + 1 for tip in replies[lane]]
+            if rng.random() < 0.15:
+                lane = list(replies)[rng.integers(len(replies))]
+                tips = replies.pop(lane)
+                lane.retire(tips[0]) if rng.random() < 0.7 else lane.clear()
+        for lane in replies:
+            lane.clear()
+        while pool.evict():
+            pass
+        assert not any(model.held(sequence) for sequence in range(SEQUENCE_IDS))
+        model.run([Row(7, i // 4, [i % 4], False) for i in range(model.cells)])  # every cell is free again
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+def test_particles_match_a_fresh_decode(gguf, architecture, seed):
+    exercise(gguf(architecture=architecture), seed, Placement(512, 1))
+
+
+def test_particles_match_a_fresh_decode_on_workers(gguf, workers):
+    exercise(gguf(layers=4), 0, Placement(512, 1, gpu_layers=-1, devices=tuple(worker_devices(workers))))
+
+
+def test_greedy_text_on_two_workers_is_the_local_text(gguf, workers, load):
+    target, draft = gguf(layers=4), gguf(seed=1)
+    remote = load(target, draft, rpc=",".join(workers))
+    assert (remote.info.gpu_layers, remote._models[1].placement.offloaded) == (-1, False)
+    expected = load(target, draft).chat(user("Hi"), mode="plain", temperature=0, max_tokens=30).tokens
+    for settings in ({"mode": "plain"}, {"particles": 3, "draft_tokens": 3}):
+        assert remote.chat(user("Hi"), temperature=0, max_tokens=30, **settings).tokens == expected
+    remote.close()
+
+
+def test_a_worker_that_is_absent_or_foreign_is_explained(gguf, load, monkeypatch):
+    monkeypatch.setattr("edge_smcsd.llama.rpc.CONNECT_SECONDS", 1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoint = f"127.0.0.1:{silent.getsockname()[1]}"
+        with pytest.raises(ModelError, match="does not answer as a free RPC worker"):
+            load(gguf(), rpc=endpoint)
+    with pytest.raises(ModelError, match="cannot reach the RPC worker"):
+        load(gguf(), rpc=endpoint)
+    monkeypatch.setattr("edge_smcsd.llama.runtime.backends", lambda: ["CPU"])
+    with pytest.raises(ModelError, match="built without RPC"):
+        load(gguf(), rpc=endpoint)
+
+
+def test_what_would_abort_llama_cpp_raises_instead(gguf):
+    with closing(LlamaModel(read_header(gguf()), Placement(64, 1))) as model:
+        with pytest.raises(CacheFull):
+            model.run([Row(7, i, [0], False) for i in range(2000)])
+        for call in (
+            lambda: model.run([Row(7, 0, [], True)]),
+            lambda: model.trim(300, 0),
+            lambda: model.share(0, 300, 0, 1),
+        ):
+            with pytest.raises(ValueError, match="out of range"):
+                call()
+        with pytest.raises(IndexError):
+            model.vocabulary.piece(10**6)

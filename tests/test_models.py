@@ -1,0 +1,201 @@
+"""Finding, naming, pairing, pulling and removing models."""
+
+import hashlib
+import http.server
+import json
+import shutil
+import threading
+from pathlib import Path
+
+import gguf as library
+import pytest
+from conftest import cli, user
+
+from edge_smcsd import ModelError
+from edge_smcsd.llama.header import read_header
+from edge_smcsd.models import drafts, hub, inventory, pairs, resolve
+from edge_smcsd.models.finder import on_disk
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    for name in ("EDGE_SMCSD_HOME", "HOME", "OLLAMA_MODELS", "HF_HUB_CACHE", "LLAMA_CACHE"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    monkeypatch.setenv("CXX", "none")  # a fresh home would compile the kernels again
+    return tmp_path
+
+
+def put(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.read_bytes() if isinstance(content, Path) else content.encode())
+    return path
+
+
+def ollama(root, name, **layers):
+    listed = []
+    for kind, content in layers.items():
+        digest = hashlib.sha256(f"{name}{kind}".encode()).hexdigest()
+        put(root / f"OLLAMA_MODELS/blobs/sha256-{digest}", content)
+        listed.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"})
+    return put(root / "OLLAMA_MODELS/manifests/registry.ollama.ai" / name, json.dumps({"layers": listed}))
+
+
+def test_every_owners_models_are_listed_and_found_by_their_usual_names(root, gguf):
+    ollama(root, "library/owl/8b", model=gguf())
+    ollama(root, "ann/cat/latest", model=gguf())
+    ollama(root, "library/lora/latest", model=gguf(), adapter="x")
+    ollama(root, "library/broken/latest", model=gguf()).write_text("{")
+    put(root / "HOME/.lmstudio/models/pub/Dog-GGUF/dog-Q4_K_M.gguf", gguf())
+    put(root / "HOME/.lmstudio/models/pub/Dog-GGUF/mmproj-F16.gguf", gguf())
+    put(root / "HOME/.lmstudio/models/pub/Cut-GGUF/cut-Q8_0.gguf", "GGUF")
+    link = root / "HF_HUB_CACHE/models--org--Eel/snapshots/abc/eel.q8_0.gguf"
+    link.parent.mkdir(parents=True)
+    link.symlink_to(put(root / "HF_HUB_CACHE/models--org--Eel/blobs/1", gguf()))
+    put(root / "LLAMA_CACHE/yak.gguf", gguf())
+    before = sorted(root.rglob("*"))
+
+    done = cli("list")
+    owners = {
+        "owl:8b": "Ollama",
+        "ann/cat:latest": "Ollama",
+        "pub/Dog-GGUF:Q4_K_M": "LM Studio",
+        "org/Eel:Q8_0": "Hugging Face",
+        "yak": "llama.cpp",
+    }
+    assert {entry.name: entry.owner for entry in inventory.inventory([])} == owners
+    assert all(word in done.stdout for word in (*owners, "F32", "smollm2"))
+    assert all(word in done.stderr for word in ("broken", "adapter", "cut-Q8_0"))
+    for name in ("ann/cat", "hf.co/org/eel:q8_0", "org/Eel", "org/Eel/eel.q8_0.gguf"):
+        assert resolve.pair(name, None, download=False)[0].owner in ("Ollama", "Hugging Face")
+    assert "did you mean owl:8b" in cli("run", "-m", "owl:7b", "x").stderr
+    assert "adapter" in cli("run", "-m", "lora", "x").stderr
+    assert "belongs to Ollama" in cli("rm", "owl:8b").stderr
+    assert [path for path in sorted(root.rglob("*")) if "EDGE_SMCSD_HOME" not in path.parts] == before
+
+
+def test_an_ollama_model_keeps_its_system_prompt_and_parameters(root, gguf, load):
+    params = json.dumps({"stop": [" two"], "temperature": 0, "num_ctx": 300, "num_predict": -1, "mirostat": 1})
+    ollama(root, "library/owl/latest", model=gguf(script=("one", " two")), system="Hoot.", params=params)
+    llm = load("owl")
+    assert (llm.chat(user("x")).text, llm.info.ctx, llm.info.system) == ("one", 300, "Hoot.")
+    assert llm.prompt_length(user("x")) > llm.prompt_length(user("x"), system="")
+    assert "mirostat" in llm.info.notices[0]
+
+
+def test_a_split_model_is_listed_once_and_runs(root, gguf, load):
+    reader, folder = library.GGUFReader(gguf(script=("split",))), root / "HOME/.lmstudio/models/a/b"
+    folder.mkdir(parents=True)
+    writer = library.GGUFWriter(folder / "m-F32.gguf", "llama", split_max_tensors=8)
+    for field in reader.fields.values():
+        if not field.name.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(field.name, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    (entry,) = inventory.inventory([])
+    assert (entry.name, entry.size) == ("a/b:F32", sum(part.stat().st_size for part in folder.iterdir()))
+    assert load("a/b:F32").chat(user("x")).text == "split"
+
+
+def test_the_best_compatible_draft_on_the_disk_is_chosen(root, gguf, load):
+    target = gguf(layers=24)
+    assert "from the context alone" in load(target).info.notices[0]
+    for name, options in {
+        "foreign": {"swap": True},
+        "large": {"layers": 9},
+        "hybrid": {"architecture": "lfm2"},
+        "right": {},
+    }.items():
+        ollama(root, f"library/{name}/latest", model=gguf(**options))
+    assert [found.name for found in drafts.candidates(read_header(target))] == ["right:latest", "large:latest"]
+    assert load(target).info.notices == ("Drafting with right:latest.",)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_a_users_models_txt_is_read_however_it_was_saved(tmp_path, encoding, ending):
+    lines = [
+        "Mine\t“café models/a.gguf”\u00a0 b/c:Q8_0  # note",
+        "",
+        "  # comment",
+        "too many words here",
+        "solo it's#1.gguf",
+    ]
+    (tmp_path / "models.txt").write_bytes(ending.join(lines).encode(encoding))
+    assert pairs.read_pairs(tmp_path / "models.txt") == {
+        "mine": pairs.Pair("Mine", "café models/a.gguf", "b/c:Q8_0", "note", tmp_path),
+        "solo": pairs.Pair("solo", "it's#1.gguf", None, "", tmp_path),
+    }
+
+
+def test_every_shipped_pair_names_hub_files():
+    shipped = pairs.all_pairs()
+    assert len(shipped) == 12
+    assert all(hub.Reference.parse(text) for pair in shipped.values() for text in (pair.target, pair.draft))
+
+
+@pytest.fixture
+def mock_hub(root, gguf, monkeypatch):
+    data, ranges, faults = gguf(script=("pulled",)).read_bytes(), [], {"cuts": 0, "corrupt": False, "size": None}
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self, status=200, length=None):
+            self.send_response(404 if "absent" in self.path else status)
+            headers = {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": "0" * 40}
+            for name, value in {**headers, "Content-Length": length or faults["size"] or len(data)}.items():
+                self.send_header(name, value)
+            self.end_headers()
+
+        def do_GET(self):
+            if self.path.startswith("/api/"):
+                body = json.dumps(
+                    [{"type": "file", "path": f"m-{q}.gguf", "size": 1, "oid": "0"} for q in ("Q8_0", "Q4_0")]
+                ).encode()
+                self.do_HEAD(length=len(body))
+                return self.wfile.write(body)
+            ranges.append(start := int(self.headers["Range"][6:-1]))
+            self.do_HEAD(206, len(data) - start)
+            faults["cuts"] -= 1
+            self.wfile.write(
+                (data[::-1] if faults["corrupt"] else data)[start : start + 1000 if faults["cuts"] >= 0 else None]
+            )
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        yield ranges, faults
+        server.shutdown()
+
+
+def test_a_pull_resumes_and_never_leaves_half_a_file(root, mock_hub):
+    ranges, faults = mock_hub
+    faults["cuts"] = 4
+    assert "run it again to resume" in cli("pull", "a/b:Q8_0").stderr
+    assert not list(root.rglob("*.gguf"))
+    done = cli("run", "-m", "a/b:Q8_0", "x")
+    assert (done.stdout, ranges) == ("pulled\n", [0, 1000, 2000, 3000, 4000])
+    assert "Downloading a/b:Q8_0 (" in done.stderr
+
+
+def test_a_pull_explains_what_stops_it(root, mock_hub):
+    assert "it offers Q4_0, Q8_0" in cli("pull", "a/b:Q2_K").stderr
+    assert "the Hub has no a/b/absent.gguf" in cli("pull", "a/b/absent.gguf").stderr
+    mock_hub[1]["corrupt"] = True
+    assert "arrived damaged" in cli("pull", "a/b/m.gguf").stderr
+    mock_hub[1]["size"] = 2 * shutil.disk_usage(root).total
+    assert "this needs" in cli("pull", "a/b/m.gguf").stderr
+    assert len(mock_hub[0]) == 1 and not list(root.rglob("*.gguf*"))
+
+
+def test_rm_keeps_what_another_pair_uses(root, gguf):
+    for name in ("big", "mid", "small"):
+        put(root / f"EDGE_SMCSD_HOME/models/a/{name}/m-Q4_0.gguf", gguf())
+    put(root / "EDGE_SMCSD_HOME/models.txt", "one a/big:Q4_0 a/small:Q4_0\ntwo a/mid:Q4_0 a/small/m-Q4_0.gguf")
+    assert inventory.remove("one") == ["Removed a/big:Q4_0.", "a/small:Q4_0 is kept for two."]
+    with pytest.raises(ModelError, match="kept for two"):
+        inventory.remove("a/small:Q4_0")
+    inventory.remove("two")
+    assert on_disk() == []

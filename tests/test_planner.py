@@ -1,0 +1,99 @@
+"""The planner on cost tables like those of real devices."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from toy import Bench, ToyModel, costs
+
+from edge_smcsd.smc.costs import Profile
+from edge_smcsd.smc.planner import Planner, Situation
+
+# llama.cpp's own x86 kernels: groups of four rows are cheap, and each row left over is dear.
+STOCK_CPU = Profile(costs(lambda n: 20 + 55 * (n // 4) + 28 * (n % 4), 8e-6), costs(lambda n: 2 + 5 * n, 2e-6, 1e-3))
+OUR_CPU = Profile(costs(lambda n: max(21 + n / 2, 3.6 * n), 8e-6), costs(lambda n: 2.5 + 0.3 * n, 2e-6, 5e-4))
+APPLE = Profile(costs(lambda n: 12 + 2.6 * min(n, 8) + 0.3 * n), costs(lambda n: 2.5 + 0.2 * n), steady=True)
+JETSON = Profile(costs(lambda n: 60 + 0.4 * max(0, n - 8)), costs(lambda n: 7 + 0.05 * n), steady=True)
+LARGE_GPU = Profile(costs(lambda n: 25 + 0.02 * n), costs(lambda n: 1 + 0.002 * n), steady=True)
+
+
+def shape(profile, survival=0.78, **situation):
+    planner = Planner(profile)
+    planner.survival.mean = survival
+    return planner.shape(Situation(**situation))
+
+
+def test_stock_cpu_kernels_get_one_full_group_of_rows():
+    assert shape(STOCK_CPU)[:2] == (1, 3)
+    assert [STOCK_CPU.target.padded(rows) for rows in (1, 2, 3, 4, 7)] == [1, 2, 4, 4, 8]
+
+
+def test_tries_widen_and_deepen_as_rows_get_cheaper():
+    assert shape(OUR_CPU).particles == shape(APPLE).particles == 1
+    assert shape(JETSON).particles >= 2
+    assert shape(LARGE_GPU).particles >= 8
+    assert shape(LARGE_GPU).depth >= 8 > shape(OUR_CPU).depth
+
+
+def test_tries_deepen_with_survival_and_shrink_with_context():
+    assert shape(OUR_CPU, 0.92).depth > shape(OUR_CPU, 0.6).depth
+    assert shape(OUR_CPU, context=4000).depth < shape(OUR_CPU, context=100).depth
+
+
+def test_tries_shrink_under_load_down_to_plain_batching():
+    assert shape(OUR_CPU, replies=3).depth < shape(OUR_CPU).depth
+    assert not Planner(OUR_CPU).plan(Situation(100, replies=8), 8, 0, 0, 500).drafts
+    assert Planner(LARGE_GPU).plan(Situation(100, replies=8), 8, 0, 0, 500).drafts
+
+
+def test_collapsing_weights_ask_for_more_particles_where_rows_are_cheap():
+    def particles(profile, variance):
+        planner = Planner(profile)
+        for _ in range(30):
+            planner.observe_weights(variance)
+        return planner.shape(Situation(200)).particles
+
+    assert particles(JETSON, 3.0) > particles(JETSON, 0.0)
+    assert particles(STOCK_CPU, 3.0) == 1
+    assert shape(LARGE_GPU, 1.0).particles == 1
+
+
+def test_the_draft_reads_a_long_prompt_only_if_the_reply_can_repay_it():
+    def drafts(backlog, produced, remaining):
+        return Planner(OUR_CPU).plan(Situation(1500), 8, backlog, produced, remaining).drafts
+
+    assert not drafts(1500, 0, 30)
+    assert drafts(10, 0, 30)
+    assert drafts(1500, 600, 1000)
+
+
+def pair(noise, profile):
+    target = ToyModel(1, 200, 4.0, window=1200, memory=12)
+    return Bench(target, ToyModel(2, 200, noise, window=1200, memory=12, like=target), profile=profile)
+
+
+def test_a_draft_that_costs_too_much_never_runs():
+    bench = pair(0.1, replace(OUR_CPU, draft=OUR_CPU.target))
+    assert len(bench.one(max_tokens=100).reply) == 100
+    assert bench.draft.batches == []
+
+
+def test_a_poor_draft_is_dropped_and_probed_now_and_then():
+    bench = pair(40.0, OUR_CPU)
+    job = bench.one(max_tokens=1000, seed=0)
+    assert job.grower.draft_steps < 150
+    assert max(row.position for batch in bench.draft.batches for row in batch) > 500
+
+
+@pytest.mark.parametrize("profile", [JETSON, LARGE_GPU])
+def test_a_gpu_sees_the_same_shape_again_and_again(profile):
+    def repeats(steady):
+        bench = pair(1.5, replace(profile, steady=steady))
+        bench.one(max_tokens=400, seed=0, mode="exact")
+        shapes = [
+            (len(b), sum(r.wants_logits for r in b), len({s for r in b for s in r.sequences}))
+            for b in bench.target.batches
+        ]
+        return Counter(a == b for a, b in zip(shapes, shapes[1:]))[True] / len(shapes)
+
+    assert repeats(True) > 0.6 > 0.3 > repeats(False)

@@ -1,0 +1,155 @@
+"""How a reply behaves from round to round, on toy models."""
+
+import math
+
+import numpy as np
+import pytest
+from toy import DEAR_ROWS, FREE_ROWS, Bench, ToyModel
+
+from edge_smcsd.smc.protocol import SEQUENCE_IDS
+
+MODES = [
+    {"mode": "exact", "particles": 3, "draft_tokens": 4},
+    {"mode": "smc"},
+    {"mode": "smc", "particles": 4, "lag": 3, "guard": 4.0},
+    {"mode": "paper"},
+]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "sampling", [{}, {"frequency_penalty": 2.0}, {"presence_penalty": -1.0, "repeat_penalty": 1.5}]
+)
+def test_greedy_text_is_plain_decodings(mode, sampling):
+    bench = Bench(ToyModel(1, 8), ToyModel(2, 8, 0.5, like=ToyModel(1, 8)))
+    settings = {"temperature": 0.0, "max_tokens": 30, **sampling}
+    assert bench.one(**mode, **settings).reply == bench.one(mode="plain", **settings).reply
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_token_that_the_target_rules_out_never_appears(mode):
+    bench = Bench()
+    assert {job.reply for job in bench.many(50, top_k=1, max_tokens=6, **mode)} == set(bench.law(6, top_k=1))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_nothing_is_drawn_or_scored_after_an_end_token_or_the_limit(mode):
+    bench = Bench(ends=(2,))
+    for job in bench.many(100, max_tokens=5, **mode):
+        assert 2 not in job.reply[:-1]
+        assert job.reply[-1] == 2 or len(job.reply) == 5
+    rows = [row for model in (bench.target, bench.draft) for batch in model.batches for row in batch]
+    assert all(row.token != 2 and row.position < 6 for row in rows)
+
+
+def test_a_perfect_draft_keeps_the_weights_equal():
+    job = Bench(ToyModel(1), ToyModel(1)).one(mode="paper", draft_tokens=2, max_tokens=9, temperature=0.6, seed=0)
+    assert (job.tally.rounds, job.tally.resamples) == (3, 0)
+    assert job.tally.ess == pytest.approx(3 * 8)
+
+
+def test_paper_resamples_and_shares_rows():
+    bench = Bench()
+    job = bench.one(mode="paper", max_tokens=36, seed=0)
+    assert job.tally.rounds == 4
+    assert job.tally.resamples > 0
+    assert job.tally.target_rows < 4 * 8 * 9
+
+
+@pytest.mark.parametrize("lag", [0, 2, 5])
+def test_the_lag_caps_what_is_undecided(lag):
+    bench = Bench()
+    job = bench.submit(mode="paper", draft_tokens=2, lag=lag, max_tokens=40, seed=0)
+    undecided = []
+    while not job.over:
+        bench.scheduler.step()
+        undecided.append(job.length - len(job.sampler.tokens))
+    assert max(undecided) == lag
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_seed_gives_the_same_reply_whatever_came_before(mode):
+    bench, prompt = Bench(profile=DEAR_ROWS), [0, 1, 2] * 10
+    first = bench.one(prompt=prompt, seed=11, max_tokens=20, **mode).reply
+    bench.one(prompt=[*prompt[:9], 2], seed=3, max_tokens=9)
+    again = bench.one(prompt=prompt, seed=11, max_tokens=20, **mode)
+    assert again.reply == first
+    assert again.tally.cached_tokens == len(prompt) - 1
+
+
+def test_both_models_reuse_the_last_turn():
+    bench, prompt = Bench(), [0, 1, 2] * 10
+    reply = bench.one(prompt=prompt, max_tokens=6, draft_tokens=2).reply
+    for model in (bench.target, bench.draft):
+        model.batches.clear()
+    bench.one(prompt=[*prompt, *reply, 1, 1], draft_tokens=2)
+    assert all(row.position >= len(prompt) for model in (bench.target, bench.draft) for row in model.batches[0])
+
+
+@pytest.mark.parametrize("prompt_length", [10, 30])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_reply_goes_on_where_the_draft_cannot_follow(mode, prompt_length):
+    job = Bench(draft=ToyModel(2, window=16)).one(prompt=[1] * prompt_length, max_tokens=25, **mode)
+    assert len(job.reply) == 25
+    assert job.tally.draft_outrun
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_last_rounds_shrink_to_fit_the_window_and_the_pool(mode):
+    bench = Bench(ToyModel(1, window=40, cells=70), ToyModel(2, window=40, cells=70))
+    assert [len(bench.one(prompt=[1] * length, max_tokens=None, **mode).reply) for length in (34, 39, 2)] == [6, 1, 38]
+
+
+def test_replies_share_batches_and_a_long_prompt_does_not_stall_them():
+    bench = Bench(ToyModel(1, window=900), ToyModel(2, window=900), parallel=3)
+    streams = [bench.submit(mode="plain", max_tokens=50) for _ in range(2)]
+    for _ in range(4):
+        bench.scheduler.step()
+    bench.submit(prompt=[2] * 600, mode="plain")
+    before, batches = [len(job.reply) for job in streams], len(bench.target.batches)
+    for _ in range(5):
+        bench.scheduler.step()
+    assert [len(job.reply) for job in streams] == [length + 5 for length in before]
+    assert [len(batch) for batch in bench.target.batches[batches:]] == [2 + 64] * 5
+
+
+@pytest.mark.parametrize("profile", [FREE_ROWS, DEAR_ROWS])
+@pytest.mark.parametrize("seed", range(4))
+def test_any_mix_of_requests_finishes_rightly_and_leaks_nothing(seed, profile):
+    rng = np.random.default_rng(seed)
+    bench = Bench(ToyModel(1, window=150, cells=400), ToyModel(2, window=90, cells=340), profile=profile, parallel=8)
+    jobs = []
+    for _ in range(40):
+        mode = {**MODES[rng.integers(4)], **[{}, {"particles": 40, "draft_tokens": 3}][int(rng.random() < 0.1)]}
+        prompt = rng.integers(0, 3, rng.integers(1, 60)).tolist()
+        jobs.append(
+            bench.submit(prompt, temperature=float(rng.integers(2)), max_tokens=int(rng.integers(1, 90)), **mode)
+        )
+        for _ in range(rng.integers(4)):
+            bench.scheduler.step()
+        jobs[rng.integers(len(jobs))].cancelled |= rng.random() < 0.2
+    for job in bench.finish(jobs):
+        assert job.cancelled or len(job.reply) == job.settings.max_tokens
+        assert job.method.budget is None or job.particles[0].error <= job.method.budget * len(job.reply) + 1e-9
+        tokens = job.sampler.tokens
+        if job.settings.temperature == 0:
+            assert all(
+                tokens[i] == bench.target.logits(tokens[:i]).argmax() for i in range(job.prompt_length, len(tokens))
+            )
+    for pool in bench.scheduler.pools:
+        while pool.evict():
+            pass
+        assert (pool.model.used, len(pool.free)) == (0, SEQUENCE_IDS)
+
+
+def test_one_replys_failure_leaves_the_others_alone():
+    class Broken:
+        def allows(self, tokens):
+            raise RuntimeError("broken")
+
+    bench = Bench(parallel=2)
+    bad, good = bench.submit(constraint=Broken()), bench.submit(max_tokens=10)
+    bench.finish([good])
+    assert isinstance(bad.error, RuntimeError)
+    assert len(good.reply) == 10
+    assert math.isfinite(good.log_evidence)

@@ -1,0 +1,156 @@
+"""Toy models small enough to enumerate. They keep a real table of KV cells and enforce llama.cpp's rules on it."""
+
+import functools
+import itertools
+import math
+from collections import Counter
+
+import numpy as np
+
+from edge_smcsd.settings import Settings
+from edge_smcsd.smc.costs import Costs, Profile
+from edge_smcsd.smc.generation import Generation
+from edge_smcsd.smc.protocol import SEQUENCE_IDS, CacheFull
+from edge_smcsd.smc.scheduler import Scheduler
+
+PROMPT = [0, 1]
+SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128)
+
+
+def costs(cost_of_rows, attention=0.0, prompt_row=0.0):
+    return Costs(SIZES, tuple(cost_of_rows(rows) / 1e3 for rows in SIZES), attention, prompt_row)
+
+
+FREE_ROWS = Profile(costs(lambda rows: 20 + 0.02 * rows), costs(lambda rows: 1 + 0.002 * rows))
+DEAR_ROWS = Profile(costs(lambda rows: max(24, 3.5 * rows)), costs(lambda rows: 2.5 + 0.3 * rows))
+
+
+class ToyModel:
+    """Its logits are a random function of the last `memory` tokens that a row can really see in the cache."""
+
+    can_rewind = True
+
+    def __init__(self, seed, size=3, spread=1.0, window=64, cells=4096, memory=8, like=None):
+        self.seed, self.size, self.spread, self.window, self.cells = seed, size, spread, window, cells
+        self.memory, self.like = memory, like
+        self.held = [[] for _ in range(SEQUENCE_IDS)]
+        self.batches = []
+        self._cell_ids = itertools.count()
+        self._random = functools.cache(self._random)
+
+    def _random(self, recent):
+        noise = np.random.default_rng([self.seed, len(recent), *recent]).normal(0, self.spread, self.size)
+        return (noise + (self.like.logits(recent) if self.like else 0)).astype(np.float32)
+
+    def logits(self, history):
+        return self._random(tuple(history[-self.memory :]))
+
+    @property
+    def used(self):
+        return len({cell for cells in self.held for cell, _ in cells})
+
+    def run(self, rows):
+        if self.cells < 4096 and self.used + len(rows) > self.cells:
+            raise CacheFull
+        self.batches.append(rows)
+        before = {s: self.held[s][:] for row in rows for s in row.sequences}
+        for row in rows:
+            assert all(before[s] == before[row.sequences[0]] for s in row.sequences), "ids share a row but not cells"
+        logits = []
+        for token, position, sequences, wanted in rows:
+            cell = (next(self._cell_ids), token)
+            for sequence in sequences:
+                assert len(self.held[sequence]) == position < self.window
+                self.held[sequence].append(cell)
+            if wanted:
+                logits.append(self.logits([token for _, token in self.held[sequences[0]][-self.memory :]]))
+        return np.array(logits, np.float32).reshape(-1, self.size)
+
+    def share(self, source, destination, start, stop):
+        assert len(self.held[destination]) == start and len(self.held[source]) >= stop
+        self.held[destination] += self.held[source][start:stop]
+
+    def trim(self, sequence, start):
+        del self.held[sequence][start:]
+
+
+class Recorded(Generation):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.deliveries, self.error, self.over = [], None, False
+
+    def deliver(self, nodes):
+        self.deliveries.append([node.token for node in nodes])
+        return True
+
+    def ended(self, error):
+        self.error, self.over = error, True
+
+    @property
+    def reply(self):
+        return tuple(itertools.chain(*self.deliveries))
+
+
+class Bench:
+    def __init__(self, target=None, draft=None, ends=(), profile=FREE_ROWS, parallel=1):
+        self.target, self.ends, self.profile = target or ToyModel(1), ends, profile
+        self.draft = ToyModel(2) if draft is None else draft
+        self.scheduler = Scheduler([self.target, self.draft] if self.draft else [self.target], profile, parallel)
+
+    def submit(self, prompt=PROMPT, constraint=None, **settings):
+        settings = Settings(**{"temperature": 1.0, "max_tokens": 3, **settings})
+        job = Recorded(prompt, settings, self.profile, self.ends, self.target.size, self.target.window, constraint)
+        self.scheduler.submit(job)
+        return job
+
+    def finish(self, jobs):
+        while self.scheduler.busy:
+            self.scheduler.step()
+        for job in jobs:
+            if job.error:
+                raise job.error
+        return jobs
+
+    def one(self, **settings):
+        return self.finish([self.submit(**settings)])[0]
+
+    def many(self, runs, **settings):
+        return self.finish([self.submit(seed=seed, **settings) for seed in range(runs)])
+
+    def law(self, max_tokens=3, temperature=1.0, top_k=0, power=1.0, allowed=None):
+        """The target's law over whole replies, worked out apart from the product's sampler."""
+        done, growing = {}, {(): 1.0}
+        while growing:
+            reply, probability = growing.popitem()
+            weights = np.exp(self.target.logits([*PROMPT, *reply]).astype(float) / temperature)
+            if allowed:
+                weights *= [allowed(reply, token) for token in range(len(weights))]
+            if top_k:
+                weights[np.argsort(-weights)[top_k:]] = 0
+            for token in np.flatnonzero(weights).tolist():
+                over = token in self.ends or len(reply) + 1 == max_tokens
+                (done if over else growing)[(*reply, token)] = probability * weights[token] / weights.sum()
+        total = sum(probability**power for probability in done.values())
+        return {reply: probability**power / total for reply, probability in done.items()}
+
+
+def frequencies(jobs, weighted=False):
+    counts = Counter()
+    for job in jobs:
+        counts[job.reply] += (math.exp(job.log_evidence) if weighted else 1) / len(jobs)
+    return counts
+
+
+def distance(found, law):
+    return sum(abs(found.get(reply, 0) - law.get(reply, 0)) for reply in {*found, *law}) / 2
+
+
+def fits(jobs, law):
+    """A chi-squared test at about four standard deviations."""
+    found, runs = frequencies(jobs), len(jobs)
+    common = [reply for reply, probability in law.items() if probability * runs >= 5]
+    cells = [(found[reply], law[reply]) for reply in common]
+    rest = (1 - sum(seen for seen, _ in cells), 1 - sum(due for _, due in cells))
+    cells += [rest] * (rest[1] * runs >= 1)
+    statistic = runs * sum((seen - due) ** 2 / due for seen, due in cells)
+    return found.keys() <= law.keys() and statistic < len(cells) + 4 * math.sqrt(2 * len(cells)) + 2
