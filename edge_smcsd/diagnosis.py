@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from . import machine
@@ -46,10 +47,9 @@ def _output(*command: str) -> str:
 
 
 def gather() -> Facts:
+    hardware = "metal" if sys.platform == "darwin" else "cuda" if "GPU" in _output("nvidia-smi", "-L") else None
     if Path("/etc/nv_tegra_release").exists():
         hardware = "jetson"
-    else:
-        hardware = "metal" if sys.platform == "darwin" else "cuda" if "GPU" in _output("nvidia-smi", "-L") else None
     power = _output("nvpmodel", "-q"), machine.read_system_file(Path("/etc/nvpmodel.conf"))
     return Facts(
         runtime.backends(), runtime.system_info(), machine.cpu_features(), hardware, bool(runtime.gpus()), *power
@@ -58,7 +58,8 @@ def gather() -> Facts:
 
 def _rebuild(flags: str) -> str:
     options = "--force-reinstall --no-deps --no-cache-dir --no-binary llama-cpp-python"
-    return f'CMAKE_ARGS="{flags} -DGGML_RPC=ON" {sys.executable} -m pip install {options} llama-cpp-python=={runtime.VERSION}'
+    pip = f"{sys.executable} -m pip install" if find_spec("pip") else f"uv pip install --python {sys.executable}"
+    return f'CMAKE_ARGS="{flags} -DGGML_RPC=ON" {pip} {options} llama-cpp-python=={runtime.VERSION}'
 
 
 def traps(facts: Facts) -> Iterator[tuple[str, str]]:

@@ -13,12 +13,14 @@ from conftest import cli, user
 
 from edge_smcsd import ModelError
 from edge_smcsd.llama.header import read_header
+from edge_smcsd.llama.kernels.choose import plugged_in
 from edge_smcsd.models import drafts, hub, inventory, pairs, resolve
 from edge_smcsd.models.finder import on_disk
 
 
 @pytest.fixture
 def root(tmp_path, monkeypatch):
+    plugged_in()  # this process keeps its first verdict, so reach it before the compiler is hidden
     for name in ("EDGE_SMCSD_HOME", "HOME", "OLLAMA_MODELS", "HF_HUB_CACHE", "LLAMA_CACHE"):
         monkeypatch.setenv(name, str(tmp_path / name))
     monkeypatch.setenv("CXX", "none")  # a fresh home would compile the kernels again
@@ -148,9 +150,10 @@ def mock_hub(root, gguf, monkeypatch):
 
         def do_GET(self):
             if self.path.startswith("/api/"):
-                body = json.dumps(
-                    [{"type": "file", "path": f"m-{q}.gguf", "size": 1, "oid": "0"} for q in ("Q8_0", "Q4_0")]
-                ).encode()
+                names = ["m-Q8_0.gguf", "m-Q4_0.gguf"]
+                tree = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
+                info = {"id": "a/b", "siblings": [{"rfilename": name} for name in names]}
+                body = json.dumps(tree if "/tree/" in self.path else info).encode()
                 self.do_HEAD(length=len(body))
                 return self.wfile.write(body)
             ranges.append(start := int(self.headers["Range"][6:-1]))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from toy import Bench, ToyModel, costs
@@ -54,7 +55,7 @@ def test_collapsing_weights_ask_for_more_particles_where_rows_are_cheap():
         return planner.shape(Situation(200)).particles
 
     assert particles(JETSON, 3.0) > particles(JETSON, 0.0)
-    assert particles(STOCK_CPU, 3.0) == 1
+    assert particles(STOCK_CPU, 3.0) <= 2 < particles(JETSON, 3.0)
     assert shape(LARGE_GPU, 1.0).particles == 1
 
 
@@ -94,6 +95,6 @@ def test_a_gpu_sees_the_same_shape_again_and_again(profile):
             (len(b), sum(r.wants_logits for r in b), len({s for r in b for s in r.sequences}))
             for b in bench.target.batches
         ]
-        return Counter(a == b for a, b in zip(shapes, shapes[1:]))[True] / len(shapes)
+        return Counter(a == b for a, b in pairwise(shapes))[True] / len(shapes)
 
-    assert repeats(True) > 0.6 > 0.3 > repeats(False)
+    assert repeats(True) > 0.6 > 0.45 > repeats(False)

@@ -36,7 +36,7 @@ def test_greedy_text_is_the_same_in_every_mode(llm):
 
 def test_the_context_drafts_a_copy_without_a_draft_model(real_model, load):
     reply = load(real_model, "none", ctx=512).complete(
-        "The owl flew over the old red barn.\n" * 4, temperature=0, max_tokens=40
+        "The owl flew over the old red barn.\n" * 4, draft_tokens=8, temperature=0, max_tokens=40
     )
     assert reply.text.startswith("The owl flew") and reply.stats.rounds < 25
 

@@ -21,7 +21,7 @@ class Terminal:
         self.home = home
         env = {**os.environ, "TERM": "xterm", "EDGE_SMCSD_HOME": str(home)}
         words = [*COMMAND[1:], "chat", "--threads", "1", "--kernels", "off", *map(str, arguments)]
-        self.child = pexpect.spawn(COMMAND[0], words, env=env, encoding="utf-8", timeout=120, dimensions=(30, 120))
+        self.child = pexpect.spawn(COMMAND[0], words, env=env, encoding="utf-8", timeout=60, dimensions=(30, 120))
         self.child.expect(">>>")
 
     def say(self, keys, expected="tokens/s"):
@@ -57,9 +57,9 @@ def test_a_whole_chat(gguf, tmp_path):
     terminal.say("/mode exact", "mode exact")
     terminal.say("/system Be brief.", "System prompt: Be brief.")
     terminal.say("/retry", "tokens/s, exact")
-    terminal.child.send("/sta\t")
-    terminal.child.expect_exact("ts")
-    terminal.say("", "cached_tokens")
+    terminal.child.send("/sta")
+    terminal.child.expect_exact("/stats")
+    terminal.say("\t", "cached_tokens")
     assert terminal.asked == ["first", "first", "pasted\n/lines", "block\nend"]
     terminal.say("/save work", "Saved to")
     terminal.say("/clear", "Cleared")

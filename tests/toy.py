@@ -151,6 +151,6 @@ def fits(jobs, law):
     common = [reply for reply, probability in law.items() if probability * runs >= 5]
     cells = [(found[reply], law[reply]) for reply in common]
     rest = (1 - sum(seen for seen, _ in cells), 1 - sum(due for _, due in cells))
-    cells += [rest] * (rest[1] * runs >= 1)
+    cells += [rest] if rest[1] * runs >= 1 else []
     statistic = runs * sum((seen - due) ** 2 / due for seen, due in cells)
     return found.keys() <= law.keys() and statistic < len(cells) + 4 * math.sqrt(2 * len(cells)) + 2

@@ -46,9 +46,8 @@ def _print_race(report: dict[str, Any]) -> None:
             if "particles" in row
         ),
     )
-    print(
-        f"\nPeak memory {size_text(report['peak_memory'])}; the files and KV caches are {size_text(report['files_and_caches'])}."
-    )
+    peak, expected = size_text(report["peak_memory"]), size_text(report["files_and_caches"])
+    print(f"\nPeak memory {peak}; the files and KV caches are {expected}.")
 
 
 def _print_crowds(report: dict[str, Any]) -> None:
@@ -74,7 +73,7 @@ def _print_crowds(report: dict[str, Any]) -> None:
 @click.option("--limit", type=click.IntRange(1), default=12, show_default=True, help="The most prompts to run.")
 @click.option(
     "--modes",
-    help="As in plain,smc@0.01,smc:off, where @ sets a budget and :off uses llama.cpp's kernels. [default: plain,exact,smc]",
+    help="As in smc@0.01,smc:off: @ sets a budget, :off uses llama.cpp's kernels. [default: plain,exact,smc]",
 )
 @click.option("--cached", is_flag=True, help="Time each prompt's second sending, on a warm cache.")
 @click.option("--schema", metavar="FILE|JSON", help="Hold our replies to a JSON Schema.")

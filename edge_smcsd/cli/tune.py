@@ -35,7 +35,8 @@ def _compare_drafts(loading: dict[str, Any], target: Any) -> dict[str, float]:
     speeds = {}
     drafts = {found.name: found.path for found in candidates(read_header(target))[:MOST_CANDIDATES]}
     for name, path in {**drafts, "none": "none"}.items():
-        with load(**loading | {"draft": path}) as llm:
+        loading = {**loading, "draft": path}
+        with load(**loading) as llm:
             stats = [
                 llm.chat([{"role": "user", "content": text}], max_tokens=96, seed=0).stats for text in own_prompts()[:4]
             ]

@@ -45,13 +45,11 @@ class Benchmark:
         parsed = {entry: parse_entry(entry) for entry in self.entries}
         self.settings = {"max_tokens": DEFAULT_MAX_TOKENS, **self.settings, "cache": self.cached}
         seed = self.settings.pop("seed", 0)
+        self.loading.setdefault("parallel", clients)
+        without_kernels: dict[str, Any] = {**self.loading, "kernels": "off"}
         with ExitStack() as closing:
-            llm = closing.enter_context(load(**{"parallel": clients} | self.loading))
-            stock = (
-                closing.enter_context(load(**self.loading | {"kernels": "off"}))
-                if any(off for _, off in parsed.values())
-                else llm
-            )
+            llm = closing.enter_context(load(**self.loading))
+            stock = closing.enter_context(load(**without_kernels)) if any(off for _, off in parsed.values()) else llm
             contenders = {
                 entry: ours(stock if off else llm, self.settings | given) for entry, (given, off) in parsed.items()
             }

@@ -70,9 +70,15 @@ def _capital_words(text: str) -> int:
 
 CHECKS: dict[str, Callable[[str, Mapping[str, Any]], bool]] = {
     "keywords:existence": lambda t, k: all(word.lower() in t.lower() for word in k["keywords"]),
-    "keywords:frequency": lambda t, k: _compare(t.lower().count(k["keyword"].strip().lower()), k["relation"], k["frequency"]),
-    "keywords:forbidden_words": lambda t, k: not any(_count(rf"\b{re.escape(w)}\b", t, re.I) for w in k["forbidden_words"]),
-    "keywords:letter_frequency": lambda t, k: _compare(t.lower().count(k["letter"].lower()), k["let_relation"], k["let_frequency"]),
+    "keywords:frequency": lambda t, k: _compare(
+        t.lower().count(k["keyword"].strip().lower()), k["relation"], k["frequency"]
+    ),
+    "keywords:forbidden_words": lambda t, k: (
+        not any(_count(rf"\b{re.escape(w)}\b", t, re.I) for w in k["forbidden_words"])
+    ),
+    "keywords:letter_frequency": lambda t, k: _compare(
+        t.lower().count(k["letter"].lower()), k["let_relation"], k["let_frequency"]
+    ),
     "language:response_language": lambda t, k: _in_language(t, k["language"]),
     "length_constraints:number_sentences": lambda t, k: _compare(_sentences(t), k["relation"], k["num_sentences"]),
     "length_constraints:number_paragraphs": lambda t, k: len(_parts(t, r"\*\*\*")) == k["num_paragraphs"],
@@ -83,18 +89,22 @@ CHECKS: dict[str, Callable[[str, Mapping[str, Any]], bool]] = {
     "detectable_format:number_bullet_lists": lambda t, k: _count(r"^\s*(?:\*[^*]|-).*$", t, re.M) == k["num_bullets"],
     "detectable_format:constrained_response": lambda t, _: bool(re.search(r"My answer is (yes|no|maybe)\.", t)),
     "detectable_format:number_highlighted_sections": lambda t, k: _highlights(t) >= k["num_highlights"],
-    "detectable_format:multiple_sections": lambda t, k: _count(re.escape(k["section_spliter"].strip()) + r"\s?\d+", t) >= k["num_sections"],
+    "detectable_format:multiple_sections": lambda t, k: (
+        _count(re.escape(k["section_spliter"].strip()) + r"\s?\d+", t) >= k["num_sections"]
+    ),
     "detectable_format:json_format": lambda t, _: _is_json(t),
     "detectable_format:title": lambda t, _: any(title.strip("<> \t") for title in re.findall(r"<<[^\n]+>>", t)),
     "combination:two_responses": lambda t, _: len(parts := _parts(t, r"\*{6}")) == 2 and parts[0] != parts[1],
     "combination:repeat_prompt": lambda t, k: t.strip().lower().startswith(k["prompt_to_repeat"].strip().lower()),
     "startend:end_checker": lambda t, k: t.strip().strip('"').lower().endswith(k["end_phrase"].strip().lower()),
     "startend:quotation": lambda t, _: bool(re.fullmatch(r'".*"', t.strip(), re.S)),
-    "change_case:capital_word_frequency": lambda t, k: _compare(_capital_words(t), k["capital_relation"], k["capital_frequency"]),
+    "change_case:capital_word_frequency": lambda t, k: _compare(
+        _capital_words(t), k["capital_relation"], k["capital_frequency"]
+    ),
     "change_case:english_capital": lambda t, _: t.isupper() and _in_language(t, "en"),
     "change_case:english_lowercase": lambda t, _: t.islower() and _in_language(t, "en"),
     "punctuation:no_comma": lambda t, _: "," not in t,
-}  # fmt: skip
+}
 
 
 def follows(problem: Mapping[str, Any], reply: str) -> bool:

@@ -59,12 +59,17 @@ class Evaluation:
         messages = [{"role": "user", "content": self._task.question.format(**problem)}]
         if mode == DRAFT_ALONE:
             assert self._llm.info.draft
-            options = {**self._load_options, "model": self._llm.info.draft, "draft": "none", "rpc": None}
+            options: dict[str, Any] = {
+                **self._load_options,
+                "model": self._llm.info.draft,
+                "draft": "none",
+                "rpc": None,
+            }
             options |= {"chat_template": self._llm.info.chat_template, "system": self._llm.info.system}
             self._draft = self._draft or closing.enter_context(load(**options))
             reply = self._draft.chat(messages, **settings)
         else:
-            reply = self._llm.chat(messages, **settings | {"logprobs": 0})
+            reply = self._llm.chat(messages, logprobs=0, **settings)
         surprise = self._llm.surprise(reply)
         record = {"text": reply.text, "finish_reason": reply.finish_reason, "stats": dataclasses.asdict(reply.stats)}
         return {**record, "surprise": list(surprise), "correct": self._task.correct(problem, reply.text)}

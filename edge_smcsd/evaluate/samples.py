@@ -25,9 +25,7 @@ def ours(llm: LLM, settings: dict[str, Any]) -> Contender:
     def answer(text: str, seed: int) -> Sample:
         started, arrivals = time.perf_counter(), []
         # A seed makes the planner assume a cold draft, which a run on a warm cache is not meant to measure.
-        reply = llm.chat(
-            [{"role": "user", "content": text}], **settings | {"seed": None if settings["cache"] else seed}
-        )
+        reply = llm.chat([{"role": "user", "content": text}], seed=None if settings["cache"] else seed, **settings)
         while reply.read() is not None:
             arrivals.append(time.perf_counter() - started)
         return Sample(len(reply.tokens), reply.stats.decode_seconds, time.perf_counter() - started, arrivals, reply)

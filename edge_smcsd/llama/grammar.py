@@ -1,5 +1,6 @@
 """llama.cpp's grammars as immutable states, one for each trie node."""
 
+import codecs
 import ctypes
 from typing import Any
 
@@ -17,8 +18,9 @@ _UNKNOWN, _ALLOWED, _FORBIDDEN = 0, 1, 2
 class Grammar:
     """A state remembers each token that it was asked about, so the draft and the target share one mask."""
 
-    def __init__(self, vocabulary: Vocabulary, handle: Any, controls: np.ndarray) -> None:
+    def __init__(self, vocabulary: Vocabulary, handle: Any, controls: np.ndarray, unfinished: bytes = b"") -> None:
         self._vocabulary, self._handle, self._controls = vocabulary, handle, controls
+        self._unfinished = unfinished  # the bytes so far of a character
         self._mask = np.zeros(vocabulary.stored_size, np.uint8)
         # llama.cpp would let a control token's spelling pass as part of a string.
         self._mask[controls] = _FORBIDDEN
@@ -45,14 +47,27 @@ class Grammar:
                 self._handle, ctypes.byref(api.llama_token_data_array(data, len(unknown), -1, False))
             )
             self._mask[unknown] = np.where(candidates["logit"] == 0, _ALLOWED, _FORBIDDEN)
+            # llama.cpp reads overlong forms as characters, which a client then cannot.
+            for token in unknown[self._vocabulary.fragments[unknown] & (candidates["logit"] == 0)].tolist():
+                if self._unfinished_after(token) is None:
+                    self._mask[token] = _FORBIDDEN
         return np.asarray(self._mask[tokens] == _ALLOWED)
+
+    def _unfinished_after(self, token: int) -> bytes | None:
+        data = self._unfinished + self._vocabulary.piece(token)
+        try:
+            rest = data[codecs.utf_8_decode(data, "strict", False)[1] :]
+        except UnicodeDecodeError:
+            return None
+        return None if rest[:1] == b"\xed" and rest[1:2] >= b"\xa0" else rest  # half a surrogate leads nowhere
 
     def after(self, token: int) -> "Grammar":
         if token in self._vocabulary.ends:
             return self
         if self._mask[token] != _ALLOWED and not self.allows(np.array([token]))[0]:
             raise ValueError(f"the grammar forbids token {token}")  # llama.cpp would abort
-        following = Grammar(self._vocabulary, api.llama_sampler_clone(self._handle), self._controls)
+        clone = api.llama_sampler_clone(self._handle)
+        following = Grammar(self._vocabulary, clone, self._controls, self._unfinished_after(token) or b"")
         api.llama_sampler_accept(following._handle, token)
         return following
 

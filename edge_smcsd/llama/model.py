@@ -110,9 +110,11 @@ class LlamaModel:
         self._tokens, self._positions, self._counts = np.zeros((3, MAX_ROWS), np.int32)
         self._wanted = np.zeros(MAX_ROWS, np.int8)
         self._sequences = np.zeros((MAX_ROWS, self._ids * len(self._twins)), np.int32)
-        self._sequence_rows = np.array([*(row.ctypes.data for row in self._sequences), 0], np.uintp)
+        self._sequence_rows = self._sequences.ctypes.data + self._sequences.strides[0] * np.arange(
+            MAX_ROWS, dtype=np.uintp
+        )
         self._batch = api.llama_batch()
-        arrays = (self._tokens, self._positions, self._counts, self._sequence_rows, self._wanted)
+        arrays: tuple[Any, ...] = (self._tokens, self._positions, self._counts, self._sequence_rows, self._wanted)
         for name, array in zip(("token", "pos", "n_seq_id", "seq_id", "logits"), arrays):
             setattr(self._batch, name, ctypes.cast(array.ctypes.data, type(getattr(self._batch, name))))
 
@@ -142,7 +144,7 @@ class LlamaModel:
             api.llama_synchronize(self._context)
             return np.empty((0, self.vocabulary.size), np.float32)
         address = ctypes.addressof(api.llama_get_logits(self._context).contents)
-        logits = np.frombuffer((ctypes.c_float * (outputs * size)).from_address(address), np.float32)
+        logits = np.frombuffer(memoryview((ctypes.c_float * (outputs * size)).from_address(address)), np.float32)
         return logits.reshape(outputs, size)[:, : self.vocabulary.size]
 
     def share(self, source: int, destination: int, start: int, stop: int) -> None:

@@ -5,6 +5,8 @@ import functools
 import re
 from typing import Any
 
+import numpy as np
+
 from .runtime import api
 
 _PADDING = re.compile(r"[\[<].*(pad|unused|dummy).*\d.*[\]>]", re.I)
@@ -44,6 +46,12 @@ class Vocabulary:
     @functools.cached_property
     def longest_token(self) -> int:
         return max(len(api.llama_vocab_get_text(self.handle, token)) for token in range(self.stored_size))
+
+    @functools.cached_property
+    def fragments(self) -> np.ndarray:
+        """For each token, whether its bytes are something other than whole characters."""
+        pieces = map(self.piece, range(self.stored_size))
+        return np.array([piece.decode(errors="ignore").encode() != piece for piece in pieces])
 
     def piece(self, token: int) -> bytes:
         """A token's bytes; a control token gives its spelling."""

@@ -1,6 +1,7 @@
 """Choose a draft for a target that came without one."""
 
 import math
+from pathlib import Path
 
 from ..errors import ModelError
 from ..llama.header import Header, read_header
@@ -28,7 +29,7 @@ def _recurrent(header: Header) -> bool:
 def candidates(target: Header) -> list[Found]:
     """The compatible models on the disk and beside the target, likeliest to be fastest first."""
     beside = [Found(path.stem, path) for path in sorted(target.path.parent.glob("*.gguf")) if is_main_file(path.name)]
-    ranked = {}
+    ranked: dict[Path, tuple[bool, float, Found]] = {}
     for model in () if _recurrent(target) else (*on_disk(), *beside[:MOST_NEIGHBOURS]):
         try:
             if model.problem or model.path.stat().st_size > LARGEST_SHARE * target.size:

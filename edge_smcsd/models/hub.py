@@ -149,7 +149,7 @@ def pull(references: list[Reference]) -> list[Path]:
         needed, free = sum(one.disk_needed for one in pulls), shutil.disk_usage(store()).free
         if needed > free:
             raise ModelError(
-                f"this needs {size_text(needed)} in {store()}, which has {size_text(free)} free; EDGE_SMCSD_HOME moves it"
+                f"this needs {size_text(needed)} and {store()} has {size_text(free)} free; EDGE_SMCSD_HOME moves it"
             )
         for one in pulls:
             log.warning(

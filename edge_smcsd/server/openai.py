@@ -45,7 +45,7 @@ class StreamOptions(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: dict[str, Any] = {}
-    inline: dict[str, Any] | None = Field(None, alias="schema")
+    inline: dict[str, Any] | None = Field(default=None, alias="schema")
 
     def wanted(self) -> Any:
         if self.type == "json_schema" and not isinstance(self.json_schema.get("schema"), dict):
@@ -105,13 +105,14 @@ class Chat(Common):
         effort = self.reasoning_effort and self.reasoning_effort not in ("none", "minimal")
         switches = (self.think, self.chat_template_kwargs.get("enable_thinking"), effort, defaults.get("think"))
         for settings in self.choices(defaults):
+            settings["think"] = next((switch for switch in switches if switch is not None), None)
             yield llm.chat(
                 self.messages,
                 tools=self.tools,
                 tool_choice=self.tool_choice,
                 chat_template_kwargs=self.chat_template_kwargs,
                 logprobs=self.top_logprobs if self.logprobs else None,
-                **settings | {"think": next((switch for switch in switches if switch is not None), None)},
+                **settings,
             )
 
     def _calls(self, reply: Reply) -> list[dict[str, Any]]:

@@ -44,8 +44,9 @@ class Costs:
 
     def batch(self, rows: float, context: int = 0, replies: int = 1) -> float:
         """One reply's share of a batch in which each of `replies` has this many rows."""
-        size = round(rows * replies)
-        matrices = self._envelope[size] if size <= MAX_ROWS else self._envelope[-1] * size / MAX_ROWS
+        size, envelope = rows * replies, self._envelope
+        whole = min(int(size), MAX_ROWS - 1)
+        matrices = envelope[whole] + (size - whole) * (envelope[whole + 1] - envelope[whole])
         return matrices / replies + rows * context * self.attention
 
 

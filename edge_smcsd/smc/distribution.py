@@ -25,7 +25,7 @@ def softmax(logits: np.ndarray, temperature: float) -> np.ndarray:
     top = np.float32(peak(logits))
     if temperature == 0:
         probs = np.zeros(len(logits), np.float32)
-        probs[at_least(logits, top)[:1]] = 1
+        probs[at_least(logits, float(top))[:1]] = 1
         return probs
     probs, scale, total = np.empty(len(logits), np.float32), np.float32(1 / (temperature * np.log(2))), 0.0
     for start in range(0, len(logits), _BLOCK):
@@ -41,7 +41,7 @@ def softmax(logits: np.ndarray, temperature: float) -> np.ndarray:
             series = np.float32(1) + r * (np.float32(1) + r * (np.float32(1 / 2) + r * series))
             out[i] = series * np.int32((np.int32(whole) + np.int32(127)) << np.int32(23)).view(np.float32)
             subtotal += out[i]
-        total += subtotal
+        total += float(subtotal)
     probs *= np.float32(1 / total)
     return probs
 
@@ -135,7 +135,7 @@ def _locate(weights: np.ndarray, left: float) -> tuple[int, float]:
 
 @jit
 def draw_reshaped(probs: np.ndarray, tokens: np.ndarray, weights: np.ndarray, elsewhere: float, uniform: float) -> int:
-    """Draw from the law that gives `weights` to `tokens`, and `elsewhere` in all to the others, shared as in `probs`."""
+    """Draw with `weights` on `tokens`, and `elsewhere` on all the others, shared among them as in `probs`."""
     listed = total(weights)
     point = uniform * (listed + elsewhere)
     if point >= listed:

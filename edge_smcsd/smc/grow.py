@@ -104,7 +104,10 @@ class Grower:
         count = len(branch.particles)
         likeliest = int(proposal.probs.argmax())
         best = guess.survival if guess else self._survival.of_draft(proposal.probs[likeliest])
-        if not plan.pays(branch.reach * with_draws(best, 1 if guess else count), len(trie.scored)):
+        onward = guess.survival if guess else 0.0  # a match that holds grows longer
+        if not plan.pays(branch.reach * with_draws(best, 1 if guess else count), len(trie.scored), onward=onward):
+            # The estimate stands in for the draw, or a draft too poor to draw from would never be found out.
+            self._survival.observe(guess is not None, best, best, branch.reach)
             return {}
         if count == 1 and self._sampler.settings.temperature == 0 and self._guarded:
             # One draw has no use for variety when the target is greedy.
@@ -115,12 +118,12 @@ class Grower:
         children = [trie.child(node, int(proposal.tokens[draw]), drafted=True) for draw in draws]
         trie.forks[node] = Fork(proposal, np.array(draws), children, branch.particles, guess is not None, survivals)
 
-        onward = branch.reach * with_draws(sum(survivals) / count, len(set(draws))) / sum(survivals)
+        share = branch.reach * with_draws(sum(survivals) / count, len(set(draws))) / sum(survivals)
         grown = {}
         for child, survival in dict(zip(children, survivals)).items():
             riders = [i for i, drawn in zip(branch.particles, children) if drawn is child]
-            reach = onward * survival * len(riders)
-            if not self._finished(child) and plan.pays(reach, len(trie.scored)):
+            reach = share * survival * len(riders)
+            if not self._finished(child) and plan.pays(reach, len(trie.scored), onward=onward):
                 grown[child], trie.scored[child] = Branch(riders, reach), None
                 for i in riders:
                     trie.tips[i] = child

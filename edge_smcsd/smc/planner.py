@@ -1,4 +1,4 @@
-"""Chooses each round's trie from cost tables and survival rates. It never reads a clock, so a seed reproduces a reply."""
+"""Chooses each round's trie from cost tables and survival rates. It reads no clock, so a seed reproduces a reply."""
 
 import functools
 import math
@@ -11,9 +11,9 @@ from .survival import Survival, with_draws
 WIDTHS = (1, 2, 4, 8, 16)
 DEEPEST = 16
 LEAST_GAIN = 1.04  # over plain decoding, to allow for the model's optimism
-WIDER_GAIN = 1.03  # what a wider trie must win by while the weights hold
-COLLAPSE_PRICE = 0.2  # the share of speed given up for more particles when the weights collapse wholly
-BLOCK_MISSES = 0.88  # the share of its misses that a single chain keeps when it is judged as a block
+WIDER_GAIN = 1.03  # what each doubling of the particles must win
+COLLAPSE_PRICE = 0.1  # the share of speed given up for more particles when the weights collapse wholly
+BLOCK_GAIN = 0.16  # how often a surviving token redeems a miss, when a single chain is judged as a block
 STEP_SECONDS = 3e-4  # our own work for a level of the trie
 GRAMMAR_SECONDS = 3e-4  # a node's mask
 EXPECTED_TOKENS = 64  # a reply is taken to go on for this many tokens more than it has already
@@ -63,7 +63,7 @@ def best_depth(
     together, drafting = float(particles), 0.0
     for level in range(1, (depth or DEEPEST) + 1):
         drafting += _draft_cost(profile, situation, width)
-        reach *= with_draws(survival, together) if particles > 1 else 1 - BLOCK_MISSES * (1 - survival)
+        reach *= with_draws(survival, together) if particles > 1 else survival * (1 + BLOCK_GAIN * (1 - survival))
         together = 1 + (together - 1) * survival
         width = particles - (particles - width) * (1 - 0.55 * (1 - survival))
         tokens, rows = tokens + reach, rows + width
@@ -83,8 +83,11 @@ class Plan:
     survival: float
     rate: float = 0.0  # tokens a second that extra time must earn; at 0 everything pays
 
-    def pays(self, gain: float, rows: int, width: int = 1, draft_step: bool = False) -> bool:
-        """Whether `width` more rows, worth `gain` tokens, repay their time, by themselves or with a few levels more."""
+    def pays(self, gain: float, rows: int, width: int = 1, draft_step: bool = False, onward: float = 0.0) -> bool:
+        """Whether `width` more rows, worth `gain` tokens, repay their time, by themselves or with a few levels more.
+
+        `onward` is the survival at those levels, where it is known to be above the usual.
+        """
         if not self.rate:
             return True
         profile, situation = self.profile, self.situation
@@ -95,7 +98,7 @@ class Plan:
             earned += gain
             if earned > self.rate * (spent + _target_cost(profile, situation, rows + levels * width)):
                 return True
-            gain, spent = gain * self.survival, spent + step
+            gain, spent = gain * max(self.survival, onward), spent + step
         return False
 
     def context_suffices(self, reach: float, survival: float) -> bool:
@@ -123,10 +126,11 @@ class Planner:
         widths = [self._particles] if self._particles else [width for width in WIDTHS if width <= seats]
         survival = round(self.survival.mean * 50) / 50
         shapes = [best_depth(self.profile, situation, survival, width, self._depth) for width in widths]
+        fastest = max(shapes, key=lambda shape: shape.rate / WIDER_GAIN ** math.log2(shape.particles))
         # exp(-variance) is about ESS / N, and is known even with one particle.
         collapse = 1 - math.exp(-self._weight_variance)
-        handicap = WIDER_GAIN * (1 - COLLAPSE_PRICE * collapse)
-        return max(shapes, key=lambda shape: shape.rate / handicap ** math.log2(shape.particles))
+        affordable = fastest.rate * (1 - COLLAPSE_PRICE * collapse)
+        return max(shape for shape in shapes if shape.rate >= affordable) if collapse > 0.5 else fastest
 
     def plan(self, situation: Situation, seats: int, backlog: int | None, produced: int, remaining: int) -> Plan:
         """`backlog` counts the tokens that the draft must read first; None if there is no draft to use."""

@@ -67,7 +67,7 @@ class Sampler:
 
     def draft(self, logits: np.ndarray, node: Node, guarded: bool, particles: int) -> Proposal | None:
         """Without a guard nothing makes up for what the draft leaves out, so it is then neither cut nor sharpened."""
-        temperature, span = self.settings.temperature / self.settings.power, math.inf
+        temperature, span = self.settings.temperature, math.inf
         if guarded:
             # Many particles need variety, and their weights do the offsetting.
             sharpness = 1 - (1 - DRAFT_SHARPNESS) / math.sqrt(particles)

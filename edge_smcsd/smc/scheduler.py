@@ -121,7 +121,7 @@ class Scheduler:
 
     def _serve(self, side: int, entries: list[_Entry]) -> None:
         while entries := [entry for entry in entries if entry in self.running]:
-            batch, rows = [], list[Row]()
+            batch, rows = list[tuple[_Entry, Request]](), list[Row]()
             for entry in entries:
                 assert entry.request
                 if not batch or len(rows) + len(entry.request.rows) <= MAX_ROWS:

@@ -12,7 +12,7 @@ LEARNING_RATE = 0.2
 
 def with_draws(survival: float, draws: float) -> float:
     """The chance that any of several draws is accepted. They are often equal, so it rises slowly."""
-    return 1 - (1 - survival) * draws**-0.3
+    return 1 - (1 - survival) ** draws**0.15
 
 
 def _sigmoid(log_odds: float) -> float:
@@ -41,6 +41,6 @@ class Survival:
 
     def forget_a_little(self) -> None:
         """Called in rounds without the draft: hope returns slowly, until it is worth another probe."""
-        self.mean += 0.003 * (PRIOR_MEAN - self.mean)
-        self._draft_offset *= 0.997
-        self._context_offset *= 0.997
+        self.mean += 0.001 * (PRIOR_MEAN - self.mean)
+        self._draft_offset *= 0.999
+        self._context_offset *= 0.999

@@ -85,7 +85,7 @@ class _Builder:
             key = unquote(step).replace("~1", "/").replace("~0", "~")
             if not isinstance(found, list) and key not in found:
                 raise ValueError(f"{reference:.80} refers to nothing")
-            found = found[int(key) if isinstance(found, list) else key]
+            found = found[int(key)] if isinstance(found, list) else found[key]
         return found
 
     def visit(self, schema: Any) -> str:

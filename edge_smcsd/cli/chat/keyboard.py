@@ -3,10 +3,11 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import NestedCompleter
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.output import create_output
@@ -28,13 +29,25 @@ def _history() -> History:
     return InMemoryHistory()
 
 
+class _Commands(Completer):
+    def __init__(self, commands: list[str]) -> None:
+        self._commands = commands
+
+    def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
+        command, _, word = document.text_before_cursor.rpartition(" ")
+        choices = {"": self._commands, "/mode": MODES, "/set": [*SETTINGS, "think"]}.get(command, ())
+        for choice in saved_names() if command == "/load" else choices:
+            if choice.startswith(word):
+                yield Completion(choice, -len(word))
+
+
 class Keyboard:
     def __init__(self, commands: Iterable[str]) -> None:
-        self._commands = list(commands)
         # Nothing here needs the cursor's position, and a terminal that does not report it would stall each prompt.
         os.environ.setdefault("PROMPT_TOOLKIT_NO_CPR", "1")
         self._session: PromptSession[str] = PromptSession(
             history=_history(),
+            completer=_Commands(list(commands)),
             output=create_output(sys.stderr),
             complete_while_typing=Condition(lambda: self._session.default_buffer.text.startswith("/")),
             reserve_space_for_menu=4,
@@ -42,9 +55,7 @@ class Keyboard:
 
     def read(self) -> tuple[str, bool]:
         """The text, and whether it may be a command. A paste of several lines arrives as one."""
-        arguments = {"/mode": set(MODES), "/set": {*SETTINGS, "think"}, "/load": set(saved_names())}
-        completer = NestedCompleter.from_nested_dict({name: arguments.get(name) for name in self._commands})
-        text = self._session.prompt(">>> ", completer=completer).strip()
+        text = self._session.prompt(">>> ").strip()
         if not text.startswith(BLOCK):
             return text, "\n" not in text or text.startswith("/system ")
         text = text.removeprefix(BLOCK)

@@ -59,7 +59,7 @@ def particles(latest: Round, width: int) -> RenderableType:
     for text in sorted(weights)[:12]:
         shown, filled = printable(text).replace("\n", "↵")[-max(10, width - 28) :], round(BAR_CELLS * weights[text])
         shared = next((i for i, (a, b) in enumerate(zip(shown, above)) if a != b), min(len(shown), len(above)))
-        bar = [
+        bar: list[str | tuple[str, str]] = [
             ("█" * filled, "cyan"),
             ("·" * (BAR_CELLS - filled), "dim"),
             f" {weights[text]:4.0%} ×{counts[text]:<2} ",

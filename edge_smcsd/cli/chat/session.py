@@ -84,7 +84,7 @@ class Session:
         self._commands[name](argument)
 
     def _fitting(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Drop whole old turns until a reply has room. Once it must, it drops plenty: each time means reading all again."""
+        """Drop whole old turns until a reply has room. It drops plenty, since each time means reading all again."""
         window, first = self._llm.info.ctx, self._first_kept
         starts = [first, *(i for i in range(first + 1, len(messages)) if messages[i]["role"] == "user")]
         for start in starts:
@@ -98,14 +98,14 @@ class Session:
                 break
         if start > first:
             self._say(
-                f"The context is full, so the model no longer sees the {start} oldest messages; it keeps the system prompt."
+                f"The context is full: the model no longer sees the {start} oldest messages. The system prompt stays."
             )
         self._first_kept = start
         return messages[start:]
 
     def _answer(self, messages: list[dict[str, Any]], **overrides: Any) -> None:
         conversation = self._conversation
-        watching = {"watch": True, "particles": WATCHED_PARTICLES} if self._show_particles else {}
+        watching: dict[str, Any] = {"watch": True, "particles": WATCHED_PARTICLES} if self._show_particles else {}
         if self._setting("mode") == "paper":
             watching.pop("particles", None)
         reply = self._llm.chat(

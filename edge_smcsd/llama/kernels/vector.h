@@ -1,7 +1,14 @@
 // The thin vector layer: everything that differs between AVX-512 VNNI, AVX-VNNI and AVX2.
 // One 32-bit lane belongs to one output of the matrix, so no kernel needs a horizontal sum.
 #pragma once
+#ifndef __clang__
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns about its own AVX-512 header
 #include <immintrin.h>
+#pragma GCC diagnostic pop
+#else
+#include <immintrin.h>
+#endif
 
 #include <cstdint>
 #include <cstring>
