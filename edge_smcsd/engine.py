@@ -24,25 +24,28 @@ class Engine:
         self._thread = threading.Thread(target=self._run, name="edge-smcsd engine", daemon=True)
         self._starting = threading.Lock()
 
-    def _post(self, task: Callable[[], Result]) -> Future[Result]:
+    def start(self) -> None:
         with self._starting:
             if self._thread.ident is None:
                 self._thread.start()
                 atexit.register(self._stop)
+
+    def post(self, task: Callable[[], Result]) -> Future[Result]:
+        """Queue a task. It takes no lock, so a finalizer may call it."""
         future: Future[Result] = Future()
         self._inbox.put((task, future))
         return future
 
     def call(self, task: Callable[[], Result]) -> Result:
         """Run a task between two rounds, and wait for it."""
-        return self._post(task).result() if self._thread.is_alive() or self._thread.ident is None else task()
+        return self.post(task).result() if self._thread.is_alive() else task()
 
     def submit(self, scheduler: Scheduler, job: Job) -> None:
         def add() -> None:
             scheduler.submit(job)
             self._busy.add(scheduler)
 
-        self._post(add)
+        self.post(add)
 
     def _run(self) -> None:
         while self._read_inbox():

@@ -1,8 +1,10 @@
 """A loaded pair."""
 
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +49,7 @@ class LLM:
         self._prompter = Prompter(vocabulary, info.chat_template, info.system, info.ctx, vocabulary.longest_token)
         self._scheduler = Scheduler(models, profile, info.parallel)
         self._open = threading.RLock()  # held while the vocabulary is in use outside the engine
+        self._finalizer = weakref.finalize(self, engine.post, partial(_free, self._scheduler, models))
 
     def chat(
         self,
@@ -128,22 +131,23 @@ class LLM:
     def _start(self, prompt: Prompt, settings: Settings, watch: bool) -> Reply:
         job = Delivery(prompt, settings, self.profile, self._vocabulary, self.info.ctx, watch)
         engine.submit(self._scheduler, job)
-        return Reply(job.channel, job.cancel)
+        return Reply(job.channel, job.cancel, self)
 
     def close(self) -> None:
         """Cancel the replies under way and free both models."""
         with self._open:
             models, self._models = self._models, []
-            if models:
-                engine.call(lambda: self._free(models))
-
-    def _free(self, models: list[LlamaModel]) -> None:
-        self._scheduler.abandon(None)
-        for model in models:
-            model.close()
+            if self._finalizer.detach():
+                engine.call(partial(_free, self._scheduler, models))
 
     def __enter__(self) -> "LLM":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _free(scheduler: Scheduler, models: list[LlamaModel]) -> None:
+    scheduler.abandon(None)
+    for model in models:
+        model.close()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from . import files, fit, machine
+from .engine import engine
 from .errors import ModelError
 from .llama import rpc as workers
 from .llama import runtime
@@ -95,6 +96,7 @@ def load(
         for notice in notices:
             runtime.log.warning("%s", notice)
         warm_up()
+        engine.start()
         info = Info(
             name=found.name,
             target=target.path,

@@ -88,7 +88,8 @@ class Channel:
 class Reply:
     """Iterate over it for the text as it comes. Reading a result waits for the end. Dropping it cancels it."""
 
-    def __init__(self, channel: Channel, cancel: Callable[[], None]) -> None:
+    def __init__(self, channel: Channel, cancel: Callable[[], None], model: object) -> None:
+        self._model = model  # a model that nothing refers to is freed
         self._channel, self._position = channel, 0
         self._cancel = weakref.finalize(self, cancel)
 

@@ -14,6 +14,7 @@ from edge_smcsd.llama.header import read_header
 from edge_smcsd.llama.model import LlamaModel, Placement
 from edge_smcsd.smc.distribution import softmax
 from edge_smcsd.smc.protocol import Row
+from edge_smcsd.text.template import CHATML, ChatTemplate
 
 PROMPT_ROWS = 128
 
@@ -28,10 +29,11 @@ def seconds(model: LlamaModel, start: int, rows: int, logits: bool) -> float:
 
 
 def laws(model: LlamaModel) -> np.ndarray:
-    found = []
+    found, template = [], ChatTemplate(model.header.metadata.get("tokenizer.chat_template", CHATML), model.vocabulary)
     for text in own_prompts():
         model.trim(0, 0)
-        rows = [Row(token, i, [0], True) for i, token in enumerate(model.vocabulary.encode(text)[:64])]
+        tokens = template.encode(template.render([{"role": "user", "content": text}], [], {}))[:96]
+        rows = [Row(token, i, [0], i >= 32) for i, token in enumerate(tokens)]  # past the shared opening
         found += [softmax(logits, 1.0) for logits in model.run(rows)]
     return np.maximum(found, 1e-30)
 

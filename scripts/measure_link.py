@@ -64,11 +64,12 @@ def start_worker(program: str, threads: int, closing: contextlib.ExitStack) -> i
 @click.option("--threads", default=1, show_default=True, help="For each worker, and for the draft.")
 @click.option("--prompts", default=3, show_default=True)
 @click.option("--max-tokens", default=64, show_default=True)
-def main(worker: str, model: str, threads: int, prompts: int, max_tokens: int) -> None:
+@click.option("--delays", default="0,2,10", show_default=True, help="Milliseconds a round trip.")
+def main(worker: str, model: str, threads: int, prompts: int, max_tokens: int, delays: str) -> None:
     with contextlib.ExitStack() as closing:
         ports = [start_worker(worker, threads, closing) for _ in range(2)]
         time.sleep(1)
-        for milliseconds in (0, 2, 10):
+        for milliseconds in map(int, delays.split(",")):
             endpoints = [proxy(port, milliseconds / 1e3) for port in ports]
             with load(model, rpc=endpoints, threads=threads, ctx=1024, max_tokens=max_tokens) as llm:
                 contenders = {mode: ours(llm, {"mode": mode, "cache": False}) for mode in ("plain", "smc")}

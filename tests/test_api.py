@@ -9,7 +9,9 @@ import pytest
 import tiny
 from conftest import user
 
+import edge_smcsd
 from edge_smcsd import ContextError, InputError, ModelError
+from edge_smcsd.engine import engine
 
 DAYS = ("Mon,", " Tue,", " Wed,", " Thu", ", Fri", ", Sat")
 
@@ -225,3 +227,13 @@ def test_a_damaged_or_stale_profile_is_measured_again(gguf, load, home, damage):
     stored.write_text(json.dumps(json.loads(stored.read_text()) | damage) if damage else "{")
     assert load(path).profile != first
     assert json.loads(stored.read_text())["version"] == 1
+
+
+def test_a_model_lives_as_long_as_its_replies_and_no_longer(gguf):
+    reply = edge_smcsd.load(gguf(script=DAYS), "none", threads=1).complete("x")
+    model = reply._model._models[0]
+    gc.collect()
+    assert reply.text == "".join(DAYS)
+    del reply
+    gc.collect()
+    assert engine.call(lambda: model._context) is None

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from toy import DEAR_ROWS, FREE_ROWS, Bench, ToyModel
 
+from edge_smcsd.smc.costs import Profile
 from edge_smcsd.smc.protocol import SEQUENCE_IDS
 
 MODES = [
@@ -153,3 +154,9 @@ def test_one_replys_failure_leaves_the_others_alone():
     assert isinstance(bad.error, RuntimeError)
     assert len(good.reply) == 10
     assert math.isfinite(good.log_evidence)
+
+
+def test_drafting_from_the_context_alone_is_lossless_unless_a_budget_is_given():
+    bench = Bench(draft=False, profile=Profile(FREE_ROWS.target))
+    errors = [bench.one(max_tokens=40, seed=0, **given).particles[0].error for given in ({}, {"error_budget": 0.03})]
+    assert errors[0] == 0 < errors[1]

@@ -26,12 +26,12 @@ def plot(report: dict[str, Any], path: Path) -> None:
         xlabel="Excess surprise (nats a token, ± standard error)", ylabel="Tokens a second", title="Speed against error"
     )
     for name, table in report["costs"].items():
-        cost.plot(table["rows"], [1e3 * seconds for seconds in table["seconds"]], ".-", label=f"{name} kernels")
+        cost.plot(table["rows"], [1e3 * seconds for seconds in table["seconds"]], ".-", label=name)
     cost.set(xlabel="Rows in a batch", ylabel="Milliseconds", title="The target's cost against rows")
     for axes in (speed, cost):
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.grid(alpha=0.3)
     speed.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
-    cost.legend(fontsize="small")
+    cost.legend(fontsize="small", title="Kernels")
     with replacing(path) as unfinished:
         figure.savefig(unfinished, format=path.suffix[1:], dpi=110)

@@ -11,7 +11,7 @@ from ..errors import ModelError
 from ..smc.protocol import CACHED_STATES, MAX_ROWS, SEQUENCE_IDS, CacheFull, Row
 from . import runtime
 from .header import Header
-from .kernels.choose import use_for_next_load
+from .kernels.choose import Kernels, use_for_next_load
 from .runtime import api
 from .vocabulary import Vocabulary
 
@@ -68,7 +68,10 @@ class LlamaModel:
 
     def _load(self) -> Any:
         placement = self.placement
-        self.kernels = use_for_next_load(placement.kernels and not (placement.offloaded and placement.gpu_layers < 0))
+        on_cpu = not placement.offloaded or placement.gpu_layers > 0
+        self.kernels = use_for_next_load(placement.kernels and on_cpu)
+        if not on_cpu:
+            self.kernels = Kernels(None, "every layer is offloaded")
         handles = [device.handle for device in placement.devices] if placement.offloaded else []
         self._devices = (ctypes.c_void_p * (len(handles) + 1))(*handles)
         params = api.llama_model_default_params()

@@ -50,7 +50,7 @@ class Generation(Job):
         constraint: Constraint | None = None,
     ) -> None:
         super().__init__(prompt, settings.cache)
-        self.settings, self.method, self.ends = settings, Method.of(settings), ends
+        self.settings, self.method, self.ends = settings, Method.of(settings, profile.draft is not None), ends
         self.least_seats = self.method.particles or 1
         self.last_position = min(window, len(prompt) + (settings.max_tokens or window)) - 1
         self.particles[0].constraint = constraint

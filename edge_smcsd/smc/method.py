@@ -19,7 +19,7 @@ class Method:
     power: float = 1.0
 
     @classmethod
-    def of(cls, settings: Settings) -> "Method":
+    def of(cls, settings: Settings, has_draft: bool) -> "Method":
         particles, depth, power = settings.particles, settings.draft_tokens, settings.power
         lag = settings.lag
         if settings.mode == "plain":
@@ -30,11 +30,11 @@ class Method:
         if power != 1:
             # Particles must stay equally long, so nothing may be refused: draw from the target, or without a guard.
             return cls(particles or PAPER_PARTICLES, depth or 0, math.inf, None, math.inf, power)
-        if settings.mode == "exact" or settings.error_budget == 0:
+        # With only the context to draft from, a default budget would all go to making the text repeat itself.
+        unasked = settings.guard is None and settings.error_budget is None
+        if settings.mode == "exact" or settings.error_budget == 0 or (unasked and not has_draft):
             return cls(particles, depth)
-        budget = settings.error_budget
-        if budget is None and settings.guard is None:
-            budget = DEFAULT_ERROR_BUDGET
+        budget = DEFAULT_ERROR_BUDGET if unasked else settings.error_budget
         guard = settings.guard or LOOSEST_GUARD
         if budget is not None:
             guard = min(guard, LOOSEST_GUARD)
