@@ -15,7 +15,7 @@ from . import ifeval
 from .execution import runs_to_the_end
 
 Problem = Mapping[str, Any]
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?")
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?")
 
 
 def final_number(text: str) -> Decimal | None:
