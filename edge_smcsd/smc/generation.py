@@ -54,7 +54,7 @@ class Generation(Job):
         self.least_seats = self.method.particles or 1
         self.last_position = min(window, len(prompt) + (settings.max_tokens or window)) - 1
         self.particles[0].constraint = constraint
-        self.log_weights = np.zeros(1)
+        self.log_weights: np.ndarray = np.zeros(1)
         self.log_evidence = 0.0  # the log of the mean weight, which resampling would forget
         self.tally = Tally()
         self.rng = np.random.default_rng(None if settings.seed is None else settings.seed % 2**64)

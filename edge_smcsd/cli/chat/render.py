@@ -56,8 +56,9 @@ def particles(latest: Round, width: int) -> RenderableType:
         Text(f"\nESS {latest.ess:.1f} of {len(latest.texts)}", "dim")
         + Text("  resampling" * latest.resampling, "yellow")
     ]
+    hidden = max(0, max(map(len, weights)) - max(10, width - 24))  # the same for all, so that they line up
     for text in sorted(weights)[:12]:
-        shown, filled = printable(text).replace("\n", "↵")[-max(10, width - 28) :], round(BAR_CELLS * weights[text])
+        shown, filled = printable(text[hidden:]).replace("\n", "↵"), round(BAR_CELLS * weights[text])
         shared = next((i for i, (a, b) in enumerate(zip(shown, above)) if a != b), min(len(shown), len(above)))
         bar: list[str | tuple[str, str]] = [
             ("█" * filled, "cyan"),
