@@ -160,3 +160,19 @@ def test_drafting_from_the_context_alone_is_lossless_unless_a_budget_is_given():
     bench = Bench(draft=False, profile=Profile(FREE_ROWS.target))
     errors = [bench.one(max_tokens=40, seed=0, **given).particles[0].error for given in ({}, {"error_budget": 0.03})]
     assert errors[0] == 0 < errors[1]
+
+
+@pytest.mark.parametrize(("given", "lenient"), [({}, False), ({"error_budget": 0.03}, True)])
+def test_a_draft_that_sits_idle_counts_as_none(given, lenient):
+    job = Bench(profile=Profile(FREE_ROWS.target, FREE_ROWS.target)).one(max_tokens=40, seed=0, **given)
+    assert job.grower.draft_steps == 0 < job.tally.rounds - job.tally.plain_rounds
+    assert (job.particles[0].error > 0) == lenient
+
+
+def test_a_spell_without_the_draft_saves_up_no_error():
+    bench = Bench(ToyModel(1, 6, 2.0, window=400), ToyModel(2, 6, 2.0, window=400))
+    job = bench.submit(max_tokens=330, draft_tokens=3, seed=0)
+    backlog = job._draft_backlog
+    job._draft_backlog = lambda: backlog() if len(job.reply) >= 300 else None
+    bench.finish([job])
+    assert 0 < job.particles[0].error <= job.method.budget * 30

@@ -17,9 +17,11 @@ class Method:
     budget: float | None = None
     lag: float = 0
     power: float = 1.0
+    # With only the context to draft from, a default budget would all go to making the text repeat itself.
+    lossless_without_draft: bool = False
 
     @classmethod
-    def of(cls, settings: Settings, has_draft: bool) -> "Method":
+    def of(cls, settings: Settings) -> "Method":
         particles, depth, power = settings.particles, settings.draft_tokens, settings.power
         lag = settings.lag
         if settings.mode == "plain":
@@ -30,15 +32,14 @@ class Method:
         if power != 1:
             # Particles must stay equally long, so nothing may be refused: draw from the target, or without a guard.
             return cls(particles or PAPER_PARTICLES, depth or 0, math.inf, None, math.inf, power)
-        # With only the context to draft from, a default budget would all go to making the text repeat itself.
-        unasked = settings.guard is None and settings.error_budget is None
-        if settings.mode == "exact" or settings.error_budget == 0 or (unasked and not has_draft):
+        if settings.mode == "exact" or settings.error_budget == 0:
             return cls(particles, depth)
+        unasked = settings.guard is None and settings.error_budget is None
         budget = DEFAULT_ERROR_BUDGET if unasked else settings.error_budget
         guard = settings.guard or LOOSEST_GUARD
         if budget is not None:
             guard = min(guard, LOOSEST_GUARD)
-        return cls(particles, depth, guard, budget, lag or 0)
+        return cls(particles, depth, guard, budget, lag or 0, lossless_without_draft=unasked)
 
     @property
     def guarded(self) -> bool:

@@ -47,11 +47,12 @@ class Weigher:
         logits: dict[Node, np.ndarray],
         sampler: Sampler,
         method: Method,
+        earning_from: int,
         survival: Survival,
         rng: np.random.Generator,
     ) -> None:
         self._trie, self._logits, self._sampler = trie, logits, sampler
-        self._method, self._survival, self._rng = method, survival, rng
+        self._method, self._earning_from, self._survival, self._rng = method, earning_from, survival, rng
         self._targets: dict[Node, Target] = {}
         self._verdicts: dict[Node, Verdict] = {}
 
@@ -157,7 +158,7 @@ class Weigher:
         laws = (probs[support].astype(np.float64), distribution.mass_outside(probs, support), fork.proposal.probs)
         limit, credit = method.guard, math.inf
         if method.budget is not None:
-            credit = method.budget * (node.position + 2 - self._sampler.prompt_length) - node.error
+            credit = method.budget * (node.position + 2 - self._earning_from) - node.error
             limit = min(limit, 1 + max(0.0, credit) / NATS_PER_GUARD)
         while limit > 1.01 or (limit > 1 and method.budget is None):
             verdict = Verdict(*guard.judge(*laws, fork.draws, limit))
