@@ -1,12 +1,17 @@
 """The scorers, the intervals, and `eval`."""
 
+import dataclasses
+import gzip
+import hashlib
 import json
 import os
 from pathlib import Path
 
+import httpx
 import pytest
 from conftest import cli
 
+from edge_smcsd.errors import ModelError
 from edge_smcsd.evaluate import ifeval
 from edge_smcsd.evaluate.execution import runs_to_the_end
 from edge_smcsd.evaluate.statistics import paired_difference, ratio_of_sums
@@ -140,3 +145,21 @@ def test_eval_resumes_and_never_mixes_settings(gguf, tmp_path):
     assert (shorter["resumed"], shorter["modes"]["smc"]["correct"]) == (0, 0)
     assert "66.7%" in cli("eval", "gsm8k", *models, "--data", data).stdout
     assert "needs the field 'prompt'" in cli("eval", "humaneval", *models, "--data", data).stderr
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzipped"])
+def test_a_set_is_downloaded_once_and_only_if_it_is_the_expected_one(pack, tmp_path, monkeypatch):
+    data = b'{"question": "Q", "answer": "#### 1"}\n'
+    task = dataclasses.replace(TASKS["gsm8k"], sha256=hashlib.sha256(data).hexdigest())
+    answers = [(404, b""), (200, pack(b"<html>")), (200, pack(data)[:-9]), (200, pack(data))]
+
+    def get(url, **_):
+        status, content = answers.pop(0)
+        return httpx.Response(status, content=content, request=httpx.Request("GET", url))
+
+    monkeypatch.setattr(httpx, "get", get)
+    monkeypatch.setenv("EDGE_SMCSD_HOME", str(tmp_path))
+    for _ in range(3):
+        with pytest.raises(ModelError, match="--data"):
+            task.problems(None)
+    assert task.problems(None) == task.problems(None) == [json.loads(data)]
