@@ -138,9 +138,6 @@ def test_eval_resumes_and_never_mixes_settings(gguf, tmp_path):
     next(Path(report["modes"]["smc"]["saved_in"]).iterdir()).write_text("{")
     assert run()["resumed"] == 8
     assert run("--error-budget", 0.5)["resumed"] == 6
-    together = run("--parallel", 2)
-    assert together["resumed"] == 0
-    assert [(row["correct"], row["total"]) for row in together["modes"].values()] == [(2, 3)] * 3
     shorter = run("--max-tokens", 1)
     assert (shorter["resumed"], shorter["modes"]["smc"]["correct"]) == (0, 0)
     assert "66.7%" in cli("eval", "gsm8k", *models, "--data", data).stdout

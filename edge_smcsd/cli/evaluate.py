@@ -27,10 +27,7 @@ def parse_modes(text: str, choices: tuple[str, ...]) -> list[str]:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @options.model_options
 def evaluate(task: str, data: Path | None, limit: int | None, modes: str | None, as_json: bool, **given: Any) -> None:
-    """Measure answer quality, mode beside mode. Replies are saved, so an interrupted run resumes.
-
-    Problems are answered one at a time. --parallel N ends sooner, but smc then speculates less than it would alone.
-    """
+    """Measure answer quality, mode beside mode. Replies are saved, so an interrupted run resumes."""
     loading, settings = options.split(given)
     chosen = parse_modes(modes or settings.get("mode") or "exact,smc", (*MODES, "draft"))
     from .. import load

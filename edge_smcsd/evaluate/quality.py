@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 from .. import files, load
 from ..errors import InputError
 from ..llm import LLM
-from ..reply import Reply, Surprise
+from ..reply import Surprise
 from ..settings import DEFAULT_ERROR_BUDGET, SPECULATION, Settings
 from .statistics import error_summary, paired_difference, ratio_of_sums
 from .tasks import Problem, Task
@@ -30,18 +29,11 @@ def _file_facts(path: Path | None) -> object:
     return path and [path.name, path.stat().st_size, path.stat().st_mtime_ns]
 
 
-def _saved(path: Path) -> dict[str, Any] | None:
-    record = files.read_versioned(path, VERSION)
-    return record if record and {"correct", "stats", "surprise", "finish_reason"} <= record.keys() else None
-
-
 class Evaluation:
     def __init__(self, task: Task, llm: LLM, load_options: dict[str, Any], settings: dict[str, Any]) -> None:
         self._task, self._llm, self._load_options = task, llm, load_options
         self._settings = {"max_tokens": DEFAULT_MAX_TOKENS, "seed": 0, **llm.defaults, **settings}
         self._draft: LLM | None = None
-        # Only on request: smc speculates less in company, so it would not be measured as one user meets it.
-        self._at_once: int = load_options.get("parallel") or 1
 
     def _settings_for(self, mode: str) -> dict[str, Any]:
         settings = {**self._settings, "mode": "plain" if mode == DRAFT_ALONE else mode}
@@ -57,12 +49,10 @@ class Evaluation:
         sampling = dataclasses.asdict(
             Settings.of(**{k: v for k, v in settings.items() if k not in ("think", "schema")})
         )
-        if self._at_once > 1:
-            shaping.append(self._at_once)
         key = _digest([loaded, shaping, sampling, DEFAULT_ERROR_BUDGET if mode == "smc" else None])
         return files.cache_folder() / "evaluations" / f"{self._task.name}-{mode}-{key}"
 
-    def _ask(self, mode: str, number: int, problem: Problem, closing: ExitStack) -> Reply:
+    def _answer(self, mode: str, number: int, problem: Problem, closing: ExitStack) -> dict[str, Any]:
         settings = self._settings_for(mode)
         # Each problem and mode has a seed of its own, so that modes are compared as independent samples.
         settings["seed"] = int(_digest([settings["seed"], number, mode]), 16)
@@ -77,10 +67,9 @@ class Evaluation:
             }
             options |= {"chat_template": self._llm.info.chat_template, "system": self._llm.info.system}
             self._draft = self._draft or closing.enter_context(load(**options))
-            return self._draft.chat(messages, **settings)
-        return self._llm.chat(messages, logprobs=0, **settings)
-
-    def _score(self, problem: Problem, reply: Reply) -> dict[str, Any]:
+            reply = self._draft.chat(messages, **settings)
+        else:
+            reply = self._llm.chat(messages, logprobs=0, **settings)
         surprise = self._llm.surprise(reply)
         record = {"text": reply.text, "finish_reason": reply.finish_reason, "stats": dataclasses.asdict(reply.stats)}
         return {**record, "surprise": list(surprise), "correct": self._task.correct(problem, reply.text)}
@@ -91,25 +80,19 @@ class Evaluation:
         if DRAFT_ALONE in modes and not self._llm.info.draft:
             raise InputError("mode draft needs a draft model; give one with --draft")
         folders = {mode: self._folder(mode) for mode in modes}
-        paths = {
-            (mode, number): folders[mode] / f"{number}-{_digest([self._task.question, problem])}.json"
-            for number, problem in enumerate(problems)
-            for mode in modes
-        }
-        done = {key: record for key, path in paths.items() if (record := _saved(path))}
-        resumed, waiting = len(done), deque(key for key in paths if key not in done)
-        asked: deque[tuple[str, int, Reply]] = deque()
+        records: dict[str, list[dict[str, Any]]] = {mode: [] for mode in modes}
+        resumed = 0
         with ExitStack() as closing:
-            while waiting or asked:
-                progress(len(done), len(paths))
-                # The surplus queues in the engine, and keeps its batch full while we wait for the oldest reply.
-                while waiting and len(asked) < 2 * self._at_once - 1:
-                    mode, number = waiting.popleft()
-                    asked.append((mode, number, self._ask(mode, number, problems[number], closing)))
-                mode, number, reply = asked.popleft()
-                done[mode, number] = self._score(problems[number], reply)
-                files.write_versioned(paths[mode, number], VERSION, done[mode, number])
-        records = {mode: [done[mode, number] for number in range(len(problems))] for mode in modes}
+            for number, problem in enumerate(problems):
+                for done, mode in enumerate(modes):
+                    progress(number * len(modes) + done, len(problems) * len(modes))
+                    path = folders[mode] / f"{number}-{_digest([self._task.question, problem])}.json"
+                    record = files.read_versioned(path, VERSION)
+                    if record and {"correct", "stats", "surprise", "finish_reason"} <= record.keys():
+                        resumed += 1
+                    else:
+                        files.write_versioned(path, VERSION, record := self._answer(mode, number, problem, closing))
+                    records[mode].append(record)
         summaries = {
             mode: {**summarise(records[mode], records[modes[0]]), "saved_in": str(folders[mode])} for mode in modes
         }
