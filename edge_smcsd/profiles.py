@@ -36,14 +36,12 @@ def _stored(path: Path, set_up: dict[str, Any]) -> Costs | None:
     content = files.read_versioned(path, VERSION) or {}
     try:
         rows, seconds = tuple(map(int, content["rows"])), tuple(map(float, content["seconds"]))
-        costs = Costs(rows, seconds, float(content["attention"]), float(content["prompt_row"]))
+        rates = {name: float(content[name]) for name in ("attention", "prompt_row", "fetch")}
     except (KeyError, TypeError, ValueError, OverflowError):
         return None
     ordered = len(rows) == len(seconds) > 1 and rows[0] == 1 and list(rows) == sorted(set(rows)) and rows[-1] <= 512
-    sane = (
-        ordered and min(seconds) > 0 and all(0 <= x < math.inf for x in (*seconds, costs.attention, costs.prompt_row))
-    )
-    return costs if sane and content.get("set_up") == set_up else None
+    sane = ordered and min(seconds) > 0 and all(0 <= x < math.inf for x in (*seconds, *rates.values()))
+    return Costs(rows, seconds, **rates) if sane and content.get("set_up") == set_up else None
 
 
 def _costs(model: LlamaModel, seconds: float, again: bool, steady: bool) -> Costs:

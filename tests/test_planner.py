@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 from toy import Bench, ToyModel, costs
 
+from edge_smcsd.smc import measure
 from edge_smcsd.smc.costs import Profile
 from edge_smcsd.smc.planner import Planner, Situation
 
@@ -39,6 +40,29 @@ def test_tries_widen_and_deepen_as_rows_get_cheaper():
 def test_tries_deepen_with_survival_and_shrink_with_context():
     assert shape(OUR_CPU, 0.92).depth > shape(OUR_CPU, 0.6).depth
     assert shape(OUR_CPU, context=4000).depth < shape(OUR_CPU, context=100).depth
+
+
+@pytest.mark.parametrize(
+    ("true", "found"),
+    [((0, 8), (0, 8)), ((24, 5), (24, 5)), ((64, 0), (32, 4)), ((-8, 8), (0, 7))],
+    ids=["each row pays", "rows share", "rows look free", "the first looks free"],
+)
+def test_a_contexts_cost_is_split_between_the_reply_and_its_rows(true, found, monkeypatch):
+    def seconds(model, sequence, start, rows, logits=True):
+        return 0.02 + 0.002 * rows + start * (true[0] + rows * true[1]) / 1e6
+
+    monkeypatch.setattr(measure, "_seconds", seconds)
+    table = measure.measure(ToyModel(1), 0, steady=False)
+    assert (table.fetch * 1e6, table.attention * 1e6) == pytest.approx(found, abs=1e-6)
+
+
+def test_long_contexts_keep_the_draft_where_rows_share_their_cost():
+    def drafts(fetch, attention):
+        profile = replace(OUR_CPU, target=replace(OUR_CPU.target, fetch=fetch, attention=attention))
+        return [Planner(profile).plan(Situation(3000, replies), 8, 0, 0, 500).drafts for replies in (1, 8)]
+
+    assert drafts(0, 40e-6) == [False, False]
+    assert drafts(160e-6, 20e-6) == [True, True]
 
 
 def test_tries_shrink_under_load_down_to_plain_batching():
@@ -83,7 +107,8 @@ def test_a_poor_draft_is_dropped_and_probed_now_and_then():
     bench = pair(40.0, OUR_CPU)
     job = bench.one(max_tokens=1000, seed=0)
     assert job.grower.draft_steps < 150
-    assert max(row.position for batch in bench.draft.batches for row in batch) > 500
+    drafted = sorted(row.position for batch in bench.draft.batches for row in batch if row.wants_logits)
+    assert sum(later - earlier > 30 for earlier, later in pairwise(drafted)) >= 3
 
 
 @pytest.mark.parametrize("profile", [JETSON, LARGE_GPU])

@@ -64,9 +64,9 @@ def tune(drafts: bool, as_json: bool, **given: Any) -> None:
     print(f"Milliseconds a batch, by rows ({info.threads} threads; kernels: {info.kernels})")
     tables = {name: costs for name, costs in (("target", profile.target), ("draft", profile.draft)) if costs}
     print_table(
-        ["Rows", *map(str, profile.target.rows), "+ a row per 1,000 of context"],
+        ["Rows", *map(str, profile.target.rows), "+ per 1,000 of context: once, a row"],
         (
-            [name, *(f"{1e3 * s:.1f}" for s in costs.seconds), f"{1e6 * costs.attention:.1f}"]
+            [name, *(f"{1e3 * s:.1f}" for s in costs.seconds), f"{1e6 * costs.fetch:.1f}, {1e6 * costs.attention:.1f}"]
             for name, costs in tables.items()
         ),
     )

@@ -17,6 +17,7 @@ class Costs:
     seconds: tuple[float, ...]  # for each, in an empty context
     attention: float = 0.0  # seconds more for each row and token of context
     prompt_row: float = 0.0  # seconds for a token of a prompt
+    fetch: float = 0.0  # seconds more for each token of context, which a reply's rows fetch from memory together
 
     @functools.cached_property
     def _raw(self) -> list[float]:
@@ -47,7 +48,7 @@ class Costs:
         size, envelope = rows * replies, self._envelope
         whole = min(int(size), MAX_ROWS - 1)
         matrices = envelope[whole] + (size - whole) * (envelope[whole + 1] - envelope[whole])
-        return matrices / replies + rows * context * self.attention
+        return matrices / replies + context * (self.fetch + rows * self.attention)
 
 
 @dataclass(frozen=True)

@@ -39,13 +39,17 @@ def measure(model: Model, seconds: float, steady: bool) -> Costs:
     best = dict.fromkeys(
         (size for size in (GPU_SIZES if steady else SIZES) if context + size <= model.cells), float("inf")
     )
-    deep, passes = float("inf"), 0
+    deep, passes = dict.fromkeys((1, ATTENTION_ROWS), float("inf")), 0
     while passes < 2 or (passes < 9 and time.perf_counter() < deadline):
         for size in best:
             best[size] = min(best[size], timed(0, 0, size))
             if size in (ATTENTION_ROWS - 1, ATTENTION_ROWS):
-                deep = min(deep, timed(1, context, ATTENTION_ROWS))
+                for rows in deep:
+                    deep[rows] = min(deep[rows], timed(1, context, rows))
         passes += 1
     model.trim(1, 0)
-    attention = max(0.0, deep - best[ATTENTION_ROWS]) / (ATTENTION_ROWS * context)
-    return Costs(tuple(best), tuple(best.values()), attention, min(reading) * len(reading) / context)
+    one, several = (max(0.0, deep[rows] - best[rows]) / context for rows in deep)
+    # Capped, because noise that made further rows look free would buy deep tries in long contexts.
+    fetch = max(0.0, min((ATTENTION_ROWS * one - several) / (ATTENTION_ROWS - 1), several / 2))
+    attention = (several - fetch) / ATTENTION_ROWS
+    return Costs(tuple(best), tuple(best.values()), attention, min(reading) * len(reading) / context, fetch)
