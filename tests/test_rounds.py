@@ -156,17 +156,13 @@ def test_one_replys_failure_leaves_the_others_alone():
     assert math.isfinite(good.log_evidence)
 
 
-def test_drafting_from_the_context_alone_is_lossless_unless_a_budget_is_given():
-    bench = Bench(draft=False, profile=Profile(FREE_ROWS.target))
-    errors = [bench.one(max_tokens=40, seed=0, **given).particles[0].error for given in ({}, {"error_budget": 0.03})]
-    assert errors[0] == 0 < errors[1]
-
-
-@pytest.mark.parametrize(("given", "lenient"), [({}, False), ({"error_budget": 0.03}, True)])
-def test_a_draft_that_sits_idle_counts_as_none(given, lenient):
-    job = Bench(profile=Profile(FREE_ROWS.target, FREE_ROWS.target)).one(max_tokens=40, seed=0, **given)
+@pytest.mark.parametrize("draft", [None, FREE_ROWS.target], ids=["no draft", "an idle draft"])
+@pytest.mark.parametrize("given", [{}, {"error_budget": 1.0}, {"guard": 4.0}])
+def test_under_a_budget_guesses_from_the_context_are_lossless(draft, given):
+    bench = Bench(draft=None if draft else False, profile=Profile(FREE_ROWS.target, draft))
+    job = bench.one(max_tokens=40, seed=0, **given)
     assert job.grower.draft_steps == 0 < job.tally.rounds - job.tally.plain_rounds
-    assert (job.particles[0].error > 0) == lenient
+    assert (job.particles[0].error > 0) == ("guard" in given)
 
 
 def test_a_spell_without_the_draft_saves_up_no_error():
@@ -176,3 +172,13 @@ def test_a_spell_without_the_draft_saves_up_no_error():
     job._draft_backlog = lambda: backlog() if len(job.reply) >= 300 else None
     bench.finish([job])
     assert 0 < job.particles[0].error <= job.method.budget * 30
+
+
+def test_credit_from_the_draft_is_not_spent_on_the_context():
+    bench = Bench(ToyModel(1, 6, 2.0, window=400), ToyModel(2, 6, 2.0, window=400))
+    job = bench.submit(max_tokens=200, draft_tokens=3, error_budget=5.0, seed=0)
+    backlog = job._draft_backlog
+    job._draft_backlog = lambda: backlog() if len(job.reply) < 20 else None
+    last = bench.finish([job])[0].particles[0]
+    assert last.credit > 10
+    assert last.error == last.ancestor(30).error > 0

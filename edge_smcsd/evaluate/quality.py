@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from .. import files, load
+from .. import files, load, smc
 from ..errors import InputError
 from ..llm import LLM
 from ..reply import Surprise
@@ -27,6 +27,11 @@ def _digest(value: Any) -> str:
 
 def _file_facts(path: Path | None) -> object:
     return path and [path.name, path.stat().st_size, path.stat().st_mtime_ns]
+
+
+def _approximation() -> object:
+    """An upgrade may change what the approximate modes sample, under the same settings."""
+    return [DEFAULT_ERROR_BUDGET, [path.read_bytes() for path in sorted(Path(smc.__file__).parent.glob("*.py"))]]
 
 
 class Evaluation:
@@ -49,7 +54,7 @@ class Evaluation:
         sampling = dataclasses.asdict(
             Settings.of(**{k: v for k, v in settings.items() if k not in ("think", "schema")})
         )
-        key = _digest([loaded, shaping, sampling, DEFAULT_ERROR_BUDGET if mode == "smc" else None])
+        key = _digest([loaded, shaping, sampling, _approximation() if mode in ("smc", "paper") else None])
         return files.cache_folder() / "evaluations" / f"{self._task.name}-{mode}-{key}"
 
     def _answer(self, mode: str, number: int, problem: Problem, closing: ExitStack) -> dict[str, Any]:

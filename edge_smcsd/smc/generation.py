@@ -64,7 +64,6 @@ class Generation(Job):
             self, self.sampler, self.planner.survival, self.rng, self.method.guarded, self.finished, self.last_position
         )
         self._constrained = constraint is not None
-        self._earning_from = len(prompt)  # moved on past tokens that earn no error budget
 
     def deliver(self, nodes: list[Node]) -> bool:
         """Called with tokens that are final; returns whether to go on."""
@@ -86,7 +85,7 @@ class Generation(Job):
             yield from self.grower.grow(trie, plan)
             moving = [i for i, tip in enumerate(trie.tips) if tip in trie.scored]
             logits = yield from self.evaluate(TARGET, trie.tips, moving, trie.scored)
-            self._weigh(trie, logits, lossless=self.method.lossless_without_draft and not plan.drafts)
+            self._weigh(trie, logits)
             self._resample_if_uneven()
             self._enforce_lag()
             if not self._commit():
@@ -137,17 +136,13 @@ class Generation(Job):
         branches = {node for tip in set(self.particles) for node in tip.since(trunk)}
         return min(lane.model.cells for lane in lanes) - trunk - len(branches)
 
-    def _weigh(self, trie: Trie, logits: dict[Node, np.ndarray], lossless: bool) -> None:
-        method, length = Method() if lossless else self.method, self.length
-        weigher = Weigher(trie, logits, self.sampler, method, self._earning_from, self.planner.survival, self.rng)
+    def _weigh(self, trie: Trie, logits: dict[Node, np.ndarray]) -> None:
+        weigher = Weigher(trie, logits, self.sampler, self.method, self.planner.survival, self.rng)
         walks = [weigher.walk(node, i) if node in logits else Walk(node, 0.0) for i, node in enumerate(self.particles)]
         if not any(walk.alive for walk in walks):
             longest = max(walks, key=lambda walk: (walk.end.position, walk.log_weight))
             walks, self.log_evidence = [weigher.bonus(longest.end)] * len(walks), -math.inf
         self.particles = [walk.end for walk in walks]
-        if lossless:
-            # Or a long spell without the draft would be followed by a burst of errors.
-            self._earning_from += max(0, self.length - length)
         self.log_weights = self.log_weights + [walk.log_weight if walk.alive else -math.inf for walk in walks]
         self.planner.observe_weights(sum(walk.log_weight**2 for walk in walks) / len(walks))
         self.tally.rounds += 1

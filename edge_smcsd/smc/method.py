@@ -17,8 +17,6 @@ class Method:
     budget: float | None = None
     lag: float = 0
     power: float = 1.0
-    # With only the context to draft from, a default budget would all go to making the text repeat itself.
-    lossless_without_draft: bool = False
 
     @classmethod
     def of(cls, settings: Settings) -> "Method":
@@ -39,7 +37,7 @@ class Method:
         guard = settings.guard or LOOSEST_GUARD
         if budget is not None:
             guard = min(guard, LOOSEST_GUARD)
-        return cls(particles, depth, guard, budget, lag or 0, lossless_without_draft=unasked)
+        return cls(particles, depth, guard, budget, lag or 0)
 
     @property
     def guarded(self) -> bool:

@@ -19,7 +19,7 @@ class TokenScore(NamedTuple):
 
 
 class Node:
-    __slots__ = ("constraint", "error", "holders", "parent", "position", "score", "token")
+    __slots__ = ("constraint", "credit", "error", "holders", "parent", "position", "score", "token")
 
     def __init__(self, token: int, parent: "Node | None") -> None:
         self.token, self.parent = token, parent
@@ -27,6 +27,7 @@ class Node:
         self.holders = [0, 0]  # for each model, a bit for each sequence id that holds this node's KV cell
         self.constraint: Constraint | None = None
         self.error = 0.0  # KL(π‖p) summed over the reply up to here, once a particle has come this way
+        self.credit = 0.0  # what the reply has earned of its error budget up to here, and not spent
         self.score: TokenScore | None = None
 
     def since(self, position: int) -> "list[Node]":

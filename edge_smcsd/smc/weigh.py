@@ -47,12 +47,11 @@ class Weigher:
         logits: dict[Node, np.ndarray],
         sampler: Sampler,
         method: Method,
-        earning_from: int,
         survival: Survival,
         rng: np.random.Generator,
     ) -> None:
         self._trie, self._logits, self._sampler = trie, logits, sampler
-        self._method, self._earning_from, self._survival, self._rng = method, earning_from, survival, rng
+        self._method, self._survival, self._rng = method, survival, rng
         self._targets: dict[Node, Target] = {}
         self._verdicts: dict[Node, Verdict] = {}
 
@@ -126,6 +125,7 @@ class Weigher:
         assert child.parent
         target, top = self._target(child.parent), self._sampler.settings.logprobs
         child.error = child.parent.error + error
+        child.credit = child.parent.credit + self._earns(child.parent) - error
         if top is not None and child.score is None:
             child.score = score_token(self._logits[child.parent][: self._sampler.size], target.probs, child.token, top)
         if self._method.guard == 1 or law <= 0:
@@ -151,6 +151,11 @@ class Weigher:
                 self._survival.observe(fork.from_context, survival, chance, reach / len(fork.draws))
         return self._verdicts[node]
 
+    def _earns(self, node: Node) -> float:
+        """Only the draft model's proposals earn, or a long quotation would be followed by a burst of errors."""
+        fork = self._trie.forks.get(node)
+        return (self._method.budget or 0.0) if fork and not fork.from_context else 0.0
+
     def _judge(self, node: Node) -> Verdict:
         """Under a budget the guard tightens until this token's error fits what the reply has left."""
         fork, probs, method = self._trie.forks[node], self._target(node).probs, self._method
@@ -158,7 +163,8 @@ class Weigher:
         laws = (probs[support].astype(np.float64), distribution.mass_outside(probs, support), fork.proposal.probs)
         limit, credit = method.guard, math.inf
         if method.budget is not None:
-            credit = method.budget * (node.position + 2 - self._earning_from) - node.error
+            # Leniency toward a guess from the context would make the text copy and repeat itself.
+            credit = 0.0 if fork.from_context else node.credit + self._earns(node)
             limit = min(limit, 1 + max(0.0, credit) / NATS_PER_GUARD)
         while limit > 1.01 or (limit > 1 and method.budget is None):
             verdict = Verdict(*guard.judge(*laws, fork.draws, limit))
