@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import signal
 
 import pexpect
 import pytest
@@ -16,12 +17,19 @@ from edge_smcsd.cli.chat.render import markdown, settled_length
 SCRIPT = ("**Hello**", " vector<int>", " [red]x", "\x1b]0;title\x07")
 
 
+def hear_ctrl_c():
+    """A shell starts background jobs, and so perhaps these tests, with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 class Terminal:
     def __init__(self, home, *arguments):
         self.home = home
         env = {**os.environ, "TERM": "xterm", "EDGE_SMCSD_HOME": str(home)}
         words = [*COMMAND[1:], "chat", "--threads", "1", "--kernels", "off", *map(str, arguments)]
-        self.child = pexpect.spawn(COMMAND[0], words, env=env, encoding="utf-8", timeout=60, dimensions=(30, 120))
+        self.child = pexpect.spawn(
+            COMMAND[0], words, env=env, encoding="utf-8", timeout=60, dimensions=(30, 120), preexec_fn=hear_ctrl_c
+        )
         self.child.expect(">>>")
 
     def say(self, keys, expected="tokens/s"):
