@@ -92,7 +92,7 @@ class Plan:
             return True
         profile, situation = self.profile, self.situation
         step = _draft_cost(profile, situation, width) if self.drafts else STEP_SECONDS
-        spent = (step if draft_step else 0.0) - _target_cost(profile, situation, rows)
+        spent = (step if draft_step or not self.drafts else 0.0) - _target_cost(profile, situation, rows)
         earned = 0.0
         for levels in range(1, 5):
             earned += gain
