@@ -17,8 +17,8 @@ PROMPT = [0, 1]
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128)
 
 
-def costs(cost_of_rows, attention=0.0, prompt_row=0.0, fetch=0.0):
-    return Costs(SIZES, tuple(cost_of_rows(rows) / 1e3 for rows in SIZES), attention, prompt_row, fetch)
+def costs(cost_of_rows, attention=0.0, prompt_row=0.0):
+    return Costs(SIZES, tuple(cost_of_rows(rows) / 1e3 for rows in SIZES), attention, prompt_row)
 
 
 FREE_ROWS = Profile(costs(lambda rows: 20 + 0.02 * rows), costs(lambda rows: 1 + 0.002 * rows))
