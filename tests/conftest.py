@@ -1,5 +1,7 @@
 import contextlib
 import itertools
+import os
+import shlex
 import subprocess
 import sys
 
@@ -7,6 +9,9 @@ import pytest
 import tiny
 
 import edge_smcsd
+from edge_smcsd import machine
+from edge_smcsd.llama.kernels.compile import INSTRUCTION_SETS, compile_kernels, supported_sets
+from edge_smcsd.llama.kernels.plugin import Plugin
 
 COMMAND = [sys.executable, "-m", "edge_smcsd"]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0"
@@ -41,6 +46,20 @@ def gguf(tmp_path_factory):
         return made[repr(options)]
 
     return make
+
+
+@pytest.fixture(scope="session", params=INSTRUCTION_SETS)
+def plugin(request, tmp_path_factory):
+    """Our kernels for each instruction set. Those that this CPU lacks must still compile."""
+    supported = supported_sets(machine.cpu_features())
+    if not supported:
+        pytest.skip("the kernels are for x86 Linux")
+    library = tmp_path_factory.mktemp("kernels") / "few_rows.so"
+    flags = ["-Wall", "-Wextra", "-Werror", *shlex.split(os.environ.get("EDGE_SMCSD_TEST_CXXFLAGS", ""))]
+    compile_kernels(request.param, library, flags)
+    if request.param not in supported:
+        pytest.skip(f"this CPU lacks {request.param}")
+    return Plugin(library)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import json
 import os
-import shlex
+from contextlib import ExitStack, closing
 
 import gguf as gguf_library
 import numpy as np
@@ -10,25 +10,24 @@ import pytest
 from conftest import cli
 
 from edge_smcsd import machine
+from edge_smcsd.llama.header import read_header
 from edge_smcsd.llama.kernels import choose, product
 from edge_smcsd.llama.kernels import compile as compiling
-from edge_smcsd.llama.kernels.compile import INSTRUCTION_SETS, compile_kernels, supported_sets
+from edge_smcsd.llama.model import LlamaModel, Placement
+from edge_smcsd.smc.protocol import Row
 
-SUPPORTED = supported_sets(machine.cpu_features())
-pytestmark = pytest.mark.skipif(not SUPPORTED, reason="the kernels are for x86 Linux")
+pytestmark = pytest.mark.skipif(
+    not compiling.supported_sets(machine.cpu_features()), reason="the kernels are for x86 Linux"
+)
 
 
-@pytest.fixture(scope="module", params=INSTRUCTION_SETS)
-def multiply(request, tmp_path_factory):
-    library = tmp_path_factory.mktemp("kernels") / "few_rows.so"
-    flags = ["-Wall", "-Wextra", "-Werror", *shlex.split(os.environ.get("EDGE_SMCSD_TEST_CXXFLAGS", ""))]
-    compile_kernels(request.param, library, flags)
-    if request.param not in SUPPORTED:
-        pytest.skip(f"this CPU lacks {request.param}")
-    _, buffer_type = product.install(library)
-    return lambda kind, weights, inputs, threads=1: (
-        product.multiply(kind, weights, inputs, buffer_type, threads) or [None]
-    )[0]
+@pytest.fixture
+def multiply(plugin):
+    def run(kind, weights, inputs, threads=1, experts=None):
+        result = product.multiply(kind, weights, inputs, plugin.buffer_type, threads, experts=experts)
+        return result and result.values
+
+    return run
 
 
 def check(kind, weights, inputs, found):
@@ -65,6 +64,8 @@ def test_extreme_codes_and_inputs_neither_saturate_nor_overflow(multiply, kind, 
         blocks[:, at : at + 2] = np.resize(np.array([65504, 6e-8, 0, -1.5], np.float16), (len(blocks), 1)).view(
             np.uint8
         )
+    if kind == "MXFP4":
+        blocks[:, 0] = np.resize([150, 104, 2, 128], len(blocks))
     inputs = np.array(
         [np.resize(row, 512) for row in ([0], [1], [-1], [1, -1], [1e20], [1e-38], [1e6, 1e-6, 0])], np.float32
     )
@@ -80,11 +81,51 @@ def test_a_row_does_not_depend_on_its_batch(multiply, kind):
         assert np.array_equal(multiply(kind, weights, inputs[rows : 2 * rows]), together[rows : 2 * rows])
 
 
+@pytest.mark.parametrize("kind", product.FORMATS)
+@pytest.mark.parametrize("shared_input", [True, False])
+def test_each_token_meets_the_experts_that_it_chose(multiply, kind, shared_input):
+    rng = np.random.default_rng(3)
+    for tokens, used, count in [(1, 1, 1), (1, 4, 9), (4, 2, 16), (37, 3, 5), (130, 2, 3)]:
+        weights = product.random_weights(rng, kind, count * 80, 512).reshape(count, 80, -1)
+        inputs = rng.standard_normal((tokens, 1 if shared_input else used, 512), np.float32)
+        experts = np.argsort(rng.random((tokens, count)))[:, :used]
+        experts[rng.random(experts.shape) < 0.1] = -1
+        found = multiply(kind, weights, inputs, 1 + tokens % 4, experts)
+        assert not found[experts < 0].any()
+        for expert in np.unique(experts[experts >= 0]):
+            rows = np.broadcast_to(inputs, (tokens, used, 512))[experts == expert]
+            check(kind, weights[expert], rows, found[experts == expert])
+    assert not multiply(kind, weights, inputs, 2, np.full_like(experts, -1)).any()
+
+
 def test_other_shapes_and_types_are_left_to_llama_cpp(multiply, monkeypatch):
     rng, inputs = np.random.default_rng(2), np.ones((1, 64), np.float32)
     assert multiply("Q4_0", product.random_weights(rng, "Q4_0", 20, 64), inputs) is None
     monkeypatch.setitem(product.FORMATS, "Q4_1", (3, 32, 20, (0, 2)))
     assert multiply("Q4_1", product.random_weights(rng, "Q4_1", 16, 64), inputs) is None
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layer_type", "kv_type"),
+    [("llama", "Q8_0", "f16"), ("gemma3", "Q4_0", "q8_0"), ("qwen3moe", "MXFP4", "f16"), ("lfm2", "Q5_0", "q4_0")],
+)
+def test_a_loaded_model_runs_on_our_kernels_unless_they_are_off_for_it(gguf, architecture, layer_type, kv_type):
+    header = read_header(gguf(architecture=architecture, layer_type=layer_type))
+    rows = [Row(10 + i, i, [0], True) for i in range(20)]
+    with ExitStack() as stack:
+        ours, theirs, later = (
+            stack.enter_context(closing(LlamaModel(header, Placement(256, 2, kv_type, kernels=wanted))))
+            for wanted in (True, False, True)
+        )
+        counts, logits, ran = ours.kernels.plugin.counts, [], []
+        for model in (ours, theirs, later):
+            before = counts()
+            logits.append(model.run(rows).copy())
+            ran.append(tuple(np.subtract(counts(), before)))
+    # In two layers: dense products, experts' products, attentions. lfm2's first layer is a convolution.
+    expected = {"qwen3moe": (8, 6, 2), "lfm2": (11, 0, 1)}.get(architecture, (14, 0, 2))
+    assert ran == [expected, (0, 0, 0), expected]
+    assert np.median(np.abs(logits[0] - logits[1])) < 0.05 * logits[1].std()
 
 
 @pytest.fixture
@@ -105,7 +146,7 @@ def attempt(tmp_path, monkeypatch):
 def test_without_the_means_llama_cpps_kernels_run(attempt, monkeypatch, variable, value, reason):
     monkeypatch.setenv(variable, value)
     kernels = attempt()
-    assert kernels.library is None and reason in kernels.reason
+    assert kernels.plugin is None and reason in kernels.reason
 
 
 def test_another_llama_cpp_or_cpu_is_not_touched(attempt, monkeypatch):
@@ -119,6 +160,7 @@ def test_another_llama_cpp_or_cpu_is_not_touched(attempt, monkeypatch):
     ("right", "wrong", "reason"),
     [
         ("(1.f / 127)", "(1.f / 100)", "results differ"),
+        ("sum * inverse", "sum * inverse * 0.9f", "attention results differ"),
         ("Floats sum[R] = {};", "Floats sum[R] = {}; __builtin_trap();", "status -"),
     ],
 )

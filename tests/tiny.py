@@ -11,7 +11,7 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _SPELLING = {b: chr(b) for b in _PRINTABLE} | {
     b: chr(256 + i) for i, b in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
-WIDTH, HEADS = 64, 2
+WIDTH, HEADS, EXPERTS = 64, 2, 6
 
 
 def token_of(character):
@@ -42,6 +42,10 @@ def _layer_shapes(architecture, layer, width):
             "shortconv.out_proj": square,
         }
     shapes |= {f"attn_{part}": square for part in ("q", "k", "v", "output")}
+    if architecture == "qwen3moe":
+        for part in ("gate", "up", "down"):
+            shapes[f"ffn_{part}_exps"] = (EXPERTS, *shapes.pop(f"ffn_{part}"))
+        shapes["ffn_gate_inp"] = (EXPERTS, width)
     if architecture != "llama":
         shapes |= {"attn_q_norm": head, "attn_k_norm": head}
     return shapes | ({"post_attention_norm": (width,), "post_ffw_norm": (width,)} if architecture == "gemma3" else {})
@@ -49,7 +53,7 @@ def _layer_shapes(architecture, layer, width):
 
 def write(
     path, seed=0, architecture="llama", layers=2, context=1024, padding=0, swap=False, template=CHATML, add_start=False,
-    script=(), end=END_OF_TURN, width=WIDTH, keys=None,
+    script=(), end=END_OF_TURN, width=WIDTH, keys=None, layer_type=None,
 ):  # fmt: skip
     """With a `script` of distinct pieces, the model answers anything with those pieces and then `end`."""
     rng, writer = np.random.default_rng(seed), gguf.GGUFWriter(path, architecture)
@@ -67,6 +71,8 @@ def write(
     }
     numbers |= {"attention.head_count": HEADS}
     numbers |= {"gemma3": {"attention.sliding_window": 8}, "lfm2": {"shortconv.l_cache": 3}}.get(architecture, {})
+    if architecture == "qwen3moe":
+        numbers |= {"expert_count": EXPERTS, "expert_used_count": 2, "expert_feed_forward_length": width}
     for key, value in (numbers | (keys or {})).items():
         writer.add_uint32(f"{architecture}.{key}", value)
     writer.add_head_count_kv([0] + [HEADS] * (layers - 1) if architecture == "lfm2" else HEADS)
@@ -90,7 +96,9 @@ def write(
         tensors["output"][: len(CONTROLS)] = 0  # so that replies seldom end by themselves
         tensors["output"][size - padding :] *= 3
     for name, values in tensors.items():
-        writer.add_tensor(f"{name}.weight", values.astype(np.float32))
+        quantized = layer_type and name.startswith("blk") and values.shape[-2:] == (width, width)
+        kind = gguf.GGMLQuantizationType[layer_type if quantized else "F32"]
+        writer.add_tensor(f"{name}.weight", gguf.quantize(values.astype(np.float32), kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

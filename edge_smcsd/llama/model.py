@@ -11,7 +11,7 @@ from ..errors import ModelError
 from ..smc.protocol import CACHED_STATES, MAX_ROWS, SEQUENCE_IDS, CacheFull, Row
 from . import runtime
 from .header import Header
-from .kernels.choose import Kernels, use_for_next_load
+from .kernels.choose import Kernels, plugged_in
 from .runtime import api
 from .vocabulary import Vocabulary
 
@@ -45,7 +45,9 @@ class LlamaModel:
         self.header, self.placement, self.window = header, placement, placement.window
         self._context: Any = None
         with runtime.loading:
-            self._model = self._load()
+            self.kernels = _kernels_for(placement)
+            with self.kernels.loading():
+                self._model = self._load()
         try:
             self.can_rewind = not (
                 api.llama_model_is_recurrent(self._model)
@@ -57,7 +59,8 @@ class LlamaModel:
             self._twins = (0, SEQUENCE_IDS) if self.can_rewind and api.llama_model_n_swa(self._model) > 0 else (0,)
             # A recurrent model pays for each id in advance.
             self._ids = SEQUENCE_IDS if self.can_rewind else placement.parallel + CACHED_STATES
-            self._context = self._open_context()
+            with runtime.loading, self.kernels.loading():
+                self._context = self._open_context()
             self.vocabulary = Vocabulary(self._model)
         except BaseException:
             self.close()
@@ -68,21 +71,12 @@ class LlamaModel:
 
     def _load(self) -> Any:
         placement = self.placement
-        on_cpu = not placement.offloaded or placement.gpu_layers > 0
-        self.kernels = use_for_next_load(placement.kernels and on_cpu)
-        if not on_cpu:
-            self.kernels = Kernels(None, "every layer is offloaded")
         handles = [device.handle for device in placement.devices] if placement.offloaded else []
         self._devices = (ctypes.c_void_p * (len(handles) + 1))(*handles)
         params = api.llama_model_default_params()
         params.devices = ctypes.cast(self._devices, ctypes.c_void_p)
         params.n_gpu_layers = placement.gpu_layers if handles else 0
-        if (
-            not handles
-            and not self.kernels.library
-            and "REPACK = 1" in runtime.system_info()
-            and _repacked(self.header)
-        ):
+        if not handles and not self.kernels.plugin and "REPACK = 1" in runtime.system_info() and _repacked(self.header):
             params.load_mode = api.LLAMA_LOAD_MODE_NONE  # a mapping would stay resident beside the repacked copy
         runtime.forget_errors()
         model = api.llama_model_load_from_file(bytes(self.header.path), params)
@@ -159,6 +153,17 @@ class LlamaModel:
             if not api.llama_memory_seq_rm(self._memory, twin, start or -1, -1):
                 raise ModelError(f"{self.header.path.name} cannot rewind its cache")
 
+    def replicate(self, sequence: int, copies: int, spare: int) -> None:
+        """Add copies of a sequence's cells to it, through an empty `spare` one. Positions repeat: it is for timing."""
+        state = (ctypes.c_uint8 * api.llama_state_seq_get_size(self._context, sequence))()
+        size = api.llama_state_seq_get_data(self._context, state, len(state), sequence)
+        for _ in range(copies):
+            runtime.forget_errors()
+            if not api.llama_state_seq_set_data(self._context, state, size, spare):
+                raise ModelError(f"llama.cpp cannot copy the cache of {self.header.path.name}: {runtime.first_error()}")
+            self.share(spare, sequence, -1, -1)
+            self.trim(spare, 0)
+
     def held(self, sequence: int) -> int:
         """How many positions a sequence holds, by llama.cpp's own account."""
         return int(api.llama_memory_seq_pos_max(self._memory, self._with_twins([sequence])[0])) + 1
@@ -171,5 +176,12 @@ class LlamaModel:
         self._context = self._model = None
 
 
+def _kernels_for(placement: Placement) -> Kernels:
+    """No native code of ours runs until a model wants it."""
+    if placement.offloaded and placement.gpu_layers < 0:
+        return Kernels(None, "every layer is offloaded")
+    return plugged_in() if placement.kernels else Kernels(None, "ours are switched off")
+
+
 def _repacked(header: Header) -> bool:
-    return header.quantization.startswith(("Q4_0", "Q4_K", "IQ4_NL"))
+    return header.quantization.startswith(("Q4_0", "Q4_K", "IQ4_NL", "MXFP4"))

@@ -1,12 +1,12 @@
 """Decide whether our kernels run: compile, check once, remember the verdict, and plug them in."""
 
-import ctypes
 import functools
 import hashlib
 import json
 import os
 import subprocess
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from ... import files, machine
 from .. import runtime
 from ..trial import run_module
 from .compile import Unavailable, compile_kernels, source_digest, supported_sets
-from .product import install
+from .plugin import Plugin
 
 WRITTEN_FOR = "0.3.38"
 VERDICT_VERSION = 1
@@ -29,7 +29,11 @@ class Kernels:
 
     instruction_set: str | None
     reason: str = ""
-    library: ctypes.CDLL | None = None
+    plugin: Plugin | None = None
+
+    def loading(self) -> AbstractContextManager[None]:
+        """A model and its context that are made inside this run on these kernels."""
+        return self.plugin.accepting(release_file=True) if self.plugin else nullcontext()
 
     def __str__(self) -> str:
         return f"few-row {self.instruction_set}" if self.instruction_set else f"llama.cpp's ({self.reason})"
@@ -84,15 +88,6 @@ def trusted_library(instruction_set: str) -> Path:
 def plugged_in() -> Kernels:
     try:
         instruction_set = choose_instruction_set()
-        return Kernels(instruction_set, library=install(trusted_library(instruction_set))[0])
+        return Kernels(instruction_set, plugin=Plugin(trusted_library(instruction_set)))
     except (Unavailable, OSError) as reason:
         return Kernels(None, str(reason))
-
-
-def use_for_next_load(wanted: bool) -> Kernels:
-    """Call before each model loads, under the loading lock. No native code of ours runs until it is wanted."""
-    if wanted or plugged_in.cache_info().currsize:
-        library = plugged_in().library
-        if library:
-            library.few_rows_accept(wanted, True)
-    return plugged_in() if wanted else Kernels(None, "ours are switched off")

@@ -1,9 +1,12 @@
 // How each weight format is read. A tile holds one block of each of LANES outputs, transposed: first the
-// blocks' 32-bit words, each as one vector, then their half-precision scales. It is as large as its blocks.
+// blocks' 32-bit words, each as one vector, then their scales. It is as large as its blocks. So one 32-bit lane
+// belongs to one output, and no product needs a horizontal sum.
 //
 // A block is PARTS runs of 32 weights, and a part is 8 quads of 4. A weight is scale * (code - ZERO) - minimum,
 // with SCALES scales to a part.
 #pragma once
+#include <array>
+
 #include "vector.h"
 
 constexpr uint32_t BYTES_OF(uint32_t byte) { return byte * 0x01010101u; }
@@ -11,6 +14,7 @@ constexpr uint32_t BYTES_OF(uint32_t byte) { return byte * 0x01010101u; }
 template <int WORDS_, int HALVES_, int PARTS_, int BITS_, int ZERO_> struct Format {
     static constexpr int WORDS = WORDS_, HALVES = HALVES_, PARTS = PARTS_, BITS = BITS_, ZERO = ZERO_;
     static constexpr int BYTES = 4 * WORDS + 2 * HALVES, SCALES = 1;
+    static constexpr bool HAS_EXPONENT = false;                 // a block opens with one byte in place of halves
     static constexpr int WORDS_AT = 2 * HALVES, HALVES_AT = 0;  // offsets in the stored block
     static constexpr bool HAS_MINIMUM = false;
 
@@ -86,6 +90,43 @@ struct Q6_K : Format<52, 1, 8, 6, 32> {
     }
 };
 
+// Formats whose nibbles index a table.
+template <class F> INLINE Words tabled(const uint8_t * tile, int first_word, int i) {
+    static constexpr auto table = [] {
+        auto shifted = F::VALUES;
+        for (auto & value : shifted) value = int8_t(value + F::ZERO);
+        return shifted;
+    }();
+    return look_up(table.data(), F::bits(tile, first_word + i % 4, i / 4 * 4, BYTES_OF(15)));
+}
+
+struct MXFP4 : Format<4, 0, 1, 5, 12> {
+    static constexpr std::array<int8_t, 16> VALUES{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+    static constexpr int BYTES = 17, WORDS_AT = 1;
+    static constexpr bool HAS_EXPONENT = true;
+
+    static INLINE Words quad(const uint8_t * tile, int, int i) { return tabled<MXFP4>(tile, 0, i); }
+    // 2^(byte - 128). `repack` has taken 1 off, which makes the byte a float's exponent.
+    static INLINE Floats scale(const uint8_t * tile, int, int) { return Floats((from_bytes(tile + 4 * WORDS * LANES) & 255) << 23); }
+};
+
+template <int WORDS, int HALVES, int PARTS> struct NonLinear : Format<WORDS, HALVES, PARTS, 8, Q8_0::ZERO> {
+    static constexpr std::array<int8_t, 16> VALUES{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+};
+
+struct IQ4_NL : NonLinear<4, 1, 1> {
+    static INLINE Words quad(const uint8_t * tile, int, int i) { return tabled<IQ4_NL>(tile, 0, i); }
+};
+
+// Word 0 holds the block's scale and the top two bits of each part's; word 1 holds their low four.
+struct IQ4_XS : NonLinear<34, 0, 8> {
+    static INLINE Words quad(const uint8_t * tile, int part, int i) { return tabled<IQ4_XS>(tile, 2 + 4 * part, i); }
+    static INLINE Floats scale(const uint8_t * tile, int part, int) {
+        const Shorts half = __builtin_convertvector(word(tile, 0), Shorts);
+        return from_halves(&half) * floats(Ints(bits(tile, 1, 4 * part, 15) | bits(tile, 0, 12 + 2 * part, 48)) - 32);
+    }
+};
+
 template <class F> void repack(const uint8_t * stored, uint8_t * tile, int64_t outputs, int64_t blocks) {
     for (int64_t first = 0; first < outputs; first += LANES)
         for (int64_t b = 0; b < blocks; b++, tile += LANES * F::BYTES)
@@ -97,5 +138,6 @@ template <class F> void repack(const uint8_t * stored, uint8_t * tile, int64_t o
                 }
                 for (int i = 0; i < F::HALVES; i++)
                     memcpy(tile + LANES * (4 * F::WORDS + 2 * i) + 2 * lane, block + F::HALVES_AT + 2 * i, 2);
+                if (F::HAS_EXPONENT) tile[LANES * 4 * F::WORDS + lane] = block[0] - (block[0] > 0);
             }
 }

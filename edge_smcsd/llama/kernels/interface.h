@@ -53,7 +53,9 @@ struct Buffer {
     uint8_t * (*base)(Buffer *);
     void * initialise, * fill;
     void (*write)(Buffer *, Tensor *, const void * data, size_t offset, size_t size);
-    void * read, * write_2d, * read_2d, * copy, * clear, * reset, * write_many, * read_many, * copy_many;
+    void * read, * write_2d, * read_2d, * copy, * clear;
+    void (*reset)(Buffer *);
+    void * write_many, * read_many, * copy_many;
     BufferType * type;
 };
 
@@ -63,8 +65,9 @@ struct Registry {
     void * (*find)(Registry *, const char * function);
 };
 
-enum { MATRIX_PRODUCT = 28 };
-enum { TYPE_F32 = 0, TYPE_Q4_0 = 2, TYPE_Q5_0 = 6, TYPE_Q8_0 = 8, TYPE_Q4_K = 12, TYPE_Q5_K = 13, TYPE_Q6_K = 14 };
+enum { NO_OPERATION = 0, MATRIX_PRODUCT = 28, EXPERT_PRODUCT = 29, FLASH_ATTENTION = 71 };
+enum { TYPE_F32 = 0, TYPE_F16 = 1, TYPE_Q4_0 = 2, TYPE_Q5_0 = 6, TYPE_Q8_0 = 8 };
+enum { TYPE_Q4_K = 12, TYPE_Q5_K = 13, TYPE_Q6_K = 14, TYPE_IQ4_NL = 20, TYPE_IQ4_XS = 23, TYPE_MXFP4 = 39 };
 
 std::vector<BufferType *> & ggml_backend_cpu_get_extra_buffer_types();
 
@@ -73,5 +76,4 @@ void ggml_barrier(void * pool);
 Registry * ggml_backend_cpu_reg();
 void * ggml_backend_reg_dev_get(Registry *, size_t index);
 BufferType * ggml_backend_cpu_buffer_type();
-Buffer * ggml_backend_buft_alloc_buffer(BufferType *, size_t size);
 }

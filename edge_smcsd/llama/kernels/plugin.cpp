@@ -1,21 +1,17 @@
-// A buffer type for llama.cpp's CPU backend: it takes the matrices that the kernel knows, and runs their products.
+// A buffer type for llama.cpp's CPU backend: it takes the matrices that the kernels know, and runs their products
+// and their models' attention.
 #include <sys/mman.h>
 
-#include <algorithm>
 #include <atomic>
 
-#include "interface.h"
-#include "product.h"
+#include "attention.h"
+#include "multiply.h"
 
 namespace {
 
-constexpr int64_t PREFETCH_BYTES = 8192;    // enough to cover the memory's latency
-constexpr int64_t MIN_CLAIM_BYTES = 65536;  // a smaller claim costs more than it evens out
-constexpr int64_t PANEL_BYTES = 131072;     // weights that stay in the L2 cache while all rows pass over them
-constexpr size_t COUNTER_BYTES = 64;        // the work counter has a cache line of its own
-
 BufferType buffer_type;
-bool accepting, release_sources;
+thread_local bool accepting;  // a model loads on one thread, while others may run
+bool release_sources;
 
 template <class Visit> bool with_format(int type, Visit visit) {
     switch (type) {
@@ -25,78 +21,57 @@ template <class Visit> bool with_format(int type, Visit visit) {
         case TYPE_Q4_K: return visit(Q4_K{}), true;
         case TYPE_Q5_K: return visit(Q5_K{}), true;
         case TYPE_Q6_K: return visit(Q6_K{}), true;
+        case TYPE_IQ4_NL: return visit(IQ4_NL{}), true;
+        case TYPE_IQ4_XS: return visit(IQ4_XS{}), true;
+        case TYPE_MXFP4: return visit(MXFP4{}), true;
         default: return false;
     }
 }
 
-int64_t rows_of(const Tensor * x) { return x->shape[1] * x->shape[2] * x->shape[3]; }
+// How many operations of each kind have run here.
+enum { PRODUCTS, EXPERT_PRODUCTS, ATTENTIONS };
+std::atomic<int64_t> counts[3];
 
-const float * row_of(const Tensor * x, int64_t row) {
-    const int64_t plane = row / x->shape[1];
-    return reinterpret_cast<const float *>(x->data + row % x->shape[1] * x->stride[1] +
-                                           plane % x->shape[2] * x->stride[2] + plane / x->shape[2] * x->stride[3]);
+void count(const Worker * worker, int kind) {
+    if (worker->index == 0) counts[kind].fetch_add(1, std::memory_order_relaxed);
 }
 
-template <class F> void multiply(const Worker & worker, Tensor * result) {
-    static constexpr auto kernels = strips_by_rows<F>(std::make_integer_sequence<int, MAX_ROWS>());
-    const Tensor * w = result->source[0], * x = result->source[1];
-    const int64_t parts = w->shape[0] / 32, blocks = parts / F::PARTS, outputs = w->shape[1], strips = outputs / LANES;
-    const int64_t rows = rows_of(x), groups = (rows + MAX_ROWS - 1) / MAX_ROWS, strip_bytes = blocks * LANES * F::BYTES;
-    auto & claimed = *reinterpret_cast<std::atomic<int64_t> *>(worker.scratch);
-    auto * inputs = reinterpret_cast<Input *>(worker.scratch + COUNTER_BYTES);
-    const auto first_row = [&](int64_t group) { return rows * group / groups; };
-
-    // Claims shrink as the work runs out, so a slow core holds the others up for one small claim at most.
-    const int64_t least = std::max<int64_t>(1, MIN_CLAIM_BYTES / strip_bytes / groups);
-    const auto claim_size = [&](int64_t from) { return std::max(least, (strips - from) / (2 * worker.count)); };
-    const int64_t opening = claim_size(0);
-    int64_t begin = worker.index * opening, size = opening;
-    if (worker.index == 0) claimed.store(worker.count * opening, std::memory_order_relaxed);
-    for (int64_t at = 0; at < PREFETCH_BYTES && begin < strips; at += 64) __builtin_prefetch(w->data + begin * strip_bytes + at);
-
-    for (int64_t g = 0; g < groups; g++)
-        for (int64_t first = first_row(g), n = first_row(g + 1) - first, r = 0; r < n; r++) {
-            const float * row = row_of(x, first + r);
-            for (int64_t p = parts * worker.index / worker.count; p < parts * (worker.index + 1) / worker.count; p++)
-                quantize<F>(row + 32 * p, inputs[first * parts + p * n + r]);
-        }
-    ggml_barrier(worker.pool);
-
-    const int64_t panel = groups > 2 ? std::max<int64_t>(1, PANEL_BYTES / strip_bytes) : 1;
-    while (begin < strips) {
-        for (const int64_t end = std::min(begin + size, strips); begin < end;) {
-            const int64_t stop = std::min(begin + panel, end);
-            // Several groups take turns to fetch the next panel, so that memory is busy while they compute.
-            Ahead later{w->data + (groups > 1 ? stop * strip_bytes : begin * strip_bytes + PREFETCH_BYTES),
-                        int((strip_bytes / parts + groups - 1) / groups)};
-            for (int64_t g = 0; g < groups; g++)
-                for (int64_t first = first_row(g), n = first_row(g + 1) - first, s = begin; s < stop; s++)
-                    kernels[n - 1](w->data + s * strip_bytes, blocks, inputs + first * parts,
-                                   reinterpret_cast<float *>(result->data) + first * outputs + s * LANES, outputs, later);
-            begin = stop;
-        }
-        size = claim_size(claimed.load(std::memory_order_relaxed));
-        begin = claimed.fetch_add(size, std::memory_order_relaxed);
+struct Product final : Operation {
+    bool scratch_size(int, const Tensor * result, size_t & size) override { return size = multiply_scratch(result), true; }
+    bool compute(Worker * worker, Tensor * result) override {
+        static thread_local Routing routing;
+        routing.route(*worker, result);
+        count(worker, result->operation == EXPERT_PRODUCT ? EXPERT_PRODUCTS : PRODUCTS);
+        return with_format(result->source[0]->type, [&](auto format) { multiply<decltype(format)>(*worker, result, routing); });
     }
-}
+} product_operation;
 
-struct FewRows final : Provider, Operation {
+struct Attend final : Operation {
+    bool scratch_size(int threads, const Tensor * result, size_t & size) override {
+        return size = Attention(result).scratch_size(threads), true;
+    }
+    bool compute(Worker * worker, Tensor * result) override {
+        count(worker, ATTENTIONS);
+        return Attention(result).compute(*worker), true;
+    }
+} attention_operation;
+
+// ggml offers us every model's attention. A KV cache that we serve is marked by having this as its `reset`.
+void served(Buffer *) {}
+
+struct FewRows final : Provider {
     bool supports(void *, const Tensor * result) override {
-        if (result->operation != MATRIX_PRODUCT) return false;
+        if (result->operation != MATRIX_PRODUCT && result->operation != EXPERT_PRODUCT) return false;
         const Tensor * w = result->source[0], * x = result->source[1];
         // A weight without data is being offered by a model that loads.
         return w->buffer && w->buffer->type == &buffer_type && (w->data || accepting) &&
-               with_format(w->type, [](auto) {}) && w->shape[1] % LANES == 0 && w->shape[2] * w->shape[3] == 1 &&
-               x->type == TYPE_F32 && x->stride[0] == sizeof(float);
+               with_format(w->type, [](auto) {}) && w->shape[1] % LANES == 0 && w->shape[3] == 1 &&
+               (w->shape[2] == 1 || result->operation == EXPERT_PRODUCT) && x->type == TYPE_F32 && x->stride[0] == sizeof(float);
     }
-    Operation * operation(const Tensor * result) override { return supports(nullptr, result) ? this : nullptr; }
-    bool scratch_size(int, const Tensor * result, size_t & size) override {
-        const Tensor * x = result->source[1];
-        size = COUNTER_BYTES + x->shape[0] / 32 * rows_of(x) * sizeof(Input);
-        return true;
-    }
-    bool compute(Worker * worker, Tensor * result) override {
-        return with_format(result->source[0]->type, [&](auto format) { multiply<decltype(format)>(*worker, result); });
+    Operation * operation(const Tensor * result) override {
+        if (result->operation != FLASH_ATTENTION) return supports(nullptr, result) ? &product_operation : nullptr;
+        const Buffer * cache = result->source[1]->buffer;
+        return cache && cache->reset == served && Attention::supports(result) ? &attention_operation : nullptr;
     }
 } few_rows;
 
@@ -106,23 +81,38 @@ void advise(const void * from, size_t size, int advice) {
     if (begin < end) madvise(reinterpret_cast<void *>(begin), end - begin, advice);
 }
 
-// llama.cpp writes each weight of an extra buffer type whole.
-void write_weight(Buffer *, Tensor * w, const void * data, size_t, size_t size) {
-    with_format(w->type, [&](auto format) {
-        using F = decltype(format);
-        repack<F>(static_cast<const uint8_t *>(data), w->data, w->shape[1], w->shape[0] / 32 / F::PARTS);
-    });
-    if (release_sources) advise(data, size, MADV_DONTNEED);
+// llama.cpp writes each weight of an extra buffer type whole. Experts go one by one, so that few are resident twice.
+void write_weight(Buffer *, Tensor * w, const void * data, size_t, size_t) {
+    for (int64_t expert = 0; expert < w->shape[2]; expert++) {
+        const size_t at = expert * w->stride[2];
+        with_format(w->type, [&](auto format) {
+            using F = decltype(format);
+            repack<F>(static_cast<const uint8_t *>(data) + at, w->data + at, w->shape[1], w->shape[0] / 32 / F::PARTS);
+        });
+        if (release_sources) advise(data, at + w->stride[2], MADV_DONTNEED);
+    }
 }
 
-Buffer * allocate(BufferType *, size_t size) {
-    Buffer * buffer = ggml_backend_buft_alloc_buffer(ggml_backend_cpu_buffer_type(), size);
+Buffer * (*allocate_in_cpu)(BufferType *, size_t);
+
+Buffer * allocate_weights(BufferType *, size_t size) {
+    Buffer * buffer = allocate_in_cpu(ggml_backend_cpu_buffer_type(), size);
     if (!buffer) return nullptr;
     advise(buffer->base(buffer), size, MADV_HUGEPAGE);
     buffer->type = &buffer_type;
     buffer->write = write_weight;
     buffer->read = buffer->write_2d = buffer->read_2d = buffer->copy = nullptr;
     buffer->write_many = buffer->read_many = buffer->copy_many = nullptr;
+    return buffer;
+}
+
+// Stands in for the CPU's own allocator, from which a KV cache comes.
+Buffer * allocate_plain(BufferType * type, size_t size) {
+    Buffer * buffer = allocate_in_cpu(type, size);
+    if (buffer && accepting) {
+        buffer->reset = served;
+        advise(buffer->base(buffer), size, MADV_HUGEPAGE);
+    }
     return buffer;
 }
 
@@ -144,7 +134,7 @@ void * find(Registry * registry, const char * function) {
 
 EXPORT BufferType * few_rows_install() {
     buffer_type.name = [](BufferType *) { return "CPU_FEW_ROWS"; };
-    buffer_type.allocate = allocate;
+    buffer_type.allocate = allocate_weights;
     buffer_type.alignment = [](BufferType *) -> size_t { return 64; };
     buffer_type.device = ggml_backend_reg_dev_get(ggml_backend_cpu_reg(), 0);
     buffer_type.provider = &few_rows;
@@ -153,9 +143,12 @@ EXPORT BufferType * few_rows_install() {
     offered = types;
     offered.push_back(nullptr);
     find_in_cpu_registry = std::exchange(ggml_backend_cpu_reg()->find, find);
+    allocate_in_cpu = std::exchange(ggml_backend_cpu_buffer_type()->allocate, allocate_plain);
     return &buffer_type;
 }
 
-// Whether models that load from now on use the kernels, and whether a weight's source pages are dropped once it is
-// repacked. Those are the model file's mapping, which would otherwise stay resident as a second copy.
+// Whether the weights and caches that this thread loads from now on use the kernels, and whether a weight's source pages
+// are dropped once it is repacked. Those are the model file's mapping, which would otherwise stay resident as a second copy.
 EXPORT void few_rows_accept(bool accept, bool release) { accepting = accept, release_sources = release; }
+
+EXPORT int64_t few_rows_count(int kind) { return counts[kind]; }

@@ -49,9 +49,10 @@ struct Ahead {
     int step;
 };
 
-// x holds the R rows' inputs part by part. Each row's arithmetic is the same for every R.
+// x holds the R rows' inputs part by part, and row r's outputs go to y[r] + at.
+// Each row's arithmetic is the same for every R.
 template <class F, int R>
-void strip(const uint8_t * tile, int64_t blocks, const Input * x, float * y, int64_t row_stride, Ahead & later) {
+void strip(const uint8_t * tile, int64_t blocks, const Input * x, float * const * y, int64_t at, Ahead & later) {
     constexpr int QUADS = 8 / F::SCALES, LINES = (LANES * F::BYTES / F::PARTS + 63) / 64;
     const uint8_t * ahead = later.next;
     const int step = later.step;
@@ -86,7 +87,7 @@ void strip(const uint8_t * tile, int64_t blocks, const Input * x, float * y, int
             }
         }
 #pragma GCC unroll 16
-    for (int r = 0; r < R; r++) memcpy(y + r * row_stride, &sum[r], sizeof(Floats));
+    for (int r = 0; r < R; r++) store(y[r] + at, sum[r]);
     later.next = ahead;
 }
 

@@ -1,5 +1,4 @@
 // The thin vector layer: everything that differs between AVX-512 VNNI, AVX-VNNI and AVX2.
-// One 32-bit lane belongs to one output of the matrix, so no kernel needs a horizontal sum.
 #pragma once
 #ifndef __clang__
 #pragma GCC diagnostic push
@@ -17,11 +16,12 @@
 
 #if defined(__AVX512VNNI__)
 constexpr int LANES = 16, MAX_ROWS = 12;  // MAX_ROWS: rows whose sums fit in registers beside the weights
+constexpr int MAX_QUERIES = 6;            // queries whose four vectors of sums fit in registers
 #define VECTOR(name) _mm512_##name
 using Native = __m512i;
 using Halves = __m256i;
 #else
-constexpr int LANES = 8, MAX_ROWS = 8;
+constexpr int LANES = 8, MAX_ROWS = 8, MAX_QUERIES = 3;
 #define VECTOR(name) _mm256_##name
 using Native = __m256i;
 using Halves = __m128i;
@@ -29,6 +29,7 @@ using Halves = __m128i;
 
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
+using Shorts = uint16_t __attribute__((vector_size(2 * LANES)));
 using Floats = float __attribute__((vector_size(4 * LANES)));
 
 template <class T> INLINE T load(const void * from) {
@@ -37,11 +38,55 @@ template <class T> INLINE T load(const void * from) {
     return value;
 }
 
+template <class T> INLINE void store(void * to, T value) { memcpy(to, &value, sizeof value); }
+
 INLINE Ints splat(int32_t x) { return Ints(VECTOR(set1_epi32)(x)); }
 INLINE Floats splat(float x) { return VECTOR(set1_ps)(x); }
+INLINE Ints lane_numbers() {
+    static constexpr int32_t NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load<Ints>(NUMBERS);
+}
 INLINE Floats floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats from_halves(const void * from) { return VECTOR(cvtph_ps)(load<Halves>(from)); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return VECTOR(fmadd_ps)(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return VECTOR(max_ps)(a, b); }
+INLINE Floats splat_half(const void * from) { return VECTOR(cvtph_ps)(Halves(Shorts{} + load<uint16_t>(from))); }
+
+// LANES bytes, a lane each.
+#if defined(__AVX512VNNI__)
+INLINE Ints from_bytes(const void * from) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
+INLINE Words look_up(const int8_t * table, Words codes) {
+    return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), Native(codes)));
+}
+INLINE uint32_t equal_lanes(Ints a, Ints b) { return _mm512_cmpeq_epi32_mask(Native(a), Native(b)); }
+INLINE bool any_above(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
+INLINE __m256 folded(Floats x) {
+    return _mm512_castps512_ps256(x) + _mm256_castpd_ps(_mm512_extractf64x4_pd(_mm512_castps_pd(x), 1));
+}
+#else
+INLINE Ints from_bytes(const void * from) { return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)))); }
+INLINE Words look_up(const int8_t * table, Words codes) {
+    return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), Native(codes)));
+}
+INLINE uint32_t equal_lanes(Ints a, Ints b) { return _mm256_movemask_ps(Floats(a == b)); }
+INLINE bool any_above(Floats a, Floats b) { return _mm256_movemask_ps(Floats(a > b)); }
+INLINE __m256 folded(Floats x) { return x; }
+#endif
+
+// The sums over the lanes of four vectors.
+INLINE void store_totals(float * to, const Floats (&x)[4]) {
+    const Floats ab = VECTOR(shuffle_ps)(x[0], x[1], 0x44) + VECTOR(shuffle_ps)(x[0], x[1], 0xee);
+    const Floats cd = VECTOR(shuffle_ps)(x[2], x[3], 0x44) + VECTOR(shuffle_ps)(x[2], x[3], 0xee);
+    const __m256 all = folded(VECTOR(shuffle_ps)(ab, cd, 0x88) + VECTOR(shuffle_ps)(ab, cd, 0xdd));
+    store(to, _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1));
+}
+
+INLINE void transpose_4x4(const float * from, int from_stride, float * to, int to_stride) {
+    __m128 a = load<__m128>(from), b = load<__m128>(from + from_stride);
+    __m128 c = load<__m128>(from + 2 * from_stride), d = load<__m128>(from + 3 * from_stride);
+    _MM_TRANSPOSE4_PS(a, b, c, d);
+    store(to, a), store(to + to_stride, b), store(to + 2 * to_stride, c), store(to + 3 * to_stride, d);
+}
 
 // Sums of products of unsigned weights of BITS bits and signed 8-bit inputs, four to a lane and step.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)

@@ -1,0 +1,185 @@
+// FLASH_ATTN_EXT, with the KV cache read once for a whole batch and in the order of memory.
+//
+// A task takes one group of rows, a range of heads, and every PARTS-th tile of the group's cells. The parts' softmax
+// states are merged at the end. A cell's part depends neither on the threads nor on the rows that follow it, so a chain
+// of drafted tokens rounds exactly as plain decoding does.
+#pragma once
+#include <atomic>
+
+#include "tile.h"
+#include "visibility.h"
+
+struct CacheReader {
+    int block, block_bytes;
+    void (*score)(const Tile &, Upcoming &), (*score_transposed)(const Tile &, Upcoming &), (*blend)(const Tile &, Upcoming &);
+
+    template <class C> static const CacheReader * of() {
+        static constexpr CacheReader reader{C::SIZE, C::BYTES, ::score<C>, ::score_transposed<C>, ::blend<C>};
+        return &reader;
+    }
+    static const CacheReader * of(const Tensor * cache) {
+        const int type = cache->type;
+        return type == TYPE_F16 ? of<F16Cells>() : type == TYPE_Q8_0 ? of<Q8Cells>() : type == TYPE_Q4_0 ? of<Q4Cells>() : nullptr;
+    }
+};
+
+class Attention {
+    static constexpr int PARTS = 4;
+    static constexpr int PROMPT_ROWS = 64;  // a batch this large has work enough for all threads in one part
+    static constexpr int GROUP_ROWS = 128;  // whose queries for one head stay in the L2 cache
+    static constexpr int TRANSPOSING_ROWS = 24;
+    static constexpr int TASKS_PER_THREAD = 4;
+    static constexpr int LARGEST_HEAD = 576;
+
+    struct Task {
+        const Group * group;
+        int part, first_head, last_head;  // of the query heads; the last is excluded
+        bool transposing;
+    };
+
+    const Tensor * result, * q, * k, * v;
+    const int key_size, value_size, heads, sharing, rows, parts;  // `sharing` query heads to a KV head
+    const size_t query_bytes;
+    const Scaling scaling;
+    uint8_t * states = nullptr;  // [parts][heads][rows] of Query
+
+    enum { SCALE, ALIBI, CAP };
+    static float parameter(const Tensor * result, int which) { return load<float>(result->parameters + which); }
+
+    Query * state(int part, int head, int row) const {
+        return reinterpret_cast<Query *>(states + ((size_t(part) * heads + head) * rows + row) * query_bytes);
+    }
+    int parts_of(const Group & group) const { return std::min<int>(parts, (group.cells.size() + TILE - 1) / TILE); }
+
+    std::vector<Task> divide(const std::vector<Group> & groups, int threads) const {
+        int whole = 0;
+        for (const Group & group : groups) whole += parts_of(group);
+        // Fewer ranges read longer runs of memory.
+        const int kv_heads = heads / sharing, ranges = std::min(kv_heads, (TASKS_PER_THREAD * threads - 1) / std::max(1, whole) + 1);
+        std::vector<Task> tasks;
+        for (const Group & group : groups) {
+            const bool transposing = rows >= PROMPT_ROWS && group.rows >= TRANSPOSING_ROWS;
+            const auto boundary = [&](int i) { return transposing ? i : kv_heads * i / ranges * sharing; };
+            for (int part = 0; part < parts_of(group); part++)
+                for (int i = 0; boundary(i) < heads; i++) tasks.push_back({&group, part, boundary(i), boundary(i + 1), transposing});
+        }
+        return tasks;
+    }
+
+    void begin(const Task & task) const {
+        for (int head = task.first_head; head < task.last_head; head++)
+            for (int row = task.group->first; row < task.group->first + task.group->rows; row++) {
+                const uint8_t * from = q->data + row % q->shape[1] * q->stride[1] + head * q->stride[2] + row / q->shape[1] * q->stride[3];
+                Query * query = state(task.part, head, row);
+                query->total = Floats{}, query->peak = splat(NO_PEAK);
+                for (int i = 0; i < value_size; i += LANES) store(query->sum() + i, Floats{});
+                for (int i = 0; i < key_size; i += LANES) store(query->sum() + value_size + i, load<Floats>(from + 4 * i));
+            }
+    }
+
+    void run(const Task & task, float * widened) const {
+        const Group & group = *task.group;
+        const CacheReader & key_reader = *CacheReader::of(k), & value_reader = *CacheReader::of(v);
+        const auto score = task.transposing ? key_reader.score_transposed : key_reader.score;
+        const int cells = group.cells.size(), first_kv = task.first_head / sharing;
+        const int together = std::min(sharing, task.last_head - task.first_head), kv_heads = (task.last_head - task.first_head) / together;
+        const uint8_t * keys[2][TILE], * values[TILE];
+        // The last tile is filled up with copies of the last cell, which no row sees.
+        const auto locate = [&](const Tensor * cache, int first, const uint8_t ** found) {
+            for (int i = 0; i < TILE; i++)
+                found[i] = cache->data + first_kv * cache->stride[2] + group.cells[std::min(first + i, cells - 1)] * cache->stride[1];
+        };
+        const auto fetching = [&](const Tensor * cache, const CacheReader & reader, const uint8_t * const * found) {
+            const int span = (kv_heads - 1) * cache->stride[2] + cache->shape[0] / reader.block * reader.block_bytes;
+            return Upcoming{found, found + TILE - 1, found[0], found[0] + span, span, 0};
+        };
+        std::vector<Query *> queries(group.rows * together);
+        std::vector<uint64_t> sees(queries.size());
+        const auto move_heads = [&](int count, int by) {
+            for (int i = 0; i < count; i++)
+                queries[i] = reinterpret_cast<Query *>(reinterpret_cast<uint8_t *>(queries[i]) + by * ptrdiff_t(together * rows * query_bytes));
+        };
+
+        begin(task);
+        locate(k, task.part * TILE, keys[0]);
+        for (int first = task.part * TILE, now = 0; first < cells; first += parts * TILE, now ^= 1) {
+            int count = 0;
+            for (int r = 0; r < group.rows; r++)
+                if (const uint64_t bits = group.sees[size_t(r) * group.words + first / 64] >> first % 64 & ~0ull >> (64 - TILE))
+                    for (int i = 0; i < together; i++)
+                        queries[count] = state(task.part, task.first_head + i, group.first + r), sees[count++] = bits;
+            locate(v, first, values), locate(k, first + parts * TILE, keys[now ^ 1]);
+
+            Upcoming upcoming = fetching(v, value_reader, values);
+            for (int h = 0; h < kv_heads; h++, move_heads(count, 1)) {
+                score({keys[now], h * k->stride[2], key_size, queries.data(), count, value_size, widened}, upcoming);
+                for (int i = 0; i < count; i++) queries[i]->weigh(sees[i], scaling, value_size);
+            }
+            move_heads(count, -kv_heads);
+            upcoming = fetching(k, key_reader, keys[now ^ 1]);
+            for (int h = 0; h < kv_heads; h++, move_heads(count, 1))
+                value_reader.blend({values, h * v->stride[2], value_size, queries.data(), count, value_size, widened}, upcoming);
+        }
+    }
+
+    // A sink is a score that takes its share of the weight and has no value.
+    void merge(int head, int row, int used_parts) const {
+        const Tensor * sinks = result->source[4];
+        const Floats sink = splat(sinks ? load<float>(sinks->data + 4 * head) / scaling.nats : -INFINITY);
+        Floats peak = larger(sink, splat(NO_PEAK)), totals = {}, shares[PARTS];
+        for (int p = 0; p < used_parts; p++) peak = larger(peak, state(p, head, row)->peak);
+        for (int p = 0; p < used_parts; p++) {
+            shares[p] = scaling.weight(state(p, head, row)->peak, peak);
+            totals = multiply_add(shares[p], state(p, head, row)->total, totals);
+        }
+        float total = scaling.weight(sink, peak)[0];
+        for (int lane = 0; lane < LANES; lane++) total += totals[lane];
+        const float inverse = total ? 1 / total : 0;
+        float * out = reinterpret_cast<float *>(result->data) + (size_t(row) * heads + head) * value_size;
+        for (int i = 0; i < value_size; i += LANES) {
+            Floats sum = {};
+            for (int p = 0; p < used_parts; p++) sum = multiply_add(shares[p], load<Floats>(state(p, head, row)->sum() + i), sum);
+            store(out + i, sum * inverse);
+        }
+    }
+
+    size_t states_bytes() const { return size_t(parts) * heads * rows * query_bytes; }
+    size_t widened_bytes() const { return 2 * TILE * std::max(key_size, value_size) * sizeof(float); }
+
+  public:
+    // Without ALiBi, a mask that llama.cpp passes in holds only 0 and -inf. One that the graph computes might not.
+    static bool supports(const Tensor * result) {
+        const Tensor * q = result->source[0], * k = result->source[1], * v = result->source[2], * mask = result->source[3];
+        for (const Tensor * cache : {k, v})
+            if (!CacheReader::of(cache) || cache->shape[0] % 16 || cache->shape[0] > LARGEST_HEAD || cache->shape[3] != 1) return false;
+        return q->type == TYPE_F32 && k->shape[2] == v->shape[2] && parameter(result, SCALE) > 0 &&
+               parameter(result, ALIBI) == 0 && parameter(result, CAP) >= 0 && mask &&
+               mask->operation == NO_OPERATION && mask->shape[0] % LANES == 0 && mask->shape[1] == q->shape[1] &&
+               mask->shape[2] == 1 && mask->shape[3] == q->shape[3];
+    }
+
+    explicit Attention(const Tensor * result)
+        : result(result), q(result->source[0]), k(result->source[1]), v(result->source[2]), key_size(k->shape[0]),
+          value_size(v->shape[0]), heads(q->shape[2]), sharing(heads / k->shape[2]), rows(q->shape[1] * q->shape[3]),
+          parts(rows < PROMPT_ROWS ? PARTS : 1), query_bytes(sizeof(Query) + (key_size + value_size) * sizeof(float)),
+          scaling(parameter(result, SCALE), parameter(result, CAP)) {}
+
+    // A line for the work counter, one for alignment, the states, and each thread's tile.
+    size_t scratch_size(int threads) const { return 128 + states_bytes() + threads * widened_bytes(); }
+
+    void compute(const Worker & worker) {
+        auto & claimed = *reinterpret_cast<std::atomic<size_t> *>(worker.scratch);
+        states = worker.scratch + 128 - uintptr_t(worker.scratch) % 64;
+        if (worker.index == 0) claimed.store(worker.count, std::memory_order_relaxed);
+        // Each thread works out the same groups and tasks.
+        const auto groups = group_rows(result->source[3], result->source[5], k->shape[1], GROUP_ROWS);
+        const auto tasks = divide(groups, worker.count);
+        ggml_barrier(worker.pool);
+        for (size_t i = worker.index; i < tasks.size(); i = claimed.fetch_add(1, std::memory_order_relaxed))
+            run(tasks[i], reinterpret_cast<float *>(states + states_bytes() + worker.index * widened_bytes()));
+        ggml_barrier(worker.pool);
+        for (int head = heads * worker.index / worker.count; head < heads * (worker.index + 1) / worker.count; head++)
+            for (const Group & group : groups)
+                for (int row = group.first; row < group.first + group.rows; row++) merge(head, row, parts_of(group));
+    }
+};
