@@ -6,6 +6,8 @@ import platform
 import re
 import subprocess
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -66,6 +68,22 @@ def default_threads(root: Path = Path("/")) -> int:
         if quota := re.match(r"\s*(\d+) (\d+)", words):
             cores = min(cores, int(quota[1]) // int(quota[2]))
     return max(1, cores)
+
+
+def watch_contention(threads: int) -> Callable[[], float]:
+    """Gives a function for how many of the cores that `threads` need have gone to other programs since this call."""
+    logical = psutil.cpu_count() or 1
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(logical))
+    spare = max(0.0, len(cpus) * (psutil.cpu_count(logical=False) or logical) / logical - threads)
+
+    def foreign_seconds() -> float:
+        ours = (times for cpu, times in enumerate(psutil.cpu_times(percpu=True)) if cpu in cpus)
+        # `steal` is the time that a virtual machine's host gave to others.
+        return sum(t.user + t.nice + t.system + getattr(t, "steal", 0) for t in ours) - time.process_time()
+
+    started, before = time.perf_counter(), foreign_seconds()
+    # The system counts in ticks of 10 ms, which would swamp a shorter span.
+    return lambda: (foreign_seconds() - before) / max(0.2, time.perf_counter() - started) - spare
 
 
 def available_memory(root: Path = Path("/")) -> int:

@@ -3,19 +3,25 @@
 import dataclasses
 import hashlib
 import math
+import time
 from pathlib import Path
 from typing import Any
 
 from . import files, machine
 from .engine import engine
 from .llama import runtime
+from .llama.kernels.compile import source_digest
 from .llama.model import LlamaModel
 from .llama.trial import file_identity
 from .smc.costs import Costs, Profile
 from .smc.measure import measure
 
-VERSION = 1
+VERSION = 2
 TARGET_SECONDS, DRAFT_SECONDS = 5.0, 1.5
+# Cores that other programs take from our threads. A machine must be quieter to be measured again than to count as busy.
+BUSY_CORES, QUIET_CORES = 0.4, 0.2
+LOOK_SECONDS = 0.25
+MOST_BUSY_TRIES = 3  # in a row; then the load is taken to come with the work, as a local RPC worker's does
 
 
 def _set_up(model: LlamaModel) -> dict[str, Any]:
@@ -27,32 +33,43 @@ def _set_up(model: LlamaModel) -> dict[str, Any]:
         "devices": [device.description for device in placement.devices if placement.offloaded],
         "gpu_layers": placement.gpu_layers,
         "kv_type": placement.kv_type,
-        "kernels": model.kernels.instruction_set,
+        "kernels": model.kernels.instruction_set and f"{model.kernels.instruction_set} {source_digest()}",
         "llama.cpp": runtime.build_id(),
     }
 
 
-def _stored(path: Path, set_up: dict[str, Any]) -> Costs | None:
+def _stored(path: Path, set_up: dict[str, Any]) -> tuple[Costs | None, int]:
+    """The table, and how many tries in a row have met a busy machine."""
     content = files.read_versioned(path, VERSION) or {}
     try:
         rows, seconds = tuple(map(int, content["rows"])), tuple(map(float, content["seconds"]))
         rates = {name: float(content[name]) for name in ("attention", "prompt_row", "fetch")}
+        busy_tries = int(content["busy_tries"])
     except (KeyError, TypeError, ValueError, OverflowError):
-        return None
+        return None, 0
     ordered = len(rows) == len(seconds) > 1 and rows[0] == 1 and list(rows) == sorted(set(rows)) and rows[-1] <= 512
     sane = ordered and min(seconds) > 0 and all(0 <= x < math.inf for x in (*seconds, *rates.values()))
-    return Costs(rows, seconds, **rates) if sane and content.get("set_up") == set_up else None
+    return (Costs(rows, seconds, **rates), busy_tries) if sane and content.get("set_up") == set_up else (None, 0)
+
+
+def _quiet(threads: int) -> bool:
+    contention = machine.watch_contention(threads)
+    time.sleep(LOOK_SECONDS)
+    return contention() < QUIET_CORES
 
 
 def _costs(model: LlamaModel, seconds: float, again: bool, steady: bool) -> Costs:
-    set_up = _set_up(model)
+    set_up, name, threads = _set_up(model), model.header.path.name, model.placement.threads
     path = files.cache_folder() / "profiles" / f"{hashlib.sha256(repr(set_up).encode()).hexdigest()[:16]}.json"
-    if not again and (costs := _stored(path, set_up)):
+    costs, busy_tries = (None, 0) if again else _stored(path, set_up)
+    if costs and not (0 < busy_tries < MOST_BUSY_TRIES and _quiet(threads)):
         return costs
-    runtime.log.info("Measuring %s on this device (once).", model.header.path.name)
-    costs = engine.call(lambda: measure(model, seconds, steady))
+    runtime.log.info("Measuring %s %s.", name, "again: the machine was busy" if costs else "on this device (once)")
+    contention = machine.watch_contention(threads)
+    costs = engine.call(lambda: measure(model, model.vocabulary.size, seconds, steady))
+    busy_tries = busy_tries + 1 if contention() > BUSY_CORES else 0
     try:
-        files.write_versioned(path, VERSION, {"set_up": set_up, **dataclasses.asdict(costs)})
+        files.write_versioned(path, VERSION, {"set_up": set_up, "busy_tries": busy_tries, **dataclasses.asdict(costs)})
     except OSError as error:
         runtime.log.warning("Cannot keep the measurements in %s: %s.", path.parent, error.strerror)
     return costs

@@ -10,7 +10,7 @@ import tiny
 from conftest import user
 
 import edge_smcsd
-from edge_smcsd import ContextError, InputError, ModelError
+from edge_smcsd import ContextError, InputError, ModelError, machine
 from edge_smcsd.engine import engine
 
 DAYS = ("Mon,", " Tue,", " Wed,", " Thu", ", Fri", ", Sat")
@@ -217,16 +217,37 @@ def test_a_missing_template_is_explained_and_can_be_given(gguf, load):
 
 
 @pytest.mark.parametrize(
-    "damage", [{"version": 99}, {"seconds": [0.1]}, {"rows": "x"}, {"set_up": {}}, {"attention": math.nan}, None]
+    "damage",
+    [{"version": 99}, {"version": 1}, {"seconds": [0.1]}, {"rows": "x"}, {"set_up": {}}, {"attention": math.nan}, None],
 )
-def test_a_damaged_or_stale_profile_is_measured_again(gguf, load, home, damage):
+def test_a_damaged_or_stale_profile_is_measured_again(gguf, load, home, damage, monkeypatch):
+    monkeypatch.setattr(machine, "watch_contention", lambda threads: lambda: 0.0)
     path = gguf(seed=5)
     first = load(path).profile
     assert load(path).profile == first
     (stored,) = (file for file in home.glob("profiles/*.json") if str(path) in file.read_text())
     stored.write_text(json.dumps(json.loads(stored.read_text()) | damage) if damage else "{")
     assert load(path).profile != first
-    assert json.loads(stored.read_text())["version"] == 1
+    assert json.loads(stored.read_text())["version"] == 2
+
+
+def test_measurements_from_a_busy_machine_are_made_again_once_it_is_quiet(gguf, load, monkeypatch):
+    def profile(path, *contentions):
+        """As the machine is before any measuring, and then during it."""
+        left = list(contentions)
+        monkeypatch.setattr(machine, "watch_contention", lambda threads: lambda: left.pop(0))
+        found = load(path, "none").profile
+        assert not left
+        return found
+
+    path = gguf(seed=6)
+    busy = profile(path, 1.0)
+    assert profile(path, 1.0) == busy
+    quiet = profile(path, 0.0, 0.0)
+    assert quiet != busy and profile(path) == quiet
+    path = gguf(seed=7)  # its own work always makes the machine busy
+    tries = [profile(path, 1.0), profile(path, 0.0, 1.0), profile(path, 0.0, 1.0), profile(path)]
+    assert tries[0] != tries[1] != tries[2] == tries[3]
 
 
 def test_a_model_lives_as_long_as_its_replies_and_no_longer(gguf):

@@ -94,6 +94,17 @@ def test_particles_match_a_fresh_decode(gguf, architecture, seed):
     exercise(gguf(architecture=architecture), seed, Placement(512, 1))
 
 
+@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+def test_replicated_cells_take_room_and_give_it_back(gguf, architecture):
+    with closing(LlamaModel(read_header(gguf(architecture=architecture)), Placement(256, 1))) as model:
+        model.run([Row(7, i, [1], False) for i in range(128)])
+        model.replicate(1, 3, spare=0)
+        with pytest.raises(CacheFull):
+            model.run([Row(7, 128, [1], True)])
+        model.trim(1, 0)
+        model.run([Row(7, i, [0], False) for i in range(model.cells)])
+
+
 def test_particles_match_a_fresh_decode_on_workers(gguf, workers):
     exercise(gguf(layers=4), 0, Placement(512, 1, gpu_layers=-1, devices=tuple(worker_devices(workers))))
 

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import environment
 import pytest
@@ -129,3 +130,24 @@ def test_compile_jobs_are_capped_by_memory():
     assert [
         environment.compile_jobs(*case) for case in (("jetson", 8 * GB, 6), ("cpu", 64 * GB, 8), ("cpu", GB, 4))
     ] == [2, 8, 1]
+
+
+@pytest.mark.parametrize(
+    ("threads", "user", "steal", "taken"),
+    [(4, 8, 0, 0), (4, 10, 0, 1), (4, 8, 1, 0.5), (2, 14, 0, 1), (1, 10, 0, -2)],
+    ids=["our own work", "another program", "the host", "beyond the spare cores", "within them"],
+)
+def test_contention_counts_what_others_take_from_our_threads(monkeypatch, threads, user, steal, taken):
+    """Over 2 seconds we use 8, on four cores of two hyperthreads. A ninth CPU is not ours to use."""
+    now = [0]
+    cpu = SimpleNamespace
+    times = lambda percpu: [cpu(user=now[0] * user / 8, nice=0, system=0, steal=now[0] * steal / 8)] * 8 + [cpu()]  # noqa: E731
+    monkeypatch.setattr(machine.psutil, "cpu_times", times)
+    monkeypatch.setattr(machine.psutil, "cpu_count", lambda logical=True: 16 if logical else 8)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setattr(
+        machine, "time", SimpleNamespace(perf_counter=lambda: 2 * now[0], process_time=lambda: 8 * now[0])
+    )
+    contention = machine.watch_contention(threads)
+    now[0] = 1
+    assert contention() == pytest.approx(taken)

@@ -46,6 +46,14 @@ def test_a_draft_cut_to_one_token_keeps_the_law(particles, monkeypatch):
     assert fits(bench.many(RUNS, mode="exact", particles=particles, draft_tokens=2), bench.law())
 
 
+@pytest.mark.parametrize("particles", [1, 3])
+def test_a_draft_that_sees_only_a_window_keeps_the_law(particles):
+    bench = Bench(ToyModel(1, size=2), ToyModel(2, size=2, window=8))
+    jobs = bench.many(RUNS, mode="exact", particles=particles, draft_tokens=1, max_tokens=6)
+    assert np.mean([job.lanes[1].seen(8) < 8 for job in jobs]) > 0.9
+    assert fits(jobs, bench.law(6))
+
+
 @pytest.mark.parametrize("draft", [None, False], ids=["draft", "context alone"])
 def test_the_planner_and_the_context_keep_the_law(draft):
     target = ToyModel(1, size=2)

@@ -44,16 +44,34 @@ def test_tries_deepen_with_survival_and_shrink_with_context():
 
 @pytest.mark.parametrize(
     ("true", "found"),
-    [((0, 8), (0, 8)), ((24, 5), (24, 5)), ((64, 0), (32, 4)), ((-8, 8), (0, 7))],
+    [((0, 8), (0, 8)), ((24, 5), (24, 5)), ((64, 0), (48, 2)), ((-8, 8), (0, 7))],
     ids=["each row pays", "rows share", "rows look free", "the first looks free"],
 )
 def test_a_contexts_cost_is_split_between_the_reply_and_its_rows(true, found, monkeypatch):
-    def seconds(model, sequence, start, rows, logits=True):
-        return 0.02 + 0.002 * rows + start * (true[0] + rows * true[1]) / 1e6
+    def seconds(model, sequence, start, tokens, logits=True):
+        return 0.02 + 0.002 * len(tokens) + (start > 0) * context[0] * (true[0] + len(tokens) * true[1]) / 1e6
 
+    model, context = ToyModel(1), [measure.PROMPT_ROWS]
+    model.replicate = lambda sequence, copies, spare: context.insert(0, context[0] * (1 + copies))
     monkeypatch.setattr(measure, "_seconds", seconds)
-    table = measure.measure(ToyModel(1), 0, steady=False)
+    table = measure.measure(model, 3, 0, steady=False)
+    assert context[0] == 2048
     assert (table.fetch * 1e6, table.attention * 1e6) == pytest.approx(found, abs=1e-6)
+
+
+def test_rows_cost_by_the_distinct_experts_that_they_touch(monkeypatch):
+    model = ToyModel(1)
+    model.replicate = lambda *_, spare: None
+    monkeypatch.setattr(measure, "_seconds", lambda model, sequence, start, tokens, logits: len(set(tokens)))
+    table = measure.measure(model, 50_000, 0, steady=False)
+    assert table.seconds == table.rows
+
+
+def test_the_draft_is_priced_by_what_it_sees():
+    profile = replace(OUR_CPU, target=replace(OUR_CPU.target, fetch=10e-6, attention=1e-6))
+    profile = replace(profile, draft=replace(profile.draft, fetch=8e-6))
+    assert not Planner(profile).plan(Situation(7000), 8, 0, 0, 500).drafts
+    assert Planner(profile).plan(Situation(7000, skipped=6144), 8, 0, 0, 500).drafts
 
 
 def test_long_contexts_keep_the_draft_where_rows_share_their_cost():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from toy import DEAR_ROWS, FREE_ROWS, Bench, ToyModel
 
+from edge_smcsd.smc import draft_window
 from edge_smcsd.smc.costs import Profile
 from edge_smcsd.smc.protocol import SEQUENCE_IDS
 
@@ -88,11 +89,38 @@ def test_both_models_reuse_the_last_turn():
 
 
 @pytest.mark.parametrize("prompt_length", [10, 30])
-@pytest.mark.parametrize("mode", MODES)
-def test_a_reply_goes_on_where_the_draft_cannot_follow(mode, prompt_length):
-    job = Bench(draft=ToyModel(2, window=16)).one(prompt=[1] * prompt_length, max_tokens=25, **mode)
+def test_an_unguarded_reply_goes_on_where_the_draft_cannot_follow(prompt_length):
+    job = Bench(draft=ToyModel(2, window=16)).one(prompt=[1] * prompt_length, max_tokens=25, mode="paper")
     assert len(job.reply) == 25
     assert job.tally.draft_outrun
+
+
+@pytest.mark.parametrize("prompt_length", [10, 300])
+@pytest.mark.parametrize("mode", MODES[:3])
+def test_a_guarded_draft_slides_past_the_end_of_its_own_context(mode, prompt_length):
+    bench = Bench(ToyModel(1, window=900), ToyModel(1, window=64))
+    prompt = np.random.default_rng(0).integers(0, 3, prompt_length).tolist()
+    job = bench.one(prompt=prompt, max_tokens=300, temperature=0.0, seed=0, **mode | {"draft_tokens": 4})
+    # The draft is the target, and both heed the last 8 tokens alone: with the right ones in view it is seldom wrong.
+    assert job.tally.rounds <= (62 if job.method.particles is None else 90) and not job.tally.draft_outrun
+    assert job.reply == bench.one(prompt=prompt, max_tokens=300, temperature=0.0, mode="plain").reply
+
+
+def test_the_draft_reads_only_the_ends_of_a_long_prompt_and_keeps_them_for_the_next_turn():
+    bench = Bench(ToyModel(1, window=4000), ToyModel(2, window=4000))
+    prompt = np.random.default_rng(0).integers(0, 3, 3000).tolist()
+    reply = bench.one(prompt=prompt, max_tokens=20, draft_tokens=2).reply
+    read = [row.token for batch in bench.draft.batches for row in batch if not row.wants_logits]
+    assert read[:951] == prompt[:64] + prompt[2112:-1] and len(read) < 1000
+    bench.draft.batches.clear()
+    bench.one(prompt=[*prompt, *reply, 1, 1], draft_tokens=2)
+    assert 0 < sum(map(len, bench.draft.batches)) < 30
+
+
+def test_the_draft_sees_a_short_text_whole_and_a_bounded_part_of_a_long_one():
+    seen = [length - len(draft_window.skipped(length)) for length in range(20_000)]
+    assert seen[:1088] == list(range(1088))
+    assert (min(seen[1088:]), max(seen)) == (576, 1087)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -72,10 +72,24 @@ class Lane:
         self.cells = 0
         self.sequences: list[int] = []  # by particle
         self._ends: dict[int, Node | None] = {}  # the last node that each id holds
+        self._skipped = range(0)
+
+    def skip(self, positions: range) -> None:
+        """Hide these positions, which all particles must share. The later ones close up, so they are read again."""
+        if positions != self._skipped:
+            self.clear()
+            self._skipped = positions
+
+    def seen(self, length: int) -> int:
+        """How many of the first `length` tokens the model sees. It is also the model's position for the next one."""
+        return length - min(max(0, length - self._skipped.start), len(self._skipped))
+
+    def _path(self, end: Node, start: int = 0) -> list[Node]:
+        return [node for node in end.since(start) if node.position not in self._skipped]
 
     def resume(self, tip: Node) -> int:
         """Take over whatever the pool kept of the path before `tip`; gives its length."""
-        path = tip.since(0)[:-1]
+        path = self._path(tip)[:-1]
         recalled = self.pool.recall(np.array([node.token for node in path], np.int32))
         if recalled:
             sequence, self.cells = recalled
@@ -91,7 +105,7 @@ class Lane:
 
     def unread(self, tip: Node) -> int:
         held = self._deepest(tip) if self.cells else None
-        return tip.position - (held.position if held else -1)
+        return self.seen(tip.position + 1) - self.seen(held.position + 1 if held else 0)
 
     def place(self, tips: Sequence[Node]) -> None:
         """Make each particle's id hold exactly the cells that exist on the way to its tip.
@@ -124,10 +138,10 @@ class Lane:
     def _rewind(self, sequence: int, end: Node | None) -> None:
         node, self._ends[sequence] = self._ends[sequence], end
         if node is not end:
-            self.model.trim(sequence, end.position + 1 if end else 0)
+            self.model.trim(sequence, self.seen(end.position + 1) if end else 0)
         while node and node is not end:
+            self.cells -= node.holders[self.side] == 1 << sequence
             node.holders[self.side] &= ~(1 << sequence)
-            self.cells -= not node.holders[self.side]
             node = node.parent
 
     def _follow(self, sequence: int, end: Node | None) -> None:
@@ -135,8 +149,9 @@ class Lane:
         self._rewind(sequence, shared)
         if end and end is not shared:
             start = shared.position + 1 if shared else 0
-            self.model.share(end.holders[self.side].bit_length() - 1, sequence, start, end.position + 1)
-            for node in end.since(start):
+            source = end.holders[self.side].bit_length() - 1
+            self.model.share(source, sequence, self.seen(start), self.seen(end.position + 1))
+            for node in self._path(end, start):
                 node.holders[self.side] |= 1 << sequence
             self._ends[sequence] = end
 
@@ -145,7 +160,7 @@ class Lane:
         nodes: dict[Node, list[int]] = {}
         for i in particles:
             end = self._ends[self.sequences[i]]
-            for node in tips[i].since(end.position + 1 if end else 0):
+            for node in self._path(tips[i], end.position + 1 if end else 0):
                 nodes.setdefault(node, []).append(self.sequences[i])
         return dict(sorted(nodes.items(), key=lambda item: item[0].position))
 
@@ -164,5 +179,5 @@ class Lane:
         """Hand the path to `tip` to the pool, for a later turn, and free the rest."""
         self.place([tip] if self.model.can_rewind and self.cells else list(filter(None, self._ends.values())))
         for sequence, end in self._ends.items():
-            self.pool.keep(sequence, np.array([node.token for node in end.since(0)] if end else [], np.int32))
+            self.pool.keep(sequence, np.array([node.token for node in self._path(end)] if end else [], np.int32))
         self.sequences, self._ends, self.cells = [], {}, 0

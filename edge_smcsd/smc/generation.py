@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..settings import MOST_ROWS, Settings
-from . import weights
+from . import draft_window, weights
 from .cache import Lane
 from .costs import Profile
 from .grow import Grower
@@ -78,6 +78,7 @@ class Generation(Job):
     def steps(self) -> Steps[None]:
         yield from self._read_prompt()
         while True:
+            self._slide_draft()
             plan = self._plan()
             trie = Trie(self.particles, [i for i, node in enumerate(self.particles) if not self.finished(node)])
             for lane in self.lanes:
@@ -95,26 +96,34 @@ class Generation(Job):
         self.tally.started = time.perf_counter()
         self.tally.cached_tokens = self.lanes[TARGET].resume(self.particles[0])
         if len(self.lanes) > DRAFT and self.method.depth != 0:
+            self._slide_draft()
             self.lanes[DRAFT].resume(self.particles[0])
         yield from self.read_prompt(TARGET)
         if self._best_plan().drafts:
             yield from self.read_prompt(DRAFT)
         self.tally.prompt_read, self.tally.prompt_model_seconds = time.perf_counter(), tuple(self.model_seconds)
 
+    def _slide_draft(self) -> None:
+        """Without a guard nothing makes up for what the draft cannot see, so it then sees everything."""
+        if len(self.lanes) > DRAFT and self.method.guarded:
+            windows = (lane.model.window for lane in self.lanes)
+            self.lanes[DRAFT].skip(draft_window.skipped(len(self.sampler.tokens), *windows))
+
     def _draft_backlog(self) -> int | None:
         if len(self.lanes) <= DRAFT or self.method.depth == 0:
             return None
-        if self.length > self.lanes[DRAFT].model.window:
+        lane = self.lanes[DRAFT]
+        if lane.seen(self.length) > lane.model.window:
             self.tally.draft_outrun = True
             return None
         # A seeded reply must not depend on what the cache happened to hold.
         if self.settings.seed is not None and not self.grower.draft_steps:
-            return self.length
-        return self.lanes[DRAFT].unread(self.particles[0])
+            return lane.seen(self.length)
+        return lane.unread(self.particles[0])
 
     def _best_plan(self) -> Plan:
         length, allowance = self.length, self.allowance
-        situation = Situation(length, allowance.replies, self._constrained)
+        situation = Situation(length, allowance.replies, self._constrained, length - self.lanes[-1].seen(length))
         produced, remaining = length - self.prompt_length, self.last_position + 1 - length
         # A chain keeps its cells in order, so on a CPU its greedy text is plain decoding's to the last bit.
         seats = allowance.seats if self.settings.temperature or self.planner.profile.steady else 1
@@ -134,7 +143,7 @@ class Generation(Job):
     def _room(self, lanes: list[Lane]) -> int:
         trunk = common_ancestor(self.particles).position + 1
         branches = {node for tip in set(self.particles) for node in tip.since(trunk)}
-        return min(lane.model.cells for lane in lanes) - trunk - len(branches)
+        return min(lane.model.cells - lane.seen(trunk) for lane in lanes) - len(branches)
 
     def _weigh(self, trie: Trie, logits: dict[Node, np.ndarray]) -> None:
         weigher = Weigher(trie, logits, self.sampler, self.method, self.planner.survival, self.rng)

@@ -82,11 +82,11 @@ class Grower:
     ) -> Steps[dict[Node, np.ndarray]]:
         if not plan.drafts:
             return {}
-        window = self._job.lanes[DRAFT].model.window
+        lane = self._job.lanes[DRAFT]
         wanted = {
             node: branch
             for node, branch in frontier.items()
-            if node.position < window
+            if lane.seen(node.position) < lane.model.window
             and not ((guess := guesses[node]) and plan.context_suffices(branch.reach, guess.survival))
         }
         gain = sum(branch.reach * with_draws(plan.survival, len(branch.particles)) for branch in wanted.values())

@@ -78,7 +78,7 @@ class Job:
                 return {}
             if reading and side == TARGET:
                 self.progressed(nodes[0].position, behind[-1].position + 1)
-            rows = [Row(node.token, node.position, missing[node], node in wanted) for node in nodes]
+            rows = [Row(node.token, lane.seen(node.position), missing[node], node in wanted) for node in nodes]
             logits = yield Request(side, nodes, rows, reading)
             if logits is not None and not reading:
                 return dict(zip((node for node in nodes if node in wanted), logits))

@@ -1,55 +1,69 @@
 """Measure a model's cost table."""
 
+import random
 import time
+from typing import Protocol
 
 from .costs import Costs
 from .protocol import Model, Row
 
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32)
 GPU_SIZES = (*SIZES, 64, 128)
-CONTEXT = 384
+PROMPT_ROWS = 128
+CONTEXT = 2048  # enough to stand out from the noise, and to outgrow the CPU's caches
 ATTENTION_ROWS = 8
+MOST_SHARED = 0.75  # of what a context costs ATTENTION_ROWS rows
 
 
-def _seconds(model: Model, sequence: int, start: int, rows: int, logits: bool = True) -> float:
-    batch = [Row(0, start + i, [sequence], logits) for i in range(rows)]
+class Measurable(Model, Protocol):
+    def replicate(self, sequence: int, copies: int, spare: int) -> None:
+        """Add copies of a sequence's cells to it: a long context to time, without the wait of reading one."""
+
+
+def _seconds(model: Model, sequence: int, start: int, tokens: list[int], logits: bool = True) -> float:
+    batch = [Row(token, start + i, [sequence], logits) for i, token in enumerate(tokens)]
     started = time.perf_counter()
     model.run(batch)
     return time.perf_counter() - started
 
 
-def measure(model: Model, seconds: float, steady: bool) -> Costs:
+def measure(model: Measurable, vocabulary_size: int, seconds: float, steady: bool) -> Costs:
     """Takes about `seconds`, or two passes over the sizes if that is longer. The model's cache must be empty.
 
     Noise only ever adds time, so each figure is the least of its tries, which are spread over the whole run.
     """
+    rng = random.Random(0)
 
-    def timed(sequence: int, start: int, rows: int) -> float:
+    def tokens(count: int) -> list[int]:
+        # Equal tokens would all choose the same experts.
+        return rng.choices(range(vocabulary_size), k=count)
+
+    def timed(sequence: int, start: int, rows: int, logits: bool = True) -> float:
         # A GPU records its graph on the second pass of a shape.
         tries = []
         for _ in range(3 if steady else 1):
-            tries.append(_seconds(model, sequence, start, rows))
             model.trim(sequence, start)
+            tries.append(_seconds(model, sequence, start, tokens(rows), logits))
         return min(tries)
 
     deadline = time.perf_counter() + seconds
-    context = min(CONTEXT, model.cells // 2)
-    reading = [_seconds(model, 1, start, context // 3, logits=False) for start in range(0, context - 2, context // 3)]
-    context = context // 3 * len(reading)
-    best = dict.fromkeys(
-        (size for size in (GPU_SIZES if steady else SIZES) if context + size <= model.cells), float("inf")
-    )
-    deep, passes = dict.fromkeys((1, ATTENTION_ROWS), float("inf")), 0
+    prompt = min(PROMPT_ROWS, model.cells // 4)
+    prompt_row = min(timed(1, 0, prompt, logits=False) for _ in range(2)) / prompt
+    context = min(CONTEXT, model.cells // 2) // prompt * prompt
+    model.replicate(1, context // prompt - 1, spare=0)
+    sizes = (size for size in (GPU_SIZES if steady else SIZES) if context + size + ATTENTION_ROWS <= model.cells)
+    best, deep = dict.fromkeys(sizes, float("inf")), dict.fromkeys((1, ATTENTION_ROWS), float("inf"))
+    passes = 0
     while passes < 2 or (passes < 9 and time.perf_counter() < deadline):
         for size in best:
             best[size] = min(best[size], timed(0, 0, size))
             if size in (ATTENTION_ROWS - 1, ATTENTION_ROWS):
                 for rows in deep:
-                    deep[rows] = min(deep[rows], timed(1, context, rows))
+                    deep[rows] = min(deep[rows], timed(1, prompt, rows))
         passes += 1
-    model.trim(1, 0)
+    for sequence in (0, 1):
+        model.trim(sequence, 0)
     one, several = (max(0.0, deep[rows] - best[rows]) / context for rows in deep)
     # Capped, because noise that made further rows look free would buy deep tries in long contexts.
-    fetch = max(0.0, min((ATTENTION_ROWS * one - several) / (ATTENTION_ROWS - 1), several / 2))
-    attention = (several - fetch) / ATTENTION_ROWS
-    return Costs(tuple(best), tuple(best.values()), attention, min(reading) * len(reading) / context, fetch)
+    fetch = max(0.0, min((ATTENTION_ROWS * one - several) / (ATTENTION_ROWS - 1), MOST_SHARED * several))
+    return Costs(tuple(best), tuple(best.values()), (several - fetch) / ATTENTION_ROWS, prompt_row, fetch)

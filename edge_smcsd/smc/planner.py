@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from . import draft_window
 from .costs import Profile
 from .survival import Survival, with_draws
 
@@ -25,6 +26,11 @@ class Situation(NamedTuple):
     context: int = 0
     replies: int = 1
     constrained: bool = False
+    skipped: int = 0  # tokens of the context that the draft does not see
+
+    @property
+    def draft_context(self) -> int:
+        return max(0, self.context - self.skipped)
 
 
 class Shape(NamedTuple):
@@ -46,7 +52,8 @@ def _target_cost(profile: Profile, situation: Situation, rows: float) -> float:
 
 
 def _draft_cost(profile: Profile, situation: Situation, rows: float) -> float:
-    return STEP_SECONDS + (profile.draft.batch(rows, situation.context, situation.replies) if profile.draft else 0.0)
+    draft = profile.draft
+    return STEP_SECONDS + (draft.batch(rows, situation.draft_context, situation.replies) if draft else 0.0)
 
 
 def plain_shape(profile: Profile, situation: Situation) -> Shape:
@@ -139,7 +146,7 @@ class Planner:
         if backlog is not None and self.profile.draft:
             shape = self.shape(situation, seats)
             saving = (1 / plain.rate - LEAST_GAIN / shape.rate) * min(remaining, EXPECTED_TOKENS + produced)
-            catching_up = max(0, backlog - DEEPEST) * self._prompt_row(situation.context)
+            catching_up = max(0, backlog - DEEPEST) * self._prompt_row(situation.draft_context)
             if forced or saving > catching_up:
                 rate = 0.0 if self._depth else shape.rate
                 return Plan(
@@ -150,14 +157,14 @@ class Planner:
         return Plan(self._particles or 1, self._depth or DEEPEST, False, self.profile, situation, 0.5, rate)
 
     def _prompt_row(self, context: int) -> float:
-        """A prompt's attention runs in tiles, at about a third of the cost, over half the context on average."""
+        """A prompt's row attends to half the context on average, at about half of a drafted row's cost."""
         draft = self.profile.draft
-        return draft.prompt_row + context * draft.attention / 6 if draft else 0.0
+        return draft.prompt_row + context * draft.attention / 4 if draft else 0.0
 
 
 def outlook(profile: Profile, survival: float, context: int) -> dict[str, float]:
     """What the planner would choose for such a text, and the gain that it expects."""
-    planner, situation = Planner(profile), Situation(context)
+    planner, situation = Planner(profile), Situation(context, skipped=len(draft_window.skipped(context)))
     planner.survival.mean = survival
     plain = plain_shape(profile, situation)
     shape = planner.shape(situation) if profile.draft else plain
