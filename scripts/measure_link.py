@@ -10,7 +10,7 @@ import time
 import click
 
 from edge_smcsd import load
-from edge_smcsd.evaluate.samples import ours, rate
+from edge_smcsd.evaluate.samples import Request, asking, ours, rate
 from edge_smcsd.evaluate.speed import own_prompts, race
 
 
@@ -72,8 +72,9 @@ def main(worker: str, model: str, threads: int, prompts: int, max_tokens: int, d
         for milliseconds in map(int, delays.split(",")):
             endpoints = [proxy(port, milliseconds / 1e3) for port in ports]
             with load(model, rpc=endpoints, threads=threads, ctx=1024, max_tokens=max_tokens) as llm:
-                contenders = {mode: ours(llm, {"mode": mode, "cache": False}) for mode in ("plain", "smc")}
-                plain, smc = map(rate, race(contenders, own_prompts()[:prompts], 0, False, lambda *_: None).values())
+                contenders = {mode: ours(llm, {"mode": mode}) for mode in ("plain", "smc")}
+                requests = [Request(asking(text), seed) for seed, text in enumerate(own_prompts()[:prompts])]
+                plain, smc = map(rate, race(contenders, requests, lambda *_: None).values())
             print(f"{milliseconds:2} ms: plain {plain:.1f}, smc {smc:.1f} tokens/s, {smc / plain:.2f}x", flush=True)
 
 

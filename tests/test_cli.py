@@ -135,6 +135,19 @@ def test_bench_reports_speed_and_error_and_draws_them(gguf, tmp_path):
     assert list(crowds) == ["1", "2", "4"] and crowds["4"]["smc"]["first_token_p95"] > 0
 
 
+def test_bench_sweeps_the_context(gguf, tmp_path):
+    options = ["bench", "-m", gguf(), "--draft", gguf(seed=1), "--limit", 2, "--max-tokens", 20, "--threads", 1]
+    report = json.loads(cli(*options, "--contexts", "700, 400", "--json", "--plot", tmp_path / "plot.svg").stdout)
+    assert list(report["contexts"]) == ["400", "700"]
+    assert all(row["prompt_tokens_per_second"] > 0 for row in report["contexts"]["700"]["modes"].values())
+    assert "Tokens of context" in (tmp_path / "plot.svg").read_text()
+    shown = cli(*options, "--contexts", 300, "--clients", 3).stdout
+    assert "At 300 tokens of context" in shown and "Tokens/s in all" in shown
+    for contexts, cause in [("400,1020", "do not fit in 1024"), ("4k", "'4k' is not a valid integer"), ("0", "range")]:
+        done = cli(*options, "--contexts", contexts)
+        assert (done.returncode, done.stdout) == (2, "") and cause in done.stderr.splitlines()[-1]
+
+
 def test_doctor_reports_the_device():
     shown = cli("doctor").stdout
     assert all(word in shown for word in ("Backends", "CPU", "Kernels", "Threads", "Memory", "smollm2-small"))

@@ -29,6 +29,19 @@ def _print_race(report: dict[str, Any]) -> None:
             for name, row in modes.items()
         ),
     )
+    if "prompt_tokens_per_second" in modes[report["baseline"]]:
+        print()
+        print_table(
+            ["Mode", "Reading the context: tokens/s", "× peer"],
+            (
+                [
+                    name,
+                    f"{row['prompt_tokens_per_second']:.1f}",
+                    with_error(row.get("prompt_against_peer"), None, ".2f"),
+                ]
+                for name, row in modes.items()
+            ),
+        )
     print()
     print_table(
         ["Mode", "Tokens, rows a round", "Particles", "Target, draft, other", "KL", "Excess surprise", "Tail rate"],
@@ -52,12 +65,13 @@ def _print_race(report: dict[str, Any]) -> None:
 
 def _print_crowds(report: dict[str, Any]) -> None:
     print_table(
-        ["Clients", "Mode", "Tokens/s in all", "First token: median, 95%", "Gaps: median, 95%"],
+        ["Clients", "Mode", "Tokens/s in all", "× peer", "First token: median, 95%", "Gaps: median, 95%"],
         (
             [
                 count,
                 name,
                 f"{row['tokens_per_second']:.1f}",
+                with_error(row.get("against_peer"), None, ".2f"),
                 f"{row['first_token_p50']:.2f}, {row['first_token_p95']:.2f} s",
                 f"{1e3 * row['gap_p50']:.0f}, {1e3 * row['gap_p95']:.0f} ms",
             ]
@@ -66,6 +80,10 @@ def _print_crowds(report: dict[str, Any]) -> None:
         ),
         left=2,
     )
+
+
+def _lengths(_: click.Context, __: click.Parameter, text: str | None) -> list[int]:
+    return sorted({click.IntRange(1)(part.strip()) for part in text.split(",")}) if text is not None else []
 
 
 @click.command()
@@ -78,6 +96,12 @@ def _print_crowds(report: dict[str, Any]) -> None:
 @click.option("--cached", is_flag=True, help="Time each prompt's second sending, on a warm cache.")
 @click.option("--schema", metavar="FILE|JSON", help="Hold our replies to a JSON Schema.")
 @click.option("--clients", type=click.IntRange(1, 64), help="Measure 1, 2, 4 ... up to this many clients at once.")
+@click.option(
+    "--contexts",
+    metavar="N,...",
+    callback=_lengths,
+    help="Measure after a system prompt that fills each of these many tokens. With --clients, only that many run.",
+)
 @click.option(
     "--peer",
     type=click.Path(exists=True, dir_okay=False, executable=True, path_type=Path),
@@ -96,6 +120,7 @@ def bench(
     cached: bool,
     schema: str | None,
     clients: int | None,
+    contexts: list[int],
     peer: Path | None,
     peer_draft: str,
     plot: Path | None,
@@ -115,12 +140,17 @@ def bench(
     usual = f"plain,{settings['mode']}" if "mode" in settings else "plain,smc" if clients else "plain,exact,smc"
     entries = [entry.strip() for entry in (modes or usual).split(",")]
     prompts = speed.read_prompts(data, limit) if data else speed.own_prompts()[:limit]
-    report = Benchmark(loading, settings, entries, prompts, cached, peer, shlex.split(peer_draft)).run(clients)
+    report = Benchmark(loading, settings, entries, prompts, cached, peer, shlex.split(peer_draft)).run(
+        clients, contexts
+    )
     if as_json:
         print_json(report)
     else:
         print("{model} on {cpu}, {threads} threads; kernels: {kernels}; {prompts} prompts\n".format(**report))
-        (_print_crowds if clients else _print_race)(report)
+        for i, (length, results) in enumerate(report.get("contexts", {0: report}).items()):
+            if length:
+                print("\n" * bool(i) + f"At {length:,} tokens of context\n")
+            (_print_crowds if clients else _print_race)(results)
         if report["peer_draft"]:
             print(f"The peer's draft flags: {report['peer_draft']}")
     if plot:

@@ -15,7 +15,7 @@ import httpx
 from ..errors import ModelError
 from ..llm import Info
 from ..settings import Settings
-from .samples import Contender, Sample, rate
+from .samples import Contender, Request, Sample, asking, rate
 
 START_SECONDS = 600
 _SAMPLER = (
@@ -42,49 +42,15 @@ DRAFT_SETTINGS = [
 ]
 
 
-def _command(program: Path, info: Info, port: int, slots: int, drafting: Sequence[str]) -> list[str]:
-    layers = "999" if info.gpu_layers < 0 else str(info.gpu_layers)
-    command = [
-        program.absolute(),
-        "-m",
-        info.target,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-        "-c",
-        info.ctx,
-        "-np",
-        slots,
-    ]
-    command += [
-        "-t",
-        info.threads,
-        "-tb",
-        info.threads,
-        "-ngl",
-        layers,
-        "-ctk",
-        info.kv_type,
-        "-ctv",
-        info.kv_type,
-        "--cache-ram",
-        0,
-    ]
+def _command(program: Path, info: Info, port: int, slots: int, drafting: Sequence[str], flash: bool) -> list[str]:
+    layers = 999 if info.gpu_layers < 0 else info.gpu_layers
+    options = {"-m": info.target, "--host": "127.0.0.1", "--port": port, "-c": info.ctx, "-np": slots, "-ngl": layers}
+    options |= {"-t": info.threads, "-tb": info.threads, "-ctk": info.kv_type, "-ctv": info.kv_type, "--cache-ram": 0}
+    options["-fa"] = "auto" if flash else "off"
     if drafting:
-        command += [
-            "--spec-type",
-            "draft-simple",
-            "-md",
-            info.draft,
-            "-ngld",
-            layers,
-            "-td",
-            info.threads,
-            "-tbd",
-            info.threads,
-        ]
-    return [*map(str, command), *drafting]
+        options |= {"--spec-type": "draft-simple", "-md": info.draft, "-ngld": layers}
+        options |= {"-td": info.threads, "-tbd": info.threads}
+    return [str(program.absolute()), *(str(word) for option in options.items() for word in option), *drafting]
 
 
 def _ask(client: httpx.Client, request: dict[str, Any]) -> Sample:
@@ -109,19 +75,24 @@ def _ask(client: httpx.Client, request: dict[str, Any]) -> Sample:
 
 @contextmanager
 def peer(
-    program: Path, info: Info, settings: Settings, cached: bool, slots: int = 1, drafting: Sequence[str] = ()
+    program: Path, info: Info, settings: Settings, slots: int = 1, drafting: Sequence[str] = (), flash: bool = True
 ) -> Iterator[Contender]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    request = {name: getattr(settings, name) for name in _SAMPLER} | {"stream": True, "cache_prompt": cached}
-    system = [{"role": "system", "content": info.system}] if info.system else []
+    sampler = {name: getattr(settings, name) for name in _SAMPLER} | {"stream": True}
+
+    def answer(request: Request) -> Sample:
+        return _ask(
+            client, sampler | {"messages": request.messages, "seed": request.seed, "cache_prompt": request.cached}
+        )
+
     with (
         tempfile.TemporaryFile() as log,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=3600, trust_env=False) as client,
     ):
         server = subprocess.Popen(
-            _command(program, info, port, slots, drafting), stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            _command(program, info, port, slots, drafting, flash), stdin=subprocess.DEVNULL, stdout=log, stderr=log
         )
         try:
             deadline = time.monotonic() + START_SECONDS
@@ -131,9 +102,7 @@ def peer(
                     last = (log.read().decode(errors="replace").strip().splitlines() or ["it said nothing"])[-1]
                     raise ModelError(f"{program} did not start: {last}")
                 time.sleep(0.2)
-            yield lambda text, seed: _ask(
-                client, {**request, "seed": seed, "messages": [*system, {"role": "user", "content": text}]}
-            )
+            yield answer
         finally:
             server.kill()
             server.wait()
@@ -150,7 +119,7 @@ def best_drafting(program: Path, info: Info, settings: Settings, prompts: Sequen
     """Its settings are fixed at start-up, so each try is a new server."""
 
     def speed(drafting: list[str]) -> float:
-        with peer(program, info, settings, False, drafting=drafting) as answer:
-            return rate([answer(text, seed) for seed, text in enumerate(prompts)])
+        with peer(program, info, settings, drafting=drafting) as answer:
+            return rate([answer(Request(asking(text, info.system), seed)) for seed, text in enumerate(prompts)])
 
     return max(DRAFT_SETTINGS, key=speed)

@@ -1,18 +1,29 @@
-"""A benchmark's report as a picture: speed against error, and cost against rows."""
+"""A benchmark's report as a picture."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..files import replacing
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 FORMATS = (".png", ".svg", ".pdf")
 
 
-def plot(report: dict[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure
+def _draw_contexts(report: dict[str, Any], decoding: "Axes", reading: "Axes") -> None:
+    sweep = {length: race["modes"] for length, race in sorted(report["contexts"].items())}
+    for axes, figure, title in (
+        (decoding, "tokens_per_second", "Decoding"),
+        (reading, "prompt_tokens_per_second", "Reading the prompt"),
+    ):
+        for name, row in next(iter(sweep.values())).items():
+            style = "o-" if "particles" in row else ".--"
+            axes.plot(list(sweep), [modes[name][figure] for modes in sweep.values()], style, label=name)
+        axes.set(xlabel="Tokens of context", ylabel="Tokens a second", title=title)
 
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    speed, cost = figure.subplots(1, 2)
+
+def _draw_race(report: dict[str, Any], speed: "Axes", cost: "Axes") -> None:
     for name, row in report.get("modes", {}).items():
         if "excess_surprise" in row:
             speed.errorbar(
@@ -28,10 +39,18 @@ def plot(report: dict[str, Any], path: Path) -> None:
     for name, table in report["costs"].items():
         cost.plot(table["rows"], [1e3 * seconds for seconds in table["seconds"]], ".-", label=name)
     cost.set(xlabel="Rows in a batch", ylabel="Milliseconds", title="The target's cost against rows")
-    for axes in (speed, cost):
+    cost.legend(fontsize="small", title="Kernels")
+
+
+def plot(report: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    (_draw_contexts if "contexts" in report else _draw_race)(report, left, right)
+    for axes in (left, right):
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.grid(alpha=0.3)
-    speed.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
-    cost.legend(fontsize="small", title="Kernels")
+    left.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
     with replacing(path) as unfinished:
         figure.savefig(unfinished, format=path.suffix[1:], dpi=110)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..llm import LLM
 from ..reply import Reply
@@ -17,15 +17,33 @@ class Sample:
     arrivals: list[float]  # of each chunk, since the request
     reply: Reply | None = None
 
+    @property
+    def first_token(self) -> float:
+        return (self.arrivals or [self.seconds])[0]
 
-Contender = Callable[[str, int], Sample]  # from a prompt and a seed
+
+Messages = list[dict[str, str]]
+
+
+class Request(NamedTuple):
+    messages: Messages
+    seed: int
+    cached: bool = False  # whether the prompt cache may serve it
+
+
+Contender = Callable[[Request], Sample]
+
+
+def asking(question: str, system: str | None = None) -> Messages:
+    return [{"role": role, "content": text} for role, text in (("system", system), ("user", question)) if text]
 
 
 def ours(llm: LLM, settings: dict[str, Any]) -> Contender:
-    def answer(text: str, seed: int) -> Sample:
+    def answer(request: Request) -> Sample:
         started, arrivals = time.perf_counter(), []
         # A seed makes the planner assume a cold draft, which a run on a warm cache is not meant to measure.
-        reply = llm.chat([{"role": "user", "content": text}], seed=None if settings["cache"] else seed, **settings)
+        seed = None if request.cached else request.seed
+        reply = llm.chat(request.messages, seed=seed, cache=request.cached, **settings)
         while reply.read() is not None:
             arrivals.append(time.perf_counter() - started)
         return Sample(len(reply.tokens), reply.stats.decode_seconds, time.perf_counter() - started, arrivals, reply)

@@ -12,7 +12,7 @@ from typing import Any
 from .. import files
 from ..errors import InputError
 from ..llm import LLM
-from .samples import Contender, Sample, rate
+from .samples import Contender, Request, Sample, rate
 from .statistics import error_summary, percentile, ratio_of_sums
 
 Progress = Callable[[int, int], None]
@@ -35,18 +35,26 @@ def own_prompts() -> list[str]:
 
 
 def race(
-    contenders: Mapping[str, Contender], prompts: Sequence[str], seed: int, cached: bool, progress: Progress
+    contenders: Mapping[str, Contender], requests: Sequence[Request], progress: Progress
 ) -> dict[str, list[Sample]]:
     samples: dict[str, list[Sample]] = {name: [] for name in contenders}
     names = list(contenders)
-    for number, text in enumerate(prompts):
+    for number, request in enumerate(requests):
         for turn in range(len(names)):
-            progress(number * len(names) + turn, len(prompts) * len(names))
+            progress(number * len(names) + turn, len(requests) * len(names))
             name = names[(number + turn) % len(names)]
-            if cached:
-                contenders[name](text, seed)
-            samples[name].append(contenders[name](text, seed + number))
+            samples[name].append(contenders[name](request))
     return samples
+
+
+def repeating(contender: Contender) -> Contender:
+    """Times a request's second sending."""
+
+    def answer(request: Request) -> Sample:
+        contender(request)
+        return contender(request)
+
+    return answer
 
 
 def _against(samples: Sequence[Sample], baseline: Sequence[Sample]) -> dict[str, float | None]:
@@ -64,7 +72,7 @@ def summarise(samples: Sequence[Sample], baseline: Sequence[Sample], judge: LLM)
         "tokens": sum(sample.tokens for sample in samples),
         "tokens_per_second": rate(samples),
         **_against(samples, baseline),
-        "first_token_seconds": statistics.median((sample.arrivals or [sample.seconds])[0] for sample in samples),
+        "first_token_seconds": statistics.median(sample.first_token for sample in samples),
         "request_seconds": statistics.mean(sample.seconds for sample in samples),
     }
     replies = [sample.reply for sample in samples if sample.reply]
@@ -91,15 +99,19 @@ def summarise(samples: Sequence[Sample], baseline: Sequence[Sample], judge: LLM)
     }
 
 
-def crowd(contender: Contender, prompts: Sequence[str], seed: int, clients: int) -> dict[str, float]:
-    """Each client sends the next prompt as soon as its last reply ends. The speed includes reading the prompts."""
-    prompts = [prompts[i % len(prompts)] for i in range(max(len(prompts), clients))]
+def crowd(contender: Contender, requests: Sequence[Request], clients: int) -> tuple[list[Sample], float]:
+    """Each client sends the next request as soon as its last reply ends. Gives the replies and the time for all."""
     started = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
-        samples = list(pool.map(contender, prompts, itertools.count(seed)))
-    summary = {"tokens_per_second": sum(sample.tokens for sample in samples) / (time.perf_counter() - started)}
+        return list(pool.map(contender, requests)), time.perf_counter() - started
+
+
+def summarise_crowds(crowds: Sequence[tuple[list[Sample], float]]) -> dict[str, float]:
+    """The speed includes reading whatever the prompt cache lacked."""
+    samples = [sample for replies, _ in crowds for sample in replies]
+    summary = {"tokens_per_second": sum(sample.tokens for sample in samples) / sum(seconds for _, seconds in crowds)}
     waits = {
-        "first_token": [(sample.arrivals or [sample.seconds])[0] for sample in samples],
+        "first_token": [sample.first_token for sample in samples],
         "gap": [later - earlier for sample in samples for earlier, later in itertools.pairwise(sample.arrivals)],
     }
     return summary | {

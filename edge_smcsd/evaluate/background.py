@@ -1,0 +1,36 @@
+"""Long contexts to measure in: reference material in the system prompt, which the question does not concern."""
+
+import bisect
+import functools
+
+from ..errors import ContextError
+from ..llm import LLM
+from .samples import asking
+
+STRIDE = 10_007  # characters between the starts of two variants
+
+
+@functools.cache
+def _text() -> str:
+    """Python's language reference: real prose of a few hundred pages, which every installation has."""
+    from pydoc_data.topics import topics
+
+    return " ".join(dict.fromkeys(" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")))
+
+
+def background(llm: LLM, question: str, tokens: int, variant: int = 0) -> str:
+    """A system prompt that brings this question's prompt to about `tokens`. Variants share no prefix to speak of."""
+    text = _text()
+    start = variant * STRIDE % len(text)
+    text = (text[start:] + text) * (1 + 8 * tokens // len(text))
+
+    def system(characters: int) -> str:
+        return f"Handbook {variant + 1}:\n{text[:characters]}\n\nYou are a helpful assistant. Answer the user in full."
+
+    def length(characters: int) -> int:
+        try:
+            return llm.prompt_length(asking(question, system(characters)))
+        except ContextError:
+            return llm.info.ctx
+
+    return system(max(0, bisect.bisect_right(range(8 * tokens), tokens, key=length) - 1))
