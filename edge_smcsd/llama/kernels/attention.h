@@ -1,8 +1,8 @@
 // FLASH_ATTN_EXT, with the KV cache read once for a whole batch and in the order of memory.
 //
-// A task takes one group of rows, a range of heads, and every PARTS-th tile of the group's cells. The parts' softmax
-// states are merged at the end. A cell's part depends neither on the threads nor on the rows that follow it, so a chain
-// of drafted tokens rounds exactly as plain decoding does.
+// A task takes one group of rows, a range of heads, and one part of the group's cells: every n-th tile. The parts'
+// softmax states are merged at the end. A cell's part depends neither on which thread is quicker nor on the rows that
+// follow it, so a chain of drafted tokens rounds exactly as plain decoding does.
 #pragma once
 #include <atomic>
 
@@ -11,10 +11,10 @@
 
 struct CacheReader {
     int block, block_bytes;
-    void (*score)(const Tile &, Upcoming &), (*score_transposed)(const Tile &, Upcoming &), (*blend)(const Tile &, Upcoming &);
+    void (*score)(const Tile &, Upcoming &, bool), (*blend)(const Tile &, Upcoming &);
 
     template <class C> static const CacheReader * of() {
-        static constexpr CacheReader reader{C::SIZE, C::BYTES, ::score<C>, ::score_transposed<C>, ::blend<C>};
+        static constexpr CacheReader reader{C::SIZE, C::BYTES, ::score<C>, ::blend<C>};
         return &reader;
     }
     static const CacheReader * of(const Tensor * cache) {
@@ -24,21 +24,18 @@ struct CacheReader {
 };
 
 class Attention {
-    static constexpr int PARTS = 4;
+    static constexpr int MOST_PARTS = 16;
     static constexpr int PROMPT_ROWS = 64;  // a batch this large has work enough for all threads in one part
     static constexpr int GROUP_ROWS = 128;  // whose queries for one head stay in the L2 cache
-    static constexpr int TRANSPOSING_ROWS = 24;
-    static constexpr int TASKS_PER_THREAD = 4;
     static constexpr int LARGEST_HEAD = 576;
 
     struct Task {
         const Group * group;
         int part, first_head, last_head;  // of the query heads; the last is excluded
-        bool transposing;
     };
 
     const Tensor * result, * q, * k, * v;
-    const int key_size, value_size, heads, sharing, rows, parts;  // `sharing` query heads to a KV head
+    const int threads, key_size, value_size, heads, sharing, rows, parts;  // `sharing` query heads to a KV head
     const size_t query_bytes;
     const Scaling scaling;
     uint8_t * states = nullptr;  // [parts][heads][rows] of Query
@@ -46,22 +43,26 @@ class Attention {
     enum { SCALE, ALIBI, CAP };
     static float parameter(const Tensor * result, int which) { return load<float>(result->parameters + which); }
 
+    // Spare tasks let fast cores take work off slow ones. Between two cores, that gains less than it costs.
+    static int tasks_for(int threads) { return threads > 2 ? 2 * threads : threads; }
+
     Query * state(int part, int head, int row) const {
         return reinterpret_cast<Query *>(states + ((size_t(part) * heads + head) * rows + row) * query_bytes);
     }
+    // Its tasks take one query head each.
+    static bool is_prompt(const Group & group) { return group.rows >= PROMPT_ROWS; }
     int parts_of(const Group & group) const { return std::min<int>(parts, (group.cells.size() + TILE - 1) / TILE); }
 
-    std::vector<Task> divide(const std::vector<Group> & groups, int threads) const {
+    std::vector<Task> divide(const std::vector<Group> & groups) const {
         int whole = 0;
         for (const Group & group : groups) whole += parts_of(group);
-        // Fewer ranges read longer runs of memory.
-        const int kv_heads = heads / sharing, ranges = std::min(kv_heads, (TASKS_PER_THREAD * threads - 1) / std::max(1, whole) + 1);
+        // Heads are split only as a last resort: a cell that is read in pieces comes at two thirds of the speed.
+        const int kv_heads = heads / sharing, ranges = std::min(kv_heads, (tasks_for(threads) - 1) / std::max(1, whole) + 1);
         std::vector<Task> tasks;
         for (const Group & group : groups) {
-            const bool transposing = rows >= PROMPT_ROWS && group.rows >= TRANSPOSING_ROWS;
-            const auto boundary = [&](int i) { return transposing ? i : kv_heads * i / ranges * sharing; };
+            const auto boundary = [&](int i) { return is_prompt(group) ? i : kv_heads * i / ranges * sharing; };
             for (int part = 0; part < parts_of(group); part++)
-                for (int i = 0; boundary(i) < heads; i++) tasks.push_back({&group, part, boundary(i), boundary(i + 1), transposing});
+                for (int i = 0; boundary(i) < heads; i++) tasks.push_back({&group, part, boundary(i), boundary(i + 1)});
         }
         return tasks;
     }
@@ -80,7 +81,6 @@ class Attention {
     void run(const Task & task, float * widened) const {
         const Group & group = *task.group;
         const CacheReader & key_reader = *CacheReader::of(k), & value_reader = *CacheReader::of(v);
-        const auto score = task.transposing ? key_reader.score_transposed : key_reader.score;
         const int cells = group.cells.size(), first_kv = task.first_head / sharing;
         const int together = std::min(sharing, task.last_head - task.first_head), kv_heads = (task.last_head - task.first_head) / together;
         const uint8_t * keys[2][TILE], * values[TILE];
@@ -112,7 +112,7 @@ class Attention {
 
             Upcoming upcoming = fetching(v, value_reader, values);
             for (int h = 0; h < kv_heads; h++, move_heads(count, 1)) {
-                score({keys[now], h * k->stride[2], key_size, queries.data(), count, value_size, widened}, upcoming);
+                key_reader.score({keys[now], h * k->stride[2], key_size, queries.data(), count, value_size, widened}, upcoming, is_prompt(group));
                 for (int i = 0; i < count; i++) queries[i]->weigh(sees[i], scaling, value_size);
             }
             move_heads(count, -kv_heads);
@@ -126,7 +126,7 @@ class Attention {
     void merge(int head, int row, int used_parts) const {
         const Tensor * sinks = result->source[4];
         const Floats sink = splat(sinks ? load<float>(sinks->data + 4 * head) / scaling.nats : -INFINITY);
-        Floats peak = larger(sink, splat(NO_PEAK)), totals = {}, shares[PARTS];
+        Floats peak = larger(sink, splat(NO_PEAK)), totals = {}, shares[MOST_PARTS];
         for (int p = 0; p < used_parts; p++) peak = larger(peak, state(p, head, row)->peak);
         for (int p = 0; p < used_parts; p++) {
             shares[p] = scaling.weight(state(p, head, row)->peak, peak);
@@ -158,14 +158,15 @@ class Attention {
                mask->shape[2] == 1 && mask->shape[3] == q->shape[3];
     }
 
-    explicit Attention(const Tensor * result)
-        : result(result), q(result->source[0]), k(result->source[1]), v(result->source[2]), key_size(k->shape[0]),
+    Attention(const Tensor * result, int threads)
+        : result(result), q(result->source[0]), k(result->source[1]), v(result->source[2]), threads(threads), key_size(k->shape[0]),
           value_size(v->shape[0]), heads(q->shape[2]), sharing(heads / k->shape[2]), rows(q->shape[1] * q->shape[3]),
-          parts(rows < PROMPT_ROWS ? PARTS : 1), query_bytes(sizeof(Query) + (key_size + value_size) * sizeof(float)),
+          parts(rows < PROMPT_ROWS ? std::min(MOST_PARTS, tasks_for(threads)) : 1),
+          query_bytes(sizeof(Query) + (key_size + value_size) * sizeof(float)),
           scaling(parameter(result, SCALE), parameter(result, CAP)) {}
 
     // A line for the work counter, one for alignment, the states, and each thread's tile.
-    size_t scratch_size(int threads) const { return 128 + states_bytes() + threads * widened_bytes(); }
+    size_t scratch_size() const { return 128 + states_bytes() + threads * widened_bytes(); }
 
     void compute(const Worker & worker) {
         auto & claimed = *reinterpret_cast<std::atomic<size_t> *>(worker.scratch);
@@ -173,7 +174,7 @@ class Attention {
         if (worker.index == 0) claimed.store(worker.count, std::memory_order_relaxed);
         // Each thread works out the same groups and tasks.
         const auto groups = group_rows(result->source[3], result->source[5], k->shape[1], GROUP_ROWS);
-        const auto tasks = divide(groups, worker.count);
+        const auto tasks = divide(groups);
         ggml_barrier(worker.pool);
         for (size_t i = worker.index; i < tasks.size(); i = claimed.fetch_add(1, std::memory_order_relaxed))
             run(tasks[i], reinterpret_cast<float *>(states + states_bytes() + worker.index * widened_bytes()));

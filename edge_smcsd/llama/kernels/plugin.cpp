@@ -48,11 +48,11 @@ struct Product final : Operation {
 
 struct Attend final : Operation {
     bool scratch_size(int threads, const Tensor * result, size_t & size) override {
-        return size = Attention(result).scratch_size(threads), true;
+        return size = Attention(result, threads).scratch_size(), true;
     }
     bool compute(Worker * worker, Tensor * result) override {
         count(worker, ATTENTIONS);
-        return Attention(result).compute(*worker), true;
+        return Attention(result, worker->count).compute(*worker), true;
     }
 } attention_operation;
 

@@ -67,14 +67,16 @@ template <int Q = MAX_QUERIES, class Visit> INLINE void in_blocks(Query * const 
 }
 
 // Dot products of Q queries with four keys at a time.
-template <class C, int Q, class Row> void dots(Row key, const Tile & tile, Query * const * queries, Upcoming & later) {
+template <class C, int Q> void dots(const Tile & tile, Query * const * queries, Upcoming & later) {
     Upcoming upcoming = later;
     const int size = tile.size;
     const float * query[Q];
 #pragma GCC unroll 8
     for (int q = 0; q < Q; q++) query[q] = queries[q]->sum() + tile.query_at;
     for (int cell = 0; cell < TILE; cell += 4) {
-        const uint8_t * keys[4] = {key(cell), key(cell + 1), key(cell + 2), key(cell + 3)};
+        const uint8_t * keys[4];
+#pragma GCC unroll 4
+        for (int c = 0; c < 4; c++) keys[c] = tile.cells[cell + c] + tile.offset;
         Floats sum[Q][4] = {};
         for (int64_t at = 0, byte = 0; at < size; at += C::SIZE, byte += C::BYTES)
 #pragma GCC unroll 4
@@ -97,107 +99,98 @@ template <class C, int Q, class Row> void dots(Row key, const Tile & tile, Query
 template <class C, int Q, int W, bool ADD, class Row>
 void product(Query * const * queries, int left_at, int n, Row right, int out_at, Upcoming & later) {
     Upcoming upcoming = later;
-    float * own[Q];
+    float * own[Q], * out[Q];
     Floats sum[Q][W];
 #pragma GCC unroll 8
     for (int q = 0; q < Q; q++) {
-        own[q] = queries[q]->sum() + left_at;
+        own[q] = queries[q]->sum() + left_at, out[q] = queries[q]->sum() + out_at;
 #pragma GCC unroll 4
-        for (int w = 0; w < W; w++) sum[q][w] = ADD ? load<Floats>(queries[q]->sum() + out_at + w * LANES) : Floats{};
+        for (int w = 0; w < W; w++) sum[q][w] = ADD ? load<Floats>(out[q] + w * LANES) : Floats{};
     }
-    for (int64_t first = 0; first < n; first += 4)
+    if (n <= 0) __builtin_unreachable();
+#pragma GCC unroll 1  // unrolled, GCC shuffles the sums about and spills some
+    for (int64_t j = 0; j < n; j++) {
+        upcoming.step();
+        const uint8_t * row = right(j);
+        asm("" : "+r"(row));  // or each vector's offset takes a register
 #pragma GCC unroll 4
-        for (int64_t j = first; j < first + 4; j++) {
-            if (j == first || !std::is_same_v<C, F32Cells>) upcoming.step();
-            const uint8_t * row = right(j);
-#pragma GCC unroll 4
-            for (int w = 0; w < W; w++) {
-                const Floats x = vector_of<C>(row, w);
+        for (int w = 0; w < W; w++) {
+            const Floats x = vector_of<C>(row, w);
 #pragma GCC unroll 8
-                for (int q = 0; q < Q; q++) sum[q][w] = multiply_add(splat(own[q][j]), x, sum[q][w]);
-            }
+            for (int q = 0; q < Q; q++) sum[q][w] = multiply_add(splat(own[q][j]), x, sum[q][w]);
         }
+    }
 #pragma GCC unroll 8
     for (int q = 0; q < Q; q++)
 #pragma GCC unroll 4
-        for (int w = 0; w < W; w++) store(queries[q]->sum() + out_at + w * LANES, sum[q][w]);
+        for (int w = 0; w < W; w++) store(out[q] + w * LANES, sum[q][w]);
     later = upcoming;
 }
 
 constexpr int WEIGHTS_AT = -int(sizeof(Query) / sizeof(float));  // from a query's sum
 
-INLINE auto stored_rows(const uint8_t * const * cells, size_t offset) {
-    return [=](int64_t cell) { return cells[cell] + offset; };
+// Spread the fetching over the passes that the tile will get.
+template <class C> INLINE void set_pace(Upcoming & upcoming, const Tile & tile) {
+    const int passes = (tile.count + MAX_QUERIES - 1) / MAX_QUERIES;
+    upcoming.pace = (TILE * C::BYTES / C::SIZE + passes - 1) / passes;
 }
 
-INLINE auto float_rows(const float * first, int64_t stride) {
-    return [=](int64_t row) { return reinterpret_cast<const uint8_t *>(first + row * stride); };
-}
+// The same tile, as floats in `widened`.
+template <class C> struct Widened : Tile {
+    const uint8_t * rows[TILE];
 
-template <class C> void widen(const Tile & tile, Upcoming & later) {
-    Upcoming upcoming = later;
-    float * to = tile.widened;
-    for (int cell = 0, size = tile.size; cell < TILE; cell++) {
-        const uint8_t * block = tile.cells[cell] + tile.offset;
-        for (int at = 0; at < size; at += C::SIZE, block += C::BYTES) {
-            if (at % TILE == 0) upcoming.step();
+    explicit Widened(const Tile & stored) : Tile(stored) {
+        float * to = widened;
+        for (int cell = 0, numbers = size; cell < TILE; cell++) {
+            const uint8_t * block = stored.cells[cell] + stored.offset;
+            rows[cell] = reinterpret_cast<uint8_t *>(to);
+            for (int at = 0; at < numbers; at += C::SIZE, block += C::BYTES)
 #pragma GCC unroll 4
-            for (int i = 0; i < C::SIZE / LANES; i++, to += LANES) store(to, C::read(block, i));
+                for (int i = 0; i < C::SIZE / LANES; i++, to += LANES) store(to, C::read(block, i));
         }
+        cells = rows, offset = 0;
     }
-    later = upcoming;
-}
+};
 
-// Whether this many queries repay widening the tile once, rather than in each pass.
-template <class C> bool worth_widening(int queries) { return queries > (std::is_same_v<C, F16Cells> ? 2 : 1) * MAX_QUERIES; }
-
-inline int passes(int queries) { return (queries + MAX_QUERIES - 1) / MAX_QUERIES; }
-
-// Spread the fetching over the steps to come, which are counted in quarters of a pass over the tile.
-template <class C> INLINE void set_pace(Upcoming & upcoming, int quarters) {
-    upcoming.pace = (4 * TILE * C::BYTES / C::SIZE + quarters - 1) / quarters;
-}
-
-template <class C> void score(const Tile & tile, Upcoming & upcoming) {
-    const bool wide = worth_widening<C>(tile.count);
-    set_pace<C>(upcoming, 4 * (wide + passes(tile.count)));
-    if (wide) widen<C>(tile, upcoming);
-    in_blocks(tile.queries, tile.count, [&](auto count, Query * const * queries) {
-        if (wide) dots<F32Cells, count>(float_rows(tile.widened, tile.size), tile, queries, upcoming);
-        else dots<C, count>(stored_rows(tile.cells, tile.offset), tile, queries, upcoming);
-    });
-}
-
-// For many queries. With the keys transposed a lane is a cell, and nothing is summed across lanes.
-template <class C> void score_transposed(const Tile & tile, Upcoming & upcoming) {
-    set_pace<C>(upcoming, 4 + passes(tile.count));
-    widen<C>(tile, upcoming);
-    float * transposed = tile.widened + TILE * tile.size;
-    for (int cell = 0; cell < TILE; cell += 4)
-        for (int i = 0; i < tile.size; i += 4)
-            transpose_4x4(tile.widened + cell * tile.size + i, tile.size, transposed + i * TILE + cell, TILE);
-    in_blocks(tile.queries, tile.count, [&](auto count, Query * const * queries) {
-        product<F32Cells, count, WIDE, false>(queries, tile.query_at, tile.size, float_rows(transposed, TILE), WEIGHTS_AT, upcoming);
-    });
+template <class C> void score_directly(const Tile & tile, Upcoming & upcoming) {
+    in_blocks(tile.queries, tile.count, [&](auto count, Query * const * queries) { dots<C, count>(tile, queries, upcoming); });
 }
 
 // The head's numbers from `at` on, W vectors at a time and then fewer.
-template <class C, int W, class Rows> INLINE void blend_from(int at, Rows rows, const Tile & tile, Upcoming & upcoming) {
-    for (; at + W * LANES <= tile.size; at += W * LANES)
+template <class C, int W = WIDE> void blend_directly(const Tile & tile, Upcoming & upcoming, int at = 0) {
+    for (; at + W * LANES <= tile.size; at += W * LANES) {
+        const auto row = [cells = tile.cells, offset = tile.offset + at / C::SIZE * C::BYTES](int64_t cell) { return cells[cell] + offset; };
         in_blocks(tile.queries, tile.count, [&](auto count, Query * const * queries) {
-            product<C, count, W, true>(queries, WEIGHTS_AT, TILE, rows(at), at, upcoming);
+            product<C, count, W, true>(queries, WEIGHTS_AT, TILE, row, at, upcoming);
         });
-    if constexpr (W * LANES > std::max(16, C::SIZE)) blend_from<C, W / 2>(at, rows, tile, upcoming);
+    }
+    if constexpr (W * LANES > std::max(16, C::SIZE))
+        if (at < tile.size) blend_directly<C, W / 2>(tile, upcoming, at);
+}
+
+// With the keys transposed a lane is a cell, and nothing is summed across lanes.
+inline void score_transposed(const Tile & tile, Upcoming & upcoming) {
+    const int size = tile.size;
+    float * const widened = tile.widened, * const transposed = widened + TILE * size;
+    for (int cell = 0; cell < TILE; cell += 4)
+        for (int i = 0; i < size; i += 4) transpose_4x4(widened + cell * size + i, size, transposed + i * TILE + cell, TILE);
+    const auto row = [=](int64_t i) { return reinterpret_cast<const uint8_t *>(transposed + i * TILE); };
+    in_blocks(tile.queries, tile.count, [&](auto count, Query * const * queries) {
+        product<F32Cells, count, WIDE, false>(queries, tile.query_at, size, row, WEIGHTS_AT, upcoming);
+    });
+}
+
+// Converting the cells again in each pass is faster than storing them as floats, up to about this many queries.
+template <class C> constexpr int DIRECT_QUERIES = (std::is_same_v<C, F16Cells> ? 16 : 3) * MAX_QUERIES;
+
+template <class C> void score(const Tile & tile, Upcoming & upcoming, bool transposing) {
+    set_pace<C>(upcoming, tile);
+    if (tile.count <= DIRECT_QUERIES<C>) score_directly<C>(tile, upcoming);
+    else (transposing ? score_transposed : score_directly<F32Cells>)(Widened<C>(tile), upcoming);
 }
 
 template <class C> void blend(const Tile & tile, Upcoming & upcoming) {
-    if (worth_widening<C>(tile.count)) {
-        set_pace<C>(upcoming, 4 + passes(tile.count));
-        widen<C>(tile, upcoming);
-        blend_from<F32Cells, WIDE>(0, [&](int at) { return float_rows(tile.widened + at, tile.size); }, tile, upcoming);
-    } else {
-        set_pace<C>(upcoming, 4 * passes(tile.count));
-        const auto rows = [&](int at) { return stored_rows(tile.cells, tile.offset + at / C::SIZE * C::BYTES); };
-        blend_from<C, WIDE>(0, rows, tile, upcoming);
-    }
+    set_pace<C>(upcoming, tile);
+    if (tile.count <= DIRECT_QUERIES<C>) blend_directly<C>(tile, upcoming);
+    else blend_directly<F32Cells>(Widened<C>(tile), upcoming);
 }
