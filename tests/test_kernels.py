@@ -161,7 +161,7 @@ def test_another_llama_cpp_or_cpu_is_not_touched(attempt, monkeypatch):
     [
         ("(1.f / 127)", "(1.f / 100)", "results differ"),
         ("sum * inverse", "sum * inverse * 0.9f", "attention results differ"),
-        ("Floats sum[R] = {};", "Floats sum[R] = {}; __builtin_trap();", "status -"),
+        ("sum[TILES][R] = {};", "sum[TILES][R] = {}; __builtin_trap();", "status -"),
     ],
 )
 def test_wrong_or_crashing_kernels_fail_their_check(attempt, monkeypatch, tmp_path, right, wrong, reason):

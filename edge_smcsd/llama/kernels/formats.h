@@ -127,11 +127,14 @@ struct IQ4_XS : NonLinear<34, 0, 8> {
     }
 };
 
+// A strip holds all the blocks of STRIP outputs, with its tiles side by side.
+constexpr int STRIP = TILES * LANES;
+
 template <class F> void repack(const uint8_t * stored, uint8_t * tile, int64_t outputs, int64_t blocks) {
-    for (int64_t first = 0; first < outputs; first += LANES)
-        for (int64_t b = 0; b < blocks; b++, tile += LANES * F::BYTES)
+    for (int64_t strip = 0; strip < outputs; strip += STRIP)
+        for (int64_t t = 0; t < blocks * TILES; t++, tile += LANES * F::BYTES)
             for (int lane = 0; lane < LANES; lane++) {
-                const uint8_t * block = stored + ((first + lane) * blocks + b) * F::BYTES;
+                const uint8_t * block = stored + ((strip + t % TILES * LANES + lane) * blocks + t / TILES) * F::BYTES;
                 for (int i = 0; i < F::WORDS; i++) {
                     const uint32_t word = F::rearranged(load<uint32_t>(block + F::WORDS_AT + 4 * i), i);
                     memcpy(tile + 4 * (LANES * i + lane), &word, 4);

@@ -6,10 +6,10 @@
 #include "interface.h"
 #include "product.h"
 
-constexpr int64_t PREFETCH_BYTES = 8192;    // enough to cover the memory's latency
-constexpr int64_t MIN_CLAIM_BYTES = 65536;  // a smaller claim costs more than it evens out
-constexpr int64_t PANEL_BYTES = 131072;     // weights that stay in the L2 cache while all rows pass over them
-constexpr size_t COUNTER_BYTES = 64;        // the work counter has a cache line of its own
+constexpr int64_t PREFETCH_BYTES = 512 * LANES;  // enough to cover the memory's latency
+constexpr int64_t MIN_CLAIM_BYTES = 65536;       // a smaller claim costs more than it evens out
+constexpr int64_t PANEL_BYTES = 131072;          // weights that stay in the L2 cache while all rows pass over them
+constexpr size_t COUNTER_BYTES = 64;             // the work counter has a cache line of its own
 
 // An expert that some rows chose. They go through the kernel in groups of nearly equal size.
 struct Expert {
@@ -26,7 +26,7 @@ struct Routing {
 
     static int64_t rows_of(const Tensor * result) { return result->shape[1] * result->shape[2] * result->shape[3]; }
 
-    void route(const Worker & worker, const Tensor * result) {
+    void route(const Worker & worker, const Tensor * result, int most_rows) {
         const Tensor * w = result->source[0], * x = result->source[1];
         const Tensor * ids = result->operation == EXPERT_PRODUCT ? result->source[2] : nullptr;
         const int64_t rows = rows_of(result), across = result->shape[1];
@@ -38,7 +38,7 @@ struct Routing {
             if (const int32_t expert = chosen(row); expert >= 0) next[expert]++;
         for (int64_t expert = 0, first = 0; expert < w->shape[2]; expert++)
             if (const int64_t count = std::exchange(next[expert], first)) {
-                experts.push_back({w->data + expert * w->stride[2], first, count, (count + MAX_ROWS - 1) / MAX_ROWS});
+                experts.push_back({w->data + expert * w->stride[2], first, count, (count + most_rows - 1) / most_rows});
                 first += count;
             }
         for (int64_t row = 0; row < rows; row++) {
@@ -61,14 +61,15 @@ inline size_t multiply_scratch(const Tensor * result) {
     return COUNTER_BYTES + result->source[0]->shape[0] / 32 * Routing::rows_of(result) * sizeof(Input);
 }
 
-template <class F> void multiply(const Worker & worker, const Tensor * result, const Routing & routing) {
-    static constexpr auto kernels = strips_by_rows<F>(std::make_integer_sequence<int, MAX_ROWS>());
+template <class F> void multiply(const Worker & worker, const Tensor * result, Routing & routing) {
+    static constexpr auto kernels = strips_by_rows<F>(std::make_integer_sequence<int, MOST_ROWS<F>>());
+    routing.route(worker, result, MOST_ROWS<F>);
     const Tensor * w = result->source[0];
     const auto & experts = routing.experts;
     if (experts.empty()) return;
-    const int64_t parts = w->shape[0] / 32, blocks = parts / F::PARTS, strip_bytes = blocks * LANES * F::BYTES;
+    const int64_t parts = w->shape[0] / 32, blocks = parts / F::PARTS, strip_bytes = blocks * STRIP * F::BYTES;
     // The work is numbered by strip, through all the chosen experts.
-    const int64_t each = w->shape[1] / LANES, strips = each * experts.size();
+    const int64_t each = w->shape[1] / STRIP, strips = each * experts.size();
     const auto weights = [&](int64_t strip) { return experts[strip / each].weights + strip % each * strip_bytes; };
     auto & claimed = *reinterpret_cast<std::atomic<int64_t> *>(worker.scratch);
     auto * inputs = reinterpret_cast<Input *>(worker.scratch + COUNTER_BYTES);
@@ -102,7 +103,7 @@ template <class F> void multiply(const Worker & worker, const Tensor * result, c
             for (int64_t g = 0; g < groups; g++)
                 for (int64_t first = expert.start(g), n = expert.start(g + 1) - first, s = from; s < from + count; s++)
                     kernels[n - 1](expert.weights + s * strip_bytes, blocks, inputs + first * parts,
-                                   &routing.outputs[first], s * LANES, later);
+                                   &routing.outputs[first], s * STRIP, later);
             begin += count;
         }
         size = claim_size(claimed.load(std::memory_order_relaxed));

@@ -39,8 +39,7 @@ void count(const Worker * worker, int kind) {
 struct Product final : Operation {
     bool scratch_size(int, const Tensor * result, size_t & size) override { return size = multiply_scratch(result), true; }
     bool compute(Worker * worker, Tensor * result) override {
-        static thread_local Routing routing;
-        routing.route(*worker, result);
+        static thread_local Routing routing;  // kept for its memory
         count(worker, result->operation == EXPERT_PRODUCT ? EXPERT_PRODUCTS : PRODUCTS);
         return with_format(result->source[0]->type, [&](auto format) { multiply<decltype(format)>(*worker, result, routing); });
     }
@@ -65,7 +64,7 @@ struct FewRows final : Provider {
         const Tensor * w = result->source[0], * x = result->source[1];
         // A weight without data is being offered by a model that loads.
         return w->buffer && w->buffer->type == &buffer_type && (w->data || accepting) &&
-               with_format(w->type, [](auto) {}) && w->shape[1] % LANES == 0 && w->shape[3] == 1 &&
+               with_format(w->type, [](auto) {}) && w->shape[1] % STRIP == 0 && w->shape[3] == 1 &&
                (w->shape[2] == 1 || result->operation == EXPERT_PRODUCT) && x->type == TYPE_F32 && x->stride[0] == sizeof(float);
     }
     Operation * operation(const Tensor * result) override {

@@ -1,9 +1,13 @@
-// The kernel: a strip of LANES outputs times a few rows, written once for every format and instruction set.
+// The kernel: a strip of outputs times a few rows, written once for every format and instruction set.
 #pragma once
 #include <array>
 #include <utility>
 
 #include "formats.h"
+
+constexpr int PAIRED_ROWS = 5;  // whose sums for two tiles fit in registers
+// Formats with minima cost so much to unpack that more rows pay, though the tiles must then take turns.
+template <class F> constexpr int MOST_ROWS = TILES > 1 && !F::HAS_MINIMUM ? PAIRED_ROWS : MAX_ROWS;
 
 // 32 inputs of one row as signed bytes.
 struct Input {
@@ -49,45 +53,62 @@ struct Ahead {
     int step;
 };
 
+// One part of T tiles, times R rows. Each row's arithmetic is the same for every T and R.
+template <class F, int T, int R> INLINE void add_part(const uint8_t * tiles, int part, const Input * x, Floats (*sum)[R]) {
+    constexpr int QUADS = 8 / F::SCALES, TILE_BYTES = LANES * F::BYTES;
+#pragma GCC unroll 2
+    for (int which = 0; which < F::SCALES; which++) {
+        Dot<F::BITS> dot[T][R];
+#pragma GCC unroll 16
+        for (int n = 0; n < T * R; n++) dot[n % T][n / T].start(F::ZERO ? x[n / T].offset[which] : 0);
+#pragma GCC unroll 8
+        for (int i = 0; i < QUADS; i++) {
+            Words weights[T];
+#pragma GCC unroll 2
+            for (int t = 0; t < T; t++) weights[t] = F::quad(tiles + t * TILE_BYTES, part, which * QUADS + i);
+#pragma GCC unroll 16
+            for (int n = 0; n < T * R; n++) dot[n % T][n / T].add(weights[n % T], splat(x[n / T].quads[which * QUADS + i]), i);
+        }
+        Floats scales[T];
+#pragma GCC unroll 2
+        for (int t = 0; t < T; t++) scales[t] = F::scale(tiles + t * TILE_BYTES, part, which);
+#pragma GCC unroll 16
+        for (int n = 0; n < T * R; n++) {
+            const int t = n % T, r = n / T;
+            const Ints total = dot[t][r].total(F::ZERO ? x[r].offset[which] : 0);
+            sum[t][r] = multiply_add(floats(total), scales[t] * x[r].scale, sum[t][r]);
+        }
+    }
+    if constexpr (F::HAS_MINIMUM)
+#pragma GCC unroll 2
+        for (int t = 0; t < T; t++) {
+            const Floats minimum = F::minimum(tiles + t * TILE_BYTES, part);
+#pragma GCC unroll 16
+            for (int r = 0; r < R; r++) sum[t][r] = multiply_add(minimum, splat(x[r].negated_sum), sum[t][r]);
+        }
+}
+
 // x holds the R rows' inputs part by part, and row r's outputs go to y[r] + at.
-// Each row's arithmetic is the same for every R.
 template <class F, int R>
-void strip(const uint8_t * tile, int64_t blocks, const Input * x, float * const * y, int64_t at, Ahead & later) {
-    constexpr int QUADS = 8 / F::SCALES, LINES = (LANES * F::BYTES / F::PARTS + 63) / 64;
+void strip(const uint8_t * tiles, int64_t blocks, const Input * x, float * const * y, int64_t at, Ahead & later) {
+    constexpr int LINES = (STRIP * F::BYTES / F::PARTS + 63) / 64, TOGETHER = R <= PAIRED_ROWS ? TILES : 1;
     const uint8_t * ahead = later.next;
     const int step = later.step;
-    Floats sum[R] = {};
-    for (int64_t b = 0; b < blocks; b++, tile += LANES * F::BYTES)
+    Floats sum[TILES][R] = {};
+    for (int64_t b = 0; b < blocks; b++, tiles += STRIP * F::BYTES)
 #pragma GCC unroll 1
         for (int part = 0; part < F::PARTS; part++, x += R, ahead += step) {
 #pragma GCC unroll 16
             for (int line = 0; line < LINES; line++) __builtin_prefetch(ahead + 64 * line);
-#pragma GCC unroll 2
-            for (int which = 0; which < F::SCALES; which++) {
-                Dot<F::BITS> dot[R];
-#pragma GCC unroll 16
-                for (int r = 0; r < R; r++) dot[r].start(F::ZERO ? x[r].offset[which] : 0);
-#pragma GCC unroll 8
-                for (int i = 0; i < QUADS; i++) {
-                    const Words weights = F::quad(tile, part, which * QUADS + i);
-#pragma GCC unroll 16
-                    for (int r = 0; r < R; r++) dot[r].add(weights, splat(x[r].quads[which * QUADS + i]), i);
-                }
-                const Floats scale = F::scale(tile, part, which);
-#pragma GCC unroll 16
-                for (int r = 0; r < R; r++) {
-                    const Ints total = dot[r].total(F::ZERO ? x[r].offset[which] : 0);
-                    sum[r] = multiply_add(floats(total), scale * x[r].scale, sum[r]);
-                }
-            }
-            if constexpr (F::HAS_MINIMUM) {
-                const Floats minimum = F::minimum(tile, part);
-#pragma GCC unroll 16
-                for (int r = 0; r < R; r++) sum[r] = multiply_add(minimum, splat(x[r].negated_sum), sum[r]);
+#pragma GCC unroll 1
+            for (int t = 0; t < TILES; t += TOGETHER) {
+                const Input * again = x;
+                if (TOGETHER < TILES) asm volatile("" : "+r"(again));  // or GCC keeps all the broadcasts, on the stack
+                add_part<F, TOGETHER, R>(tiles + t * LANES * F::BYTES, part, again, sum + t);
             }
         }
 #pragma GCC unroll 16
-    for (int r = 0; r < R; r++) store(y[r] + at, sum[r]);
+    for (int n = 0; n < TILES * R; n++) store(y[n / TILES] + at + n % TILES * LANES, sum[n % TILES][n / TILES]);
     later.next = ahead;
 }
 

@@ -91,6 +91,7 @@ INLINE void transpose_4x4(const float * from, int from_stride, float * to, int t
 // Sums of products of unsigned weights of BITS bits and signed 8-bit inputs, four to a lane and step.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 constexpr bool SIGNED_BYTES = false;
+constexpr int TILES = 1;  // to a strip
 
 template <int BITS> struct Dot {
     Ints sum;
@@ -107,6 +108,7 @@ template <int BITS> struct Dot {
 #else
 // AVX2 sums pairs in 16 bits, which an unsigned 8-bit weight would saturate: those stay signed.
 constexpr bool SIGNED_BYTES = true;
+constexpr int TILES = 2;  // to a strip; they share each broadcast of the inputs
 
 template <int BITS> struct Dot {
     static constexpr int DEPTH = BITS == 8 ? 1 : 128 >> BITS;  // steps that 16 bits can hold
