@@ -36,9 +36,7 @@ def main(shape: str, path: Path, kind: str, layers: int | None) -> None:
         for key, value in numbers.items():
             writer.add_uint32(f"{architecture}.{key}", value)
         writer.add_layer_norm_rms_eps(1e-6)
-        writer.add_file_type(
-            gguf.LlamaFileType[f"MOSTLY_{kind}" + {"MXFP4": "_MOE"}.get(kind, "_M" * ("_K" in kind) * (kind != "Q6_K"))]
-        )
+        writer.add_file_type(next(one for one in gguf.LlamaFileType if one.name.startswith(f"MOSTLY_{kind}")))
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre("qwen2")
         writer.add_token_list([f"t{i}" for i in range(vocabulary)])
@@ -55,8 +53,8 @@ def main(shape: str, path: Path, kind: str, layers: int | None) -> None:
         add("output_norm", np.ones(width))
         for block in (f"blk.{layer}" for layer in range(layers)):
             # Small norms keep each token's own embedding on top, so that tokens choose their experts independently.
-            for name, size in (("attn", width), ("ffn", width)):
-                add(f"{block}.{name}_norm", np.full(size, 1e-4))
+            for name in ("attn", "ffn"):
+                add(f"{block}.{name}_norm", np.full(width, 1e-4))
             for name in "qk":
                 add(f"{block}.attn_{name}_norm", np.ones(HEAD_SIZE))
             for name, heads in (("q", HEADS), ("k", kv_heads), ("v", kv_heads)):

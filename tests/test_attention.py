@@ -23,7 +23,7 @@ def check(plugin, attention, threads=1):
     found = ours(plugin, attention, threads)
     error, theirs = (np.linalg.norm(one - exact) / np.linalg.norm(exact) for one in (found, attention.run().values))
     # llama.cpp reads an F16 cache in float32 too, and there the two tie, give or take their rounding.
-    assert error <= 1.25 * theirs and error < 4e-6
+    assert error <= theirs + 4 * np.finfo(np.float32).eps and error < 4e-6
     assert np.abs(found - exact).max() < 5e-5
 
 
@@ -107,7 +107,7 @@ def test_a_chain_rounds_as_its_rows_do_alone(plugin, kind, cells):
     together = ours(plugin, attention, threads=3)
     for rows in [slice(i, i + 1 + i % 5) for i in range(0, 60, 3)]:
         alone = replace(attention, queries=attention.queries[:, rows], mask=attention.mask[:, rows])
-        assert np.array_equal(ours(plugin, alone), together[:, rows])
+        assert np.array_equal(ours(plugin, alone, threads=3), together[:, rows])
 
 
 @pytest.mark.parametrize("change", [{"alibi": 8.0}, {"cache_types": ("Q5_0", "Q5_0")}, {"size": 72}, {"size": 640}])

@@ -107,7 +107,7 @@ def _lengths(_: click.Context, __: click.Parameter, text: str | None) -> list[in
     type=click.Path(exists=True, dir_okay=False, executable=True, path_type=Path),
     help="A llama-server to race.",
 )
-@click.option("--peer-draft", default="", metavar="FLAGS", help="Its draft flags. [default: the best of a sweep]")
+@click.option("--peer-draft", metavar="FLAGS", help="Its draft flags, or 'none'. [default: the best of a sweep]")
 @click.option(
     "--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the results into a PNG, SVG or PDF."
 )
@@ -122,7 +122,7 @@ def bench(
     clients: int | None,
     contexts: list[int],
     peer: Path | None,
-    peer_draft: str,
+    peer_draft: str | None,
     plot: Path | None,
     as_json: bool,
     **given: Any,
@@ -140,9 +140,8 @@ def bench(
     usual = f"plain,{settings['mode']}" if "mode" in settings else "plain,smc" if clients else "plain,exact,smc"
     entries = [entry.strip() for entry in (modes or usual).split(",")]
     prompts = speed.read_prompts(data, limit) if data else speed.own_prompts()[:limit]
-    report = Benchmark(loading, settings, entries, prompts, cached, peer, shlex.split(peer_draft)).run(
-        clients, contexts
-    )
+    drafting = [] if peer_draft == "none" else shlex.split(peer_draft or "") or None
+    report = Benchmark(loading, settings, entries, prompts, cached, peer, drafting).run(clients, contexts)
     if as_json:
         print_json(report)
     else:

@@ -43,7 +43,7 @@ class Benchmark:
     prompts: Sequence[str]
     cached: bool = False
     peer_program: Path | None = None
-    peer_drafting: Sequence[str] = ()
+    peer_drafting: Sequence[str] | None = None  # None: the best of a sweep
 
     def run(self, clients: int | None, contexts: Sequence[int] = ()) -> dict[str, Any]:
         parsed = {entry: parse_entry(entry) for entry in self.entries}
@@ -60,7 +60,7 @@ class Benchmark:
             }
             # Before anything is timed, since a context may be refused.
             sweep = {length: self._in_context(llm, seed, length, clients) for length in contexts}
-            if self.peer_program and llm.info.draft and not self.peer_drafting:
+            if self.peer_program and llm.info.draft and self.peer_drafting is None:
                 with progress_bar("Finding the peer's best draft setting"):
                     short = dataclasses.replace(self._sampler(llm), max_tokens=min(96, self.settings["max_tokens"]))
                     self.peer_drafting = best_drafting(self.peer_program, llm.info, short, self.prompts[:4])
@@ -81,7 +81,7 @@ class Benchmark:
             set_up |= {
                 "kernels": info.kernels,
                 "prompts": len(self.prompts),
-                "peer_draft": " ".join(self.peer_drafting) or None,
+                "peer_draft": " ".join(self.peer_drafting or ()) or None,
             }
             costs = {"ours": llm.profile.target} | ({} if stock is llm else {"llama.cpp's": stock.profile.target})
             return set_up | results | {"costs": {name: dataclasses.asdict(table) for name, table in costs.items()}}
@@ -108,7 +108,7 @@ class Benchmark:
     @contextmanager
     def _peers(self, llm: LLM, slots: int, long: Sequence[Request] = ()) -> Iterator[dict[str, Contender]]:
         """In a `long` context, each with flash attention and without, and with just the cache that it needs."""
-        info, drafts, flashes = llm.info, {"": self.peer_drafting[:0]}, {"": True}
+        info, drafts, flashes = llm.info, dict[str, Sequence[str]]({"": ()}), {"": True}
         if self.peer_drafting:
             drafts["+draft"] = self.peer_drafting
         if long:
