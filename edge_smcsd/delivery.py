@@ -92,6 +92,8 @@ class Delivery(Generation):
             if self.settings.logprobs is not None:
                 channel.surprise = _surprise([node.score for node in self._nodes if node.score])
         finally:
+            # A caller may keep its reply for long, and the nodes go back through the whole prompt.
+            self.particles, self._nodes = [], []
             with channel.changed:
                 channel.error, channel.done = _public(error), True
                 channel.changed.notify_all()

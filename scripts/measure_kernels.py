@@ -1,8 +1,8 @@
-"""A model's cost by rows on our CPU kernels and on llama.cpp's, interleaved. EDGE_SMCSD_ISA forces a set."""
+"""A model's cost by rows and context, in several variants, interleaved. EDGE_SMCSD_ISA forces an instruction set."""
 
-import statistics
+import random
+import re
 import time
-from collections import defaultdict
 from pathlib import Path
 
 import click
@@ -12,20 +12,42 @@ from edge_smcsd import machine
 from edge_smcsd.evaluate.speed import own_prompts
 from edge_smcsd.llama.header import read_header
 from edge_smcsd.llama.model import LlamaModel, Placement
+from edge_smcsd.settings import KV_TYPES
 from edge_smcsd.smc.distribution import softmax
 from edge_smcsd.smc.protocol import Row
 from edge_smcsd.text.template import CHATML, ChatTemplate
 
 PROMPT_ROWS = 128
+BLOCK = 100  # a context is made of copies of this many cells
+OURS, OTHERS, SPARE = range(3)
 
 
-def seconds(model: LlamaModel, start: int, rows: int, logits: bool) -> float:
-    batch = [Row(100 + i, start + i, [0], logits) for i in range(rows)]
+def seconds(model: LlamaModel, sequence: int, start: int, rows: int) -> float:
+    """The tokens vary, since a mixture of experts costs by the distinct experts that they choose."""
+    tokens = random.choices(range(model.vocabulary.size), k=rows)
+    batch = [Row(token, start + i, [sequence], rows < BLOCK) for i, token in enumerate(tokens)]
+    model.trim(sequence, start)
     started = time.perf_counter()
     model.run(batch)
-    elapsed = time.perf_counter() - started
-    model.trim(0, start)
-    return elapsed
+    return time.perf_counter() - started
+
+
+def fill(model: LlamaModel, sequence: int, cells: int) -> None:
+    model.trim(sequence, 0)
+    if cells:
+        seconds(model, sequence, 0, BLOCK)
+        model.replicate(sequence, cells // BLOCK - 1, SPARE)
+
+
+def opened(path: Path, variant: str, context: int) -> LlamaModel:
+    found = re.fullmatch(rf"({'|'.join(KV_TYPES)})(:off)?(?:\+(\d+))?", variant)
+    if not found:
+        raise click.BadParameter(f"{variant} is not TYPE[:off][+CELLS]")
+    others = int(found[3] or 0)
+    placement = Placement(context + others + 256, machine.default_threads(), found[1], kernels=not found[2])
+    model = LlamaModel(read_header(path), placement)
+    fill(model, OTHERS, others)
+    return model
 
 
 def laws(model: LlamaModel) -> np.ndarray:
@@ -40,31 +62,41 @@ def laws(model: LlamaModel) -> np.ndarray:
 
 @click.command(help=__doc__)
 @click.argument("model", type=click.Path(exists=True, path_type=Path))
-@click.option("--rows", default="1,2,3,4,5,6,7,8,12,16,24,32,64", show_default=True)
-@click.option("--context", default=0, show_default=True, help="Tokens in the cache; attention is llama.cpp's in both.")
+@click.option(
+    "--rows",
+    default=f"1,2,3,4,5,6,7,8,12,16,24,32,64,{PROMPT_ROWS}",
+    show_default=True,
+    help=f"From {BLOCK}, a prompt.",
+)
+@click.option("--contexts", default="0", show_default=True, help=f"Tokens in the cache, in multiples of {BLOCK}.")
+@click.option(
+    "--variants",
+    default="f16:off,f16",
+    show_default=True,
+    help="The cache's type; with :off, on llama.cpp's kernels; with +CELLS, beside that many of another conversation.",
+)
 @click.option("--repeats", default=5, show_default=True)
 @click.option("--reference", type=click.Path(exists=True, path_type=Path), help="An F16 file to measure the KL from.")
-def main(model: Path, rows: str, context: int, repeats: int, reference: Path | None) -> None:
-    window, threads = context + 256, machine.default_threads()
-    pair = [LlamaModel(read_header(model), Placement(window, threads, kernels=ours)) for ours in (False, True)]
-    print(f"{model.name} on {machine.cpu_name()}, {threads} threads; {pair[1].kernels}; median milliseconds")
-    for one in pair:
-        for start in range(0, context, PROMPT_ROWS):
-            one.run([Row(100, i, [0], False) for i in range(start, min(context, start + PROMPT_ROWS))])
-    cases = {count: (int(count), True) for count in rows.split(",")} | {"prompt": (PROMPT_ROWS, False)}
-    times = defaultdict(list)
-    for _ in range(repeats):
-        for name, case in cases.items():
-            times[name].append([seconds(one, context, *case) for one in pair])
-    print(f"{'rows':>7} {'llama.cpp':>10} {'ours':>8} {'gain':>6}")
-    for name, pairs in times.items():
-        theirs, ours = (1e3 * statistics.median(column) for column in zip(*pairs))
-        print(f"{name:>7} {theirs:10.1f} {ours:8.1f} {statistics.median(a / b for a, b in pairs):6.2f}")
+def main(model: Path, rows: str, contexts: str, variants: str, repeats: int, reference: Path | None) -> None:
+    lengths = [int(length) for length in contexts.split(",")]
+    models = {variant: opened(model, variant, max(lengths)) for variant in variants.split(",")}
+    print(f"{model.name} on {machine.cpu_name()}: median milliseconds, and the speed against the first variant")
+    print(f"{'context':>7} {'rows':>5}", *(f"{variant:>15}" for variant in models))
+    for length in lengths:
+        for one in models.values():
+            fill(one, OURS, length)
+        for count in map(int, rows.split(",")):
+            tries = [[seconds(one, OURS, min(length, BLOCK), count) for one in models.values()] for _ in range(repeats)]
+            times, gains = np.median(tries, axis=0), np.median([np.divide(row[0], row) for row in tries], axis=0)
+            print(
+                f"{length:7} {count:5}", *(f"{1e3 * t:9.1f} {gain:4.2f}×" for t, gain in zip(times, gains)), flush=True
+            )
     if reference:
-        exact = laws(LlamaModel(read_header(reference), Placement(256, threads)))
-        theirs, ours = ((exact * np.log(exact / laws(one))).sum(axis=1) for one in pair)
-        noise = (ours - theirs).std() / len(ours) ** 0.5
-        print(f"KL from {reference.name}: llama.cpp {theirs.mean():.4f}, ours {ours.mean():.4f} ± {noise:.4f}")
+        exact = laws(opened(reference, "f16:off", 0))
+        errors = {variant: (exact * np.log(exact / laws(one))).sum(axis=1) for variant, one in models.items()}
+        for variant, error in errors.items():
+            noise = (error - next(iter(errors.values()))).std() / len(error) ** 0.5
+            print(f"KL from {reference.name}, {variant}: {error.mean():.4f} (± {noise:.4f} against the first)")
 
 
 if __name__ == "__main__":

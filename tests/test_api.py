@@ -12,6 +12,7 @@ from conftest import user
 import edge_smcsd
 from edge_smcsd import ContextError, InputError, ModelError, machine
 from edge_smcsd.engine import engine
+from edge_smcsd.smc.trie import Node
 
 DAYS = ("Mon,", " Tue,", " Wed,", " Thu", ", Fri", ", Sat")
 
@@ -248,6 +249,16 @@ def test_measurements_from_a_busy_machine_are_made_again_once_it_is_quiet(gguf, 
     path = gguf(seed=7)  # its own work always makes the machine busy
     tries = [profile(path, 1.0), profile(path, 0.0, 1.0), profile(path, 0.0, 1.0), profile(path)]
     assert tries[0] != tries[1] != tries[2] == tries[3]
+
+
+def test_a_finished_reply_keeps_no_nodes_of_its_prompt(gguf, load):
+    def nodes():
+        engine.call(gc.collect)
+        return sum(isinstance(thing, Node) for thing in gc.get_objects())
+
+    llm, before = load(gguf(), gguf(seed=1)), nodes()
+    reply = llm.complete("x" * 500, max_tokens=5, draft_tokens=2)
+    assert reply.stats.prompt_tokens == 500 and nodes() <= before
 
 
 def test_a_model_lives_as_long_as_its_replies_and_no_longer(gguf):

@@ -98,7 +98,7 @@ def test_particles_match_a_fresh_decode(gguf, architecture, seed):
 def test_replicated_cells_take_room_and_give_it_back(gguf, architecture):
     with closing(LlamaModel(read_header(gguf(architecture=architecture)), Placement(256, 1))) as model:
         model.run([Row(7, i, [1], False) for i in range(128)])
-        model.replicate(1, 3, spare=0)
+        assert model.replicate(1, 5, spare=0) == 3  # which fills the pool
         with pytest.raises(CacheFull):
             model.run([Row(7, 128, [1], True)])
         model.trim(1, 0)

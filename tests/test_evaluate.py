@@ -13,7 +13,9 @@ from conftest import cli
 
 from edge_smcsd.errors import ModelError
 from edge_smcsd.evaluate import ifeval
+from edge_smcsd.evaluate.background import background
 from edge_smcsd.evaluate.execution import runs_to_the_end
+from edge_smcsd.evaluate.samples import asking
 from edge_smcsd.evaluate.statistics import paired_difference, ratio_of_sums
 from edge_smcsd.evaluate.tasks import TASKS
 
@@ -160,3 +162,11 @@ def test_a_set_is_downloaded_once_and_only_if_it_is_the_expected_one(pack, tmp_p
         with pytest.raises(ModelError, match="--data"):
             task.problems(None)
     assert task.problems(None) == task.problems(None) == [json.loads(data)]
+
+
+@pytest.mark.parametrize("tokens", [300, 1000])
+def test_a_background_fills_the_context_and_its_variants_share_no_prefix(gguf, load, tokens):
+    llm = load(gguf(), "none")
+    systems = [background(llm, "Why?", tokens, variant) for variant in range(3)]
+    assert [llm.prompt_length(asking("Why?", system)) for system in systems] == pytest.approx([tokens] * 3, abs=2)
+    assert len(os.path.commonprefix(systems)) < 10 and len({system[100:150] for system in systems}) == 3

@@ -49,19 +49,18 @@ def test_tries_deepen_with_survival_and_shrink_with_context():
 )
 def test_a_contexts_cost_is_split_between_the_reply_and_its_rows(true, found, monkeypatch):
     def seconds(model, sequence, start, tokens, logits=True):
-        return 0.02 + 0.002 * len(tokens) + (start > 0) * context[0] * (true[0] + len(tokens) * true[1]) / 1e6
+        return 0.02 + 0.002 * len(tokens) + (start > 0) * measure.CONTEXT * (true[0] + len(tokens) * true[1]) / 1e6
 
-    model, context = ToyModel(1), [measure.PROMPT_ROWS]
-    model.replicate = lambda sequence, copies, spare: context.insert(0, context[0] * (1 + copies))
+    model = ToyModel(1)
+    model.replicate = lambda sequence, copies, spare: copies
     monkeypatch.setattr(measure, "_seconds", seconds)
     table = measure.measure(model, 3, 0, steady=False)
-    assert context[0] == 2048
     assert (table.fetch * 1e6, table.attention * 1e6) == pytest.approx(found, abs=1e-6)
 
 
 def test_rows_cost_by_the_distinct_experts_that_they_touch(monkeypatch):
     model = ToyModel(1)
-    model.replicate = lambda *_, spare: None
+    model.replicate = lambda sequence, copies, spare: copies
     monkeypatch.setattr(measure, "_seconds", lambda model, sequence, start, tokens, logits: len(set(tokens)))
     table = measure.measure(model, 50_000, 0, steady=False)
     assert table.seconds == table.rows

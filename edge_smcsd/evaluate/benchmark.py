@@ -137,7 +137,10 @@ class Benchmark:
             samples = speed.race(contenders | peers, requests, progress)
         report = _race_report(samples, llm)
         for name, row in report["modes"].items():
-            row["prompt_tokens_per_second"] = tokens / samples[name][0].first_token
+            # The wait is the cold request's. Our modes share a cache, so later ones may find even their question read.
+            cold = samples[name][0]
+            row |= {"first_token_seconds": cold.first_token, "request_seconds": cold.seconds}
+            row["prompt_tokens_per_second"] = tokens / cold.first_token
         _compare_with_peer(report["modes"], "prompt_tokens_per_second", "prompt_against_peer")
         return report
 

@@ -153,16 +153,19 @@ class LlamaModel:
             if not api.llama_memory_seq_rm(self._memory, twin, start or -1, -1):
                 raise ModelError(f"{self.header.path.name} cannot rewind its cache")
 
-    def replicate(self, sequence: int, copies: int, spare: int) -> None:
-        """Add copies of a sequence's cells to it, through an empty `spare` one. Positions repeat: it is for timing."""
+    def replicate(self, sequence: int, copies: int, spare: int) -> int:
+        """Add copies of a sequence's cells to it, through an empty `spare` one; gives how many llama.cpp could make.
+
+        Their positions repeat, so this is good for timing alone.
+        """
         state = (ctypes.c_uint8 * api.llama_state_seq_get_size(self._context, sequence))()
         size = api.llama_state_seq_get_data(self._context, state, len(state), sequence)
-        for _ in range(copies):
-            runtime.forget_errors()
+        for made in range(copies):
             if not api.llama_state_seq_set_data(self._context, state, size, spare):
-                raise ModelError(f"llama.cpp cannot copy the cache of {self.header.path.name}: {runtime.first_error()}")
+                return made
             self.share(spare, sequence, -1, -1)
             self.trim(spare, 0)
+        return copies
 
     def held(self, sequence: int) -> int:
         """How many positions a sequence holds, by llama.cpp's own account."""

@@ -16,8 +16,8 @@ MOST_SHARED = 0.75  # of what a context costs ATTENTION_ROWS rows
 
 
 class Measurable(Model, Protocol):
-    def replicate(self, sequence: int, copies: int, spare: int) -> None:
-        """Add copies of a sequence's cells to it: a long context to time, without the wait of reading one."""
+    def replicate(self, sequence: int, copies: int, spare: int) -> int:
+        """Add up to this many copies of a sequence's cells to it: a long context, without the wait of reading one."""
 
 
 def _seconds(model: Model, sequence: int, start: int, tokens: list[int], logits: bool = True) -> float:
@@ -49,8 +49,7 @@ def measure(model: Measurable, vocabulary_size: int, seconds: float, steady: boo
     deadline = time.perf_counter() + seconds
     prompt = min(PROMPT_ROWS, model.cells // 4)
     prompt_row = min(timed(1, 0, prompt, logits=False) for _ in range(2)) / prompt
-    context = min(CONTEXT, model.cells // 2) // prompt * prompt
-    model.replicate(1, context // prompt - 1, spare=0)
+    context = prompt * (1 + model.replicate(1, min(CONTEXT, model.cells // 2) // prompt - 1, spare=0))
     sizes = (size for size in (GPU_SIZES if steady else SIZES) if context + size + ATTENTION_ROWS <= model.cells)
     best, deep = dict.fromkeys(sizes, float("inf")), dict.fromkeys((1, ATTENTION_ROWS), float("inf"))
     passes = 0

@@ -18,8 +18,12 @@ struct CacheReader {
         return &reader;
     }
     static const CacheReader * of(const Tensor * cache) {
-        const int type = cache->type;
-        return type == TYPE_F16 ? of<F16Cells>() : type == TYPE_Q8_0 ? of<Q8Cells>() : type == TYPE_Q4_0 ? of<Q4Cells>() : nullptr;
+        switch (cache->type) {
+            case TYPE_F16: return of<F16Cells>();
+            case TYPE_Q8_0: return of<Q8Cells>();
+            case TYPE_Q4_0: return of<Q4Cells>();
+            default: return nullptr;
+        }
     }
 };
 
@@ -57,12 +61,14 @@ class Attention {
         int whole = 0;
         for (const Group & group : groups) whole += parts_of(group);
         // Heads are split only as a last resort: a cell that is read in pieces comes at two thirds of the speed.
-        const int kv_heads = heads / sharing, ranges = std::min(kv_heads, (tasks_for(threads) - 1) / std::max(1, whole) + 1);
+        const int kv_heads = heads / sharing;
+        const int ranges = std::min(kv_heads, (tasks_for(threads) - 1) / std::max(1, whole) + 1);
         std::vector<Task> tasks;
         for (const Group & group : groups) {
             const auto boundary = [&](int i) { return is_prompt(group) ? i : kv_heads * i / ranges * sharing; };
             for (int part = 0; part < parts_of(group); part++)
-                for (int i = 0; boundary(i) < heads; i++) tasks.push_back({&group, part, boundary(i), boundary(i + 1)});
+                for (int i = 0; boundary(i) < heads; i++)
+                    tasks.push_back({&group, part, boundary(i), boundary(i + 1)});
         }
         return tasks;
     }
@@ -70,11 +76,13 @@ class Attention {
     void begin(const Task & task) const {
         for (int head = task.first_head; head < task.last_head; head++)
             for (int row = task.group->first; row < task.group->first + task.group->rows; row++) {
-                const uint8_t * from = q->data + row % q->shape[1] * q->stride[1] + head * q->stride[2] + row / q->shape[1] * q->stride[3];
+                const uint8_t * from = q->data + head * q->stride[2] + row % q->shape[1] * q->stride[1] +
+                                       row / q->shape[1] * q->stride[3];
                 Query * query = state(task.part, head, row);
                 query->total = Floats{}, query->peak = splat(NO_PEAK);
                 for (int i = 0; i < value_size; i += LANES) store(query->sum() + i, Floats{});
-                for (int i = 0; i < key_size; i += LANES) store(query->sum() + value_size + i, load<Floats>(from + 4 * i));
+                for (int i = 0; i < key_size; i += LANES)
+                    store(query->sum() + value_size + i, load<Floats>(from + 4 * i));
             }
     }
 
@@ -82,12 +90,14 @@ class Attention {
         const Group & group = *task.group;
         const CacheReader & key_reader = *CacheReader::of(k), & value_reader = *CacheReader::of(v);
         const int cells = group.cells.size(), first_kv = task.first_head / sharing;
-        const int together = std::min(sharing, task.last_head - task.first_head), kv_heads = (task.last_head - task.first_head) / together;
+        const int together = std::min(sharing, task.last_head - task.first_head);  // query heads to a KV head
+        const int kv_heads = (task.last_head - task.first_head) / together;
         const uint8_t * keys[2][TILE], * values[TILE];
         // The last tile is filled up with copies of the last cell, which no row sees.
         const auto locate = [&](const Tensor * cache, int first, const uint8_t ** found) {
+            const uint8_t * head = cache->data + first_kv * cache->stride[2];
             for (int i = 0; i < TILE; i++)
-                found[i] = cache->data + first_kv * cache->stride[2] + group.cells[std::min(first + i, cells - 1)] * cache->stride[1];
+                found[i] = head + group.cells[std::min(first + i, cells - 1)] * cache->stride[1];
         };
         const auto fetching = [&](const Tensor * cache, const CacheReader & reader, const uint8_t * const * found) {
             const int span = (kv_heads - 1) * cache->stride[2] + cache->shape[0] / reader.block * reader.block_bytes;
@@ -96,8 +106,9 @@ class Attention {
         std::vector<Query *> queries(group.rows * together);
         std::vector<uint64_t> sees(queries.size());
         const auto move_heads = [&](int count, int by) {
+            const ptrdiff_t bytes = by * ptrdiff_t(query_bytes * together * rows);
             for (int i = 0; i < count; i++)
-                queries[i] = reinterpret_cast<Query *>(reinterpret_cast<uint8_t *>(queries[i]) + by * ptrdiff_t(together * rows * query_bytes));
+                queries[i] = reinterpret_cast<Query *>(reinterpret_cast<uint8_t *>(queries[i]) + bytes);
         };
 
         begin(task);
@@ -105,20 +116,22 @@ class Attention {
         for (int first = task.part * TILE, now = 0; first < cells; first += parts * TILE, now ^= 1) {
             int count = 0;
             for (int r = 0; r < group.rows; r++)
-                if (const uint64_t bits = group.sees[size_t(r) * group.words + first / 64] >> first % 64 & ~0ull >> (64 - TILE))
+                if (const uint64_t bits = group.seen_by(r, first) & WHOLE_TILE)
                     for (int i = 0; i < together; i++)
                         queries[count] = state(task.part, task.first_head + i, group.first + r), sees[count++] = bits;
             locate(v, first, values), locate(k, first + parts * TILE, keys[now ^ 1]);
 
+            const auto tile = [&](const Tensor * cache, const uint8_t * const * found, int h) {
+                return Tile{found, h * cache->stride[2], int(cache->shape[0]), queries.data(), count, value_size, widened};
+            };
             Upcoming upcoming = fetching(v, value_reader, values);
             for (int h = 0; h < kv_heads; h++, move_heads(count, 1)) {
-                key_reader.score({keys[now], h * k->stride[2], key_size, queries.data(), count, value_size, widened}, upcoming, is_prompt(group));
+                key_reader.score(tile(k, keys[now], h), upcoming, is_prompt(group));
                 for (int i = 0; i < count; i++) queries[i]->weigh(sees[i], scaling, value_size);
             }
             move_heads(count, -kv_heads);
             upcoming = fetching(k, key_reader, keys[now ^ 1]);
-            for (int h = 0; h < kv_heads; h++, move_heads(count, 1))
-                value_reader.blend({values, h * v->stride[2], value_size, queries.data(), count, value_size, widened}, upcoming);
+            for (int h = 0; h < kv_heads; h++, move_heads(count, 1)) value_reader.blend(tile(v, values, h), upcoming);
         }
     }
 
@@ -138,7 +151,8 @@ class Attention {
         float * out = reinterpret_cast<float *>(result->data) + (size_t(row) * heads + head) * value_size;
         for (int i = 0; i < value_size; i += LANES) {
             Floats sum = {};
-            for (int p = 0; p < used_parts; p++) sum = multiply_add(shares[p], load<Floats>(state(p, head, row)->sum() + i), sum);
+            for (int p = 0; p < used_parts; p++)
+                sum = multiply_add(shares[p], load<Floats>(state(p, head, row)->sum() + i), sum);
             store(out + i, sum * inverse);
         }
     }
@@ -151,7 +165,8 @@ class Attention {
     static bool supports(const Tensor * result) {
         const Tensor * q = result->source[0], * k = result->source[1], * v = result->source[2], * mask = result->source[3];
         for (const Tensor * cache : {k, v})
-            if (!CacheReader::of(cache) || cache->shape[0] % 16 || cache->shape[0] > LARGEST_HEAD || cache->shape[3] != 1) return false;
+            if (!CacheReader::of(cache) || cache->shape[0] % 16 || cache->shape[0] > LARGEST_HEAD || cache->shape[3] != 1)
+                return false;
         return q->type == TYPE_F32 && k->shape[2] == v->shape[2] && parameter(result, SCALE) > 0 &&
                parameter(result, ALIBI) == 0 && parameter(result, CAP) >= 0 && mask &&
                mask->operation == NO_OPERATION && mask->shape[0] % LANES == 0 && mask->shape[1] == q->shape[1] &&
@@ -159,9 +174,9 @@ class Attention {
     }
 
     Attention(const Tensor * result, int threads)
-        : result(result), q(result->source[0]), k(result->source[1]), v(result->source[2]), threads(threads), key_size(k->shape[0]),
-          value_size(v->shape[0]), heads(q->shape[2]), sharing(heads / k->shape[2]), rows(q->shape[1] * q->shape[3]),
-          parts(rows < PROMPT_ROWS ? std::min(MOST_PARTS, tasks_for(threads)) : 1),
+        : result(result), q(result->source[0]), k(result->source[1]), v(result->source[2]), threads(threads),
+          key_size(k->shape[0]), value_size(v->shape[0]), heads(q->shape[2]), sharing(heads / k->shape[2]),
+          rows(q->shape[1] * q->shape[3]), parts(rows < PROMPT_ROWS ? std::min(MOST_PARTS, tasks_for(threads)) : 1),
           query_bytes(sizeof(Query) + (key_size + value_size) * sizeof(float)),
           scaling(parameter(result, SCALE), parameter(result, CAP)) {}
 

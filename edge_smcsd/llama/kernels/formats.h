@@ -107,11 +107,14 @@ struct MXFP4 : Format<4, 0, 1, 5, 12> {
 
     static INLINE Words quad(const uint8_t * tile, int, int i) { return tabled<MXFP4>(tile, 0, i); }
     // 2^(byte - 128). `repack` has taken 1 off, which makes the byte a float's exponent.
-    static INLINE Floats scale(const uint8_t * tile, int, int) { return Floats((from_bytes(tile + 4 * WORDS * LANES) & 255) << 23); }
+    static INLINE Floats scale(const uint8_t * tile, int, int) {
+        return Floats((from_bytes(tile + 4 * WORDS * LANES) & 255) << 23);
+    }
 };
 
 template <int WORDS, int HALVES, int PARTS> struct NonLinear : Format<WORDS, HALVES, PARTS, 8, Q8_0::ZERO> {
-    static constexpr std::array<int8_t, 16> VALUES{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+    static constexpr std::array<int8_t, 16> VALUES{-127, -104, -83, -65, -49, -35, -22, -10,
+                                                   1, 13, 25, 38, 53, 69, 89, 113};
 };
 
 struct IQ4_NL : NonLinear<4, 1, 1> {

@@ -46,8 +46,9 @@ struct Routing {
             if (const int32_t expert = chosen(row); expert >= 0) {
                 // A token's experts may share one input.
                 const int64_t plane = row / across, at = next[expert]++;
-                inputs[at] = reinterpret_cast<const float *>(x->data + row % across % x->shape[1] * x->stride[1] +
-                                                             plane % x->shape[2] * x->stride[2] + plane / x->shape[2] * x->stride[3]);
+                const size_t offset = row % across % x->shape[1] * x->stride[1] + plane % x->shape[2] * x->stride[2] +
+                                      plane / x->shape[2] * x->stride[3];
+                inputs[at] = reinterpret_cast<const float *>(x->data + offset);
                 outputs[at] = output;
             } else if (worker.index == 0) std::fill_n(output, result->shape[0], 0.f);
         }

@@ -41,7 +41,9 @@ struct Product final : Operation {
     bool compute(Worker * worker, Tensor * result) override {
         static thread_local Routing routing;  // kept for its memory
         count(worker, result->operation == EXPERT_PRODUCT ? EXPERT_PRODUCTS : PRODUCTS);
-        return with_format(result->source[0]->type, [&](auto format) { multiply<decltype(format)>(*worker, result, routing); });
+        return with_format(result->source[0]->type, [&](auto format) {
+            multiply<decltype(format)>(*worker, result, routing);
+        });
     }
 } product_operation;
 
@@ -65,7 +67,8 @@ struct FewRows final : Provider {
         // A weight without data is being offered by a model that loads.
         return w->buffer && w->buffer->type == &buffer_type && (w->data || accepting) &&
                with_format(w->type, [](auto) {}) && w->shape[1] % STRIP == 0 && w->shape[3] == 1 &&
-               (w->shape[2] == 1 || result->operation == EXPERT_PRODUCT) && x->type == TYPE_F32 && x->stride[0] == sizeof(float);
+               (w->shape[2] == 1 || result->operation == EXPERT_PRODUCT) && x->type == TYPE_F32 &&
+               x->stride[0] == sizeof(float);
     }
     Operation * operation(const Tensor * result) override {
         if (result->operation != FLASH_ATTENTION) return supports(nullptr, result) ? &product_operation : nullptr;
@@ -146,8 +149,9 @@ EXPORT BufferType * few_rows_install() {
     return &buffer_type;
 }
 
-// Whether the weights and caches that this thread loads from now on use the kernels, and whether a weight's source pages
-// are dropped once it is repacked. Those are the model file's mapping, which would otherwise stay resident as a second copy.
+// Whether the weights and caches that this thread loads from now on use the kernels, and whether a weight's source
+// pages are dropped once it is repacked. Those are the model file's mapping, which would otherwise stay resident as a
+// second copy.
 EXPORT void few_rows_accept(bool accept, bool release) { accepting = accept, release_sources = release; }
 
 EXPORT int64_t few_rows_count(int kind) { return counts[kind]; }

@@ -67,7 +67,8 @@ template <class F, int T, int R> INLINE void add_part(const uint8_t * tiles, int
 #pragma GCC unroll 2
             for (int t = 0; t < T; t++) weights[t] = F::quad(tiles + t * TILE_BYTES, part, which * QUADS + i);
 #pragma GCC unroll 16
-            for (int n = 0; n < T * R; n++) dot[n % T][n / T].add(weights[n % T], splat(x[n / T].quads[which * QUADS + i]), i);
+            for (int n = 0; n < T * R; n++)
+                dot[n % T][n / T].add(weights[n % T], splat(x[n / T].quads[which * QUADS + i]), i);
         }
         Floats scales[T];
 #pragma GCC unroll 2

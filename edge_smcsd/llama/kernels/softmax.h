@@ -6,6 +6,7 @@
 #include "vector.h"
 
 constexpr int WIDE = 4, TILE = WIDE * LANES;  // vectors and cells to a tile
+constexpr uint64_t WHOLE_TILE = ~0ull >> (64 - TILE);
 constexpr float BITS_PER_NAT = 1.44269504f, NO_PEAK = -1e30f;
 constexpr float NEGLIGIBLE = -64;  // a weight under 2^-64 is 0, which keeps subnormal numbers out
 
@@ -59,7 +60,7 @@ struct alignas(64) Query {
         if (scaling.into_tanh)
 #pragma GCC unroll 4
             for (Floats & score : x) score = tanh_of(score * scaling.into_tanh);
-        if (sees != ~0ull >> (64 - TILE))
+        if (sees != WHOLE_TILE)
 #pragma GCC unroll 4
             for (int w = 0; w < WIDE; w++)
                 x[w] = splat(int32_t(sees >> w * LANES)) >> lane_numbers() & 1 ? x[w] : splat(-INFINITY);

@@ -1,5 +1,5 @@
 // Attention's two products on one tile of cells and one KV head: queries × keys, and weights × values.
-// A query's arithmetic is the same however many others go with it, except that a prompt's keys are transposed.
+// A query's arithmetic is the same however many others go with it, unless the keys are transposed, as for a prompt.
 #pragma once
 #include <type_traits>
 
@@ -18,7 +18,9 @@ struct F16Cells {
 
 struct Q8Cells {
     static constexpr int SIZE = 32, BYTES = 34;
-    static INLINE Floats read(const uint8_t * block, int i) { return floats(from_bytes(block + 2 + i * LANES)) * splat_half(block); }
+    static INLINE Floats read(const uint8_t * block, int i) {
+        return floats(from_bytes(block + 2 + i * LANES)) * splat_half(block);
+    }
 };
 
 struct Q4Cells {
@@ -86,7 +88,8 @@ template <class C, int Q> void dots(const Tile & tile, Query * const * queries, 
                 for (int c = 0; c < 4; c++) {
                     const Floats k = C::read(keys[c] + byte, i);
 #pragma GCC unroll 8
-                    for (int q = 0; q < Q; q++) sum[q][c] = multiply_add(load<Floats>(query[q] + at + i * LANES), k, sum[q][c]);
+                    for (int q = 0; q < Q; q++)
+                        sum[q][c] = multiply_add(load<Floats>(query[q] + at + i * LANES), k, sum[q][c]);
                 }
             }
 #pragma GCC unroll 8
@@ -153,13 +156,16 @@ template <class C> struct Widened : Tile {
 };
 
 template <class C> void score_directly(const Tile & tile, Upcoming & upcoming) {
-    in_blocks(tile.queries, tile.count, [&](auto count, Query * const * queries) { dots<C, count>(tile, queries, upcoming); });
+    in_blocks(tile.queries, tile.count, [&](auto count, Query * const * queries) {
+        dots<C, count>(tile, queries, upcoming);
+    });
 }
 
 // The head's numbers from `at` on, W vectors at a time and then fewer.
 template <class C, int W = WIDE> void blend_directly(const Tile & tile, Upcoming & upcoming, int at = 0) {
     for (; at + W * LANES <= tile.size; at += W * LANES) {
-        const auto row = [cells = tile.cells, offset = tile.offset + at / C::SIZE * C::BYTES](int64_t cell) { return cells[cell] + offset; };
+        const size_t offset = tile.offset + at / C::SIZE * C::BYTES;
+        const auto row = [cells = tile.cells, offset](int64_t cell) { return cells[cell] + offset; };
         in_blocks(tile.queries, tile.count, [&](auto count, Query * const * queries) {
             product<C, count, W, true>(queries, WEIGHTS_AT, TILE, row, at, upcoming);
         });
@@ -173,7 +179,8 @@ inline void score_transposed(const Tile & tile, Upcoming & upcoming) {
     const int size = tile.size;
     float * const widened = tile.widened, * const transposed = widened + TILE * size;
     for (int cell = 0; cell < TILE; cell += 4)
-        for (int i = 0; i < size; i += 4) transpose_4x4(widened + cell * size + i, size, transposed + i * TILE + cell, TILE);
+        for (int i = 0; i < size; i += 4)
+            transpose_4x4(widened + cell * size + i, size, transposed + i * TILE + cell, TILE);
     const auto row = [=](int64_t i) { return reinterpret_cast<const uint8_t *>(transposed + i * TILE); };
     in_blocks(tile.queries, tile.count, [&](auto count, Query * const * queries) {
         product<F32Cells, count, WIDE, false>(queries, tile.query_at, size, row, WEIGHTS_AT, upcoming);

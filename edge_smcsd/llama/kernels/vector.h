@@ -52,7 +52,8 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return VECTOR(fmadd_p
 INLINE Floats larger(Floats a, Floats b) { return VECTOR(max_ps)(a, b); }
 INLINE Floats splat_half(const void * from) { return VECTOR(cvtph_ps)(Halves(Shorts{} + load<uint16_t>(from))); }
 
-// LANES bytes, a lane each.
+// from_bytes gives LANES signed bytes a lane each; look_up replaces each byte, a nibble, from a table of 16;
+// equal_lanes has a bit for each lane.
 #if defined(__AVX512VNNI__)
 INLINE Ints from_bytes(const void * from) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
 INLINE Words look_up(const int8_t * table, Words codes) {

@@ -14,6 +14,9 @@ struct Group {
     std::vector<int32_t> cells;  // those that any of the rows sees, in order
     int words;                   // to a row of `sees`
     std::vector<uint64_t> sees;  // [rows][words]: a bit for each of `cells`
+
+    // The bits from this index into `cells` up to the next multiple of 64.
+    uint64_t seen_by(int row, int from) const { return sees[size_t(row) * words + from / 64] >> from % 64; }
 };
 
 // Set up to 64 bits, from bit `at` on. The array has a spare word.
