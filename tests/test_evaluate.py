@@ -169,4 +169,4 @@ def test_a_background_fills_the_context_and_its_variants_share_no_prefix(gguf, l
     llm = load(gguf(), "none")
     systems = [background(llm, "Why?", tokens, variant) for variant in range(3)]
     assert [llm.prompt_length(asking("Why?", system)) for system in systems] == pytest.approx([tokens] * 3, abs=2)
-    assert len(os.path.commonprefix(systems)) < 10 and len({system[100:150] for system in systems}) == 3
+    assert len({system[:10] for system in systems}) == len({system[100:150] for system in systems}) == 3
