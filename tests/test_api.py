@@ -71,8 +71,12 @@ def test_padding_is_never_sampled(gguf, load, mode, paddings):
 
 @pytest.mark.parametrize("length", [240, 400])
 def test_a_draft_with_a_smaller_window(gguf, load, length):
-    reply = load(gguf(), gguf(context=256)).complete("x" * length, max_tokens=40, draft_tokens=4, temperature=0)
-    assert (len(reply.tokens), reply.stats.draft_outrun) == (40, True)
+    llm = load(gguf(), gguf(context=256))
+    guarded, unguarded = (
+        llm.complete("x" * length, max_tokens=40, draft_tokens=4, temperature=0, mode=mode) for mode in ("smc", "paper")
+    )
+    assert (len(guarded.tokens), guarded.stats.draft_outrun, guarded.stats.plain_rounds <= 1) == (40, False, True)
+    assert (len(unguarded.tokens), unguarded.stats.draft_outrun) == (40, True)
 
 
 def test_the_window_ends_a_reply_and_refuses_a_long_prompt(gguf, load, mode):
