@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from .errors import ContextError, EdgeError, InputError, ModelError
 
 if TYPE_CHECKING:
-    from .llm import LLM
-    from .loading import load
-    from .reply import Reply
+    from .api.llm import LLM
+    from .api.loading import load
+    from .api.reply import Reply
 
 __all__ = ["LLM", "ContextError", "EdgeError", "InputError", "ModelError", "Reply", "load"]
-_LATE = {"load": "loading", "LLM": "llm", "Reply": "reply"}
+_LATE = {"load": "api.loading", "LLM": "api.llm", "Reply": "api.reply"}
 
 
 def __getattr__(name: str) -> Any:

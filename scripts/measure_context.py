@@ -17,9 +17,9 @@ from edge_smcsd.evaluate.samples import asking
 from edge_smcsd.evaluate.speed import own_prompts
 from edge_smcsd.llama.header import read_header
 from edge_smcsd.llama.model import LlamaModel, Placement
+from edge_smcsd.proposers.draft_window import OPENING
 from edge_smcsd.settings import DEFAULT_MODEL, KV_TYPES, Settings
 from edge_smcsd.smc.distribution import softmax
-from edge_smcsd.smc.draft_window import OPENING
 from edge_smcsd.smc.protocol import Row
 from edge_smcsd.smc.sampler import DRAFT_SHARPNESS
 

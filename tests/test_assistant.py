@@ -11,7 +11,7 @@ from conftest import user
 
 from edge_smcsd import InputError
 from edge_smcsd.text.reasoning import BLOCKS
-from edge_smcsd.text.stream import Sorter
+from edge_smcsd.text.stream import OutputParser
 from edge_smcsd.text.template import CHATML
 from edge_smcsd.text.tools import ToolCall
 
@@ -84,12 +84,12 @@ def test_a_forced_call_fits_its_tool_although_the_template_knows_none(gguf, load
 
 
 def sort(text, seed, **options):
-    sorter, rng, parts = Sorter(BLOCKS[:1], **options), random.Random(seed), []
+    parser, rng, parts = OutputParser(BLOCKS[:1], **options), random.Random(seed), []
     while text:
         length = rng.randint(1, 9)
-        parts.append(sorter.push(text[:length]))
+        parts.append(parser.push(text[:length]))
         text = text[length:]
-    return *map("".join, zip(*parts, sorter.flush())), sorter.tool_calls
+    return *map("".join, zip(*parts, parser.flush())), parser.tool_calls
 
 
 OSLO = ToolCall("weather", {"city": "Oslo"})

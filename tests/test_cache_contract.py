@@ -11,10 +11,10 @@ import pytest
 from conftest import user
 
 from edge_smcsd import ModelError
+from edge_smcsd.caches.view import Lane, Pool
 from edge_smcsd.llama.header import read_header
 from edge_smcsd.llama.model import LlamaModel, Placement
 from edge_smcsd.llama.rpc import worker_devices
-from edge_smcsd.smc.cache import Lane, Pool
 from edge_smcsd.smc.protocol import SEQUENCE_IDS, CacheFull, Row
 from edge_smcsd.smc.trie import Node, chain
 

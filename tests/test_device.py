@@ -8,9 +8,11 @@ from types import SimpleNamespace
 import environment
 import pytest
 
-from edge_smcsd import ModelError, diagnosis, fit, machine
+from edge_smcsd import ModelError, machine
+from edge_smcsd.llama import diagnosis
 from edge_smcsd.llama.header import Header
 from edge_smcsd.llama.runtime import Device
+from edge_smcsd.models import fit
 
 GB = 10**9
 

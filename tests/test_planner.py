@@ -7,9 +7,9 @@ from itertools import pairwise
 import pytest
 from toy import Bench, ToyModel, costs
 
-from edge_smcsd.smc import measure
-from edge_smcsd.smc.costs import Profile
-from edge_smcsd.smc.planner import Planner, Situation
+from edge_smcsd.planning import measure
+from edge_smcsd.planning.costs import Profile
+from edge_smcsd.planning.planner import Planner, Situation
 
 # llama.cpp's own x86 kernels: groups of four rows are cheap, and each row left over is dear.
 STOCK_CPU = Profile(costs(lambda n: 20 + 55 * (n // 4) + 28 * (n % 4), 8e-6), costs(lambda n: 2 + 5 * n, 2e-6, 1e-3))

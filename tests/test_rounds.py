@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from toy import DEAR_ROWS, FREE_ROWS, Bench, ToyModel
 
-from edge_smcsd.smc import draft_window
-from edge_smcsd.smc.costs import Profile
+from edge_smcsd.planning.costs import Profile
+from edge_smcsd.proposers import draft_window
 from edge_smcsd.smc.protocol import SEQUENCE_IDS
 
 MODES = [

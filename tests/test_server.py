@@ -13,8 +13,9 @@ import tiny
 from conftest import cli, user
 from serving import serving, until
 
-from edge_smcsd import ModelError, fit
-from edge_smcsd.server.shelf import Shelf
+from edge_smcsd import ModelError
+from edge_smcsd.models import fit
+from edge_smcsd.server.registry import ModelRegistry
 
 TEXT = "Mon, 鴞\u2028 Wed"
 TOOLS = [
@@ -181,15 +182,15 @@ def test_models_are_described_loaded_and_unloaded(server):
 
 
 def test_idle_models_make_room_and_busy_ones_stay(pairs, monkeypatch):
-    shelf = Shelf({"model": "days", "threads": 1}, {}, None)
-    idle, busy = shelf.loaded()[0], shelf.acquire(shelf.find("caller"))
+    registry = ModelRegistry({"model": "days", "threads": 1}, {}, None)
+    idle, busy = registry.loaded()[0], registry.acquire(registry.find("caller"))
     monkeypatch.setattr(fit, "fits_now", lambda _: False)
-    shelf.acquire(shelf.find("random"))
-    assert [one.entry.name for one in shelf.loaded()] == ["caller", "random"]
+    registry.acquire(registry.find("random"))
+    assert [one.entry.name for one in registry.loaded()] == ["caller", "random"]
     with pytest.raises(ModelError, match="closed"):
         idle.llm.complete("x")
     assert busy.llm.complete("x", max_tokens=1).text == "<think>"
-    shelf.close()
+    registry.close()
 
 
 def test_mistakes_are_4xx_that_name_the_field(server, pairs):

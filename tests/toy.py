@@ -7,11 +7,11 @@ from collections import Counter
 
 import numpy as np
 
+from edge_smcsd.engine.generation import Generation
+from edge_smcsd.engine.scheduler import Scheduler
+from edge_smcsd.planning.costs import Costs, Profile
 from edge_smcsd.settings import Settings
-from edge_smcsd.smc.costs import Costs, Profile
-from edge_smcsd.smc.generation import Generation
 from edge_smcsd.smc.protocol import SEQUENCE_IDS, CacheFull
-from edge_smcsd.smc.scheduler import Scheduler
 
 PROMPT = [0, 1]
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128)

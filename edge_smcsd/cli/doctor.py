@@ -14,10 +14,11 @@ def doctor() -> None:
     """Report the build, the devices and which pairs fit, and how to mend what slows this machine down."""
     import psutil
 
-    from .. import diagnosis, fit, machine
+    from .. import machine
     from ..errors import ModelError
-    from ..llama import runtime
+    from ..llama import diagnosis, runtime
     from ..llama.kernels.choose import plugged_in
+    from ..models import fit
     from ..models.inventory import inventory
     from ..models.pairs import all_pairs, own_list
 

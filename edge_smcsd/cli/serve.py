@@ -47,11 +47,13 @@ def serve(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     from ..server import app
     from ..server.gate import Access
+    from ..server.registry import ModelRegistry
     from ..server.service import Service
-    from ..server.shelf import Shelf
 
     bound, loopback = app.bind(host, port)
     if not loopback and not api_key:
         note(f"Warning: anyone who can reach {host} can use this server; set --api-key or EDGE_SMCSD_API_KEY.")
-    service = Service(Shelf(loading, aliases, idle_unload), settings, loading.get("parallel", DEFAULT_PARALLEL) + queue)
+    service = Service(
+        ModelRegistry(loading, aliases, idle_unload), settings, loading.get("parallel", DEFAULT_PARALLEL) + queue
+    )
     app.run(service, Access(loopback, api_key, allow_origin, allow_host), bound)

@@ -9,14 +9,14 @@ from . import options
 from .output import print_json, print_table
 
 if TYPE_CHECKING:
-    from ..llm import LLM
+    from ..api.llm import LLM
 
 TEXTS = {"chat": 0.68, "maths": 0.78, "code": 0.88}  # typical shares of drafted tokens that survive
 MOST_CANDIDATES = 6
 
 
 def _plans(llm: "LLM") -> list[dict[str, Any]]:
-    from ..smc.planner import outlook
+    from ..planning.planner import outlook
 
     contexts = [context for context in (200, 1000, 4000) if context < llm.info.ctx] or [llm.info.ctx // 2]
     return [

@@ -3,8 +3,8 @@
 import bisect
 import functools
 
+from ..api.llm import LLM
 from ..errors import ContextError
-from ..llm import LLM
 from .samples import asking
 
 STRIDE = 10_007  # characters between the starts of two variants

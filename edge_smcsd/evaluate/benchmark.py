@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import load, machine
+from ..api.llm import LLM
 from ..errors import InputError
-from ..llm import LLM
 from ..progress import progress_bar
 from ..settings import MODES, Settings
 from . import speed

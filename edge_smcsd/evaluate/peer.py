@@ -12,8 +12,8 @@ from typing import Any
 
 import httpx
 
+from ..api.llm import Info
 from ..errors import ModelError
-from ..llm import Info
 from ..settings import Settings
 from .samples import Contender, Request, Sample, asking, rate
 

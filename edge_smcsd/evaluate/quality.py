@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import files, load, smc
+from ..api.llm import LLM
+from ..api.reply import Surprise
 from ..errors import InputError
-from ..llm import LLM
-from ..reply import Surprise
 from ..settings import DEFAULT_ERROR_BUDGET, SPECULATION, Settings
 from .statistics import error_summary, paired_difference, ratio_of_sums
 from .tasks import Problem, Task

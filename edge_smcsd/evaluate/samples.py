@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..llm import LLM
-from ..reply import Reply
+from ..api.llm import LLM
+from ..api.reply import Reply
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import files
+from ..api.llm import LLM
 from ..errors import InputError
-from ..llm import LLM
 from .samples import Contender, Request, Sample, rate
 from .statistics import error_summary, percentile, ratio_of_sums
 

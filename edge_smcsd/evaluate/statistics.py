@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ..reply import Surprise
+from ..api.reply import Surprise
 
 Z = 1.96
 

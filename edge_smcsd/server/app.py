@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ..errors import EdgeError
-from . import ollama, ollama_models, openai
+from .dialects import ollama, ollama_models, openai
 from .gate import Access, Gate
 from .service import Service
 from .wire import Refusal, error_response, json_response
@@ -85,7 +85,7 @@ class _Server(uvicorn.Server):
     async def _reap(self) -> None:
         while True:
             await asyncio.sleep(REAP_SECONDS)
-            await asyncio.to_thread(self.service.shelf.unload_expired)
+            await asyncio.to_thread(self.service.registry.unload_expired)
 
 
 def run(service: Service, access: Access, bound: socket.socket) -> None:
@@ -99,4 +99,4 @@ def run(service: Service, access: Access, bound: socket.socket) -> None:
     try:
         server.run([bound])
     finally:
-        service.shelf.close()
+        service.registry.close()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
-from ..reply import Stats
+from ..api.reply import Stats
 
 _COUNTED = {
     "prompt_tokens": "Prompt tokens, cached or not",

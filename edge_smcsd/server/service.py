@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
+from ..api.llm import LLM
+from ..api.reply import Chunk, Reply
 from ..errors import EdgeError
-from ..llm import LLM
-from ..reply import Chunk, Reply
 from .metrics import Metrics
-from .shelf import Loaded, Shelf
+from .registry import Loaded, ModelRegistry
 from .wire import Refusal
 
 POLL_SECONDS = 0.1  # how often a waiting request looks whether its client is still there
@@ -22,16 +22,16 @@ Result = TypeVar("Result")
 
 
 class Service:
-    def __init__(self, shelf: Shelf, defaults: dict[str, Any], capacity: int) -> None:
-        self.shelf, self.defaults, self.capacity = shelf, defaults, capacity
+    def __init__(self, registry: ModelRegistry, defaults: dict[str, Any], capacity: int) -> None:
+        self.registry, self.defaults, self.capacity = registry, defaults, capacity
         self.in_flight = 0
         self.stopping = False
         # A thread for each admitted request, so that none waits behind the others' waiting.
         self._threads = ThreadPoolExecutor(capacity, "edge-smcsd request")
         self.metrics = Metrics()
         self.metrics.watch("requests_in_flight", "Requests running or queued", lambda: self.in_flight)
-        self.metrics.watch("loaded_models", "Models in memory", lambda: len(shelf.loaded()))
-        self.metrics.watch("kv_cells", "Target cells held", lambda: sum(one.llm.kv_cells for one in shelf.loaded()))
+        self.metrics.watch("loaded_models", "Models in memory", lambda: len(registry.loaded()))
+        self.metrics.watch("kv_cells", "Target cells held", lambda: sum(one.llm.kv_cells for one in registry.loaded()))
 
     async def in_thread(self, task: Callable[..., Result], *arguments: Any) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._threads, task, *arguments)
@@ -67,7 +67,7 @@ class Exchange:
     load_seconds: float = 0.0
 
     def begin(self, model: str | None, start: Callable[[LLM], Iterator[Reply]]) -> None:
-        self.loaded = self.service.shelf.acquire(self.service.shelf.find(model))
+        self.loaded = self.service.registry.acquire(self.service.registry.find(model))
         self.load_seconds = time.perf_counter() - self.started
         for reply in start(self.loaded.llm):
             self.replies.append(reply)
@@ -108,7 +108,7 @@ class Exchange:
             except EdgeError:
                 self.service.metrics.count("error", None)
         if self.loaded:
-            self.service.shelf.release(self.loaded, self.keep_alive)
+            self.service.registry.release(self.loaded, self.keep_alive)
 
 
 class Stream(Response):

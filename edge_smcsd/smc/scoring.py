@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from ..engine.job import Job, Steps
 from ..settings import Settings
 from . import distribution
-from .job import Job, Steps
 from .sampler import Sampler
 from .trie import TARGET, Node, TokenScore
 

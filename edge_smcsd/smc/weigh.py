@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..planning.acceptance import Survival
 from . import distribution, guard
 from .method import Method
 from .sampler import Sampler
 from .scoring import score_token
-from .survival import Survival
 from .trie import Node, Trie
 
 # The controller: the guard is 1, plus 1 for each of these nats that the reply has left unspent of its budget.

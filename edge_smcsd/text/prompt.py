@@ -8,7 +8,7 @@ from ..errors import ContextError, InputError
 from . import reasoning, schema, tools
 from .messages import check_json, normal_messages, normal_tools
 from .protocol import Tokenizer
-from .stream import Sorter
+from .stream import OutputParser
 from .template import ChatTemplate, with_start
 
 
@@ -17,7 +17,7 @@ class Prompt:
     tokens: list[int]
     grammar: str | None = None
     open_block: reasoning.Block | None = None  # the reasoning that precedes the grammar
-    sorter: Sorter = field(default_factory=Sorter)
+    parser: OutputParser = field(default_factory=OutputParser)
 
 
 def too_long(window: int, length: str) -> ContextError:
@@ -92,8 +92,8 @@ class Prompter:
         names = {tool["function"]["name"] for tool in offered} if forced or not grammar else set()
         open_block = block if inside else None
         trim = self._tokenizer.prefixes_space or bool(grammar)
-        sorter = Sorter([block or reasoning.BLOCKS[0]], open_block, names, trim)
-        return Prompt(self._fitting(template.encode(rendered)), grammar, open_block, sorter)
+        parser = OutputParser([block or reasoning.BLOCKS[0]], open_block, names, trim)
+        return Prompt(self._fitting(template.encode(rendered)), grammar, open_block, parser)
 
     def completion(self, text: Any, suffix: Any, json_schema: Any) -> Prompt:
         for name, value in (("prompt", text), ("suffix", "" if suffix is None else suffix)):

@@ -69,7 +69,7 @@ class Decoder:
         return text
 
 
-class Sorter:
+class OutputParser:
     """Tells reasoning, answer and tool calls apart as text arrives."""
 
     def __init__(

@@ -13,7 +13,7 @@ from rich.segment import Segment, SegmentLines
 from rich.table import Table
 from rich.text import Text
 
-from ...reply import Reply, Round, Stats
+from ...api.reply import Reply, Round, Stats
 from ..output import printable
 
 FRAME_SECONDS = 0.1  # drawing takes a core from the models

@@ -10,9 +10,9 @@ import click
 from rich.console import Console
 from rich.text import Text
 
+from ...api.llm import LLM
+from ...api.reply import Stats
 from ...errors import ContextError, EdgeError, InputError
-from ...llm import LLM
-from ...reply import Stats
 from ...settings import Settings
 from .. import options
 from ..output import printable

@@ -7,14 +7,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from . import files, machine
-from .engine import engine
-from .llama import runtime
-from .llama.kernels.compile import source_digest
-from .llama.model import LlamaModel
-from .llama.trial import file_identity
-from .smc.costs import Costs, Profile
-from .smc.measure import measure
+from .. import files, machine
+from ..engine.thread import engine
+from ..llama import runtime
+from ..llama.kernels.compile import source_digest
+from ..llama.model import LlamaModel
+from ..llama.trial import file_identity
+from ..planning.costs import Costs, Profile
+from ..planning.measure import measure
 
 VERSION = 2
 TARGET_SECONDS, DRAFT_SECONDS = 5.0, 1.5

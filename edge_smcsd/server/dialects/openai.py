@@ -11,12 +11,12 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from ..errors import InputError
-from ..llm import LLM
-from ..models.inventory import Entry
-from ..reply import Chunk, Logprob, Reply
-from .service import Exchange, Service, Stream
-from .wire import Body, Speculation, encode, error_body, json_response, read_body
+from ...api.llm import LLM
+from ...api.reply import Chunk, Logprob, Reply
+from ...errors import InputError
+from ...models.inventory import Entry
+from ..service import Exchange, Service, Stream
+from ..wire import Body, Speculation, encode, error_body, json_response, read_body
 
 MOST_CHOICES = 16
 SILENCE_SECONDS = 5  # then a comment keeps the connection alive
@@ -273,10 +273,10 @@ def _describe(name: str, entry: Entry) -> dict[str, Any]:
 
 @router.get("/models")
 def models(request: Request) -> Response:
-    offered = request.app.state.service.shelf.offered()
+    offered = request.app.state.service.registry.offered()
     return json_response({"object": "list", "data": [_describe(name, entry) for name, entry in offered.items()]})
 
 
 @router.get("/models/{name:path}")
 def model(request: Request, name: str) -> Response:
-    return json_response(_describe(name, request.app.state.service.shelf.find(name)))
+    return json_response(_describe(name, request.app.state.service.registry.find(name)))

@@ -7,22 +7,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from . import files, fit, machine
-from .engine import engine
-from .errors import ModelError
-from .llama import rpc as workers
-from .llama import runtime
-from .llama.header import Header, read_header
-from .llama.model import LlamaModel, Placement
-from .llama.pairing import mismatch
-from .llama.trial import vet
+from .. import files, machine
+from ..engine.thread import engine
+from ..engine.warm_up import warm_up
+from ..errors import ModelError
+from ..llama import rpc as workers
+from ..llama import runtime
+from ..llama.header import Header, read_header
+from ..llama.model import LlamaModel, Placement
+from ..llama.pairing import mismatch
+from ..llama.trial import vet
+from ..models import drafts, fit, resolve
+from ..models.found import Found
+from ..settings import DEFAULT_MODEL, DEFAULT_PARALLEL, KV_TYPES, Settings, check_choice, check_number
+from ..text.template import CHATML
 from .llm import LLM, Info
-from .models import drafts, resolve
-from .models.found import Found
 from .profiles import profile_of
-from .settings import DEFAULT_MODEL, DEFAULT_PARALLEL, KV_TYPES, Settings, check_choice, check_number
-from .smc.warm_up import warm_up
-from .text.template import CHATML
 
 PathOrName = str | os.PathLike[str]
 

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import distribution, lookup
-from .job import Job, Steps
+from ..engine.job import Job, Steps
+from ..proposers import lookup
+from ..smc import distribution
+from ..smc.sampler import Sampler
+from ..smc.trie import DRAFT, Fork, Node, Proposal, Trie
+from .acceptance import Survival, with_draws
 from .planner import Plan
-from .sampler import Sampler
-from .survival import Survival, with_draws
-from .trie import DRAFT, Fork, Node, Proposal, Trie
 
 
 class Branch(NamedTuple):

@@ -8,15 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..engine.scheduler import Scheduler
+from ..engine.thread import engine
+from ..errors import InputError, ModelError
+from ..llama.model import LlamaModel
+from ..planning.costs import Profile
+from ..settings import Settings
+from ..text.prompt import Prompt, Prompter
 from .delivery import Delivery, Review
-from .engine import engine
-from .errors import InputError, ModelError
-from .llama.model import LlamaModel
 from .reply import Reply, Surprise
-from .settings import Settings
-from .smc.costs import Profile
-from .smc.scheduler import Scheduler
-from .text.prompt import Prompt, Prompter
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,14 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from ..errors import InputError
-from ..llm import LLM
-from ..reply import Chunk, Reply
-from ..settings import from_ollama
+from ...api.llm import LLM
+from ...api.reply import Chunk, Reply
+from ...errors import InputError
+from ...settings import from_ollama
+from ..service import Exchange, Service, Stream
+from ..wire import Speculation, encode, error_body, json_response, read_body, validated
 from .ollama_models import timestamp
 from .openai import describe_logprob
-from .service import Exchange, Service, Stream
-from .wire import Speculation, encode, error_body, json_response, read_body, validated
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 _SPAN = rf"(\d+(?:\.\d+)?)({'|'.join(_UNITS)})"
@@ -156,7 +156,7 @@ async def _answer(request: Request, body: Chat | Generate) -> Response:
         )
 
     if body.empty and keep_alive == 0:
-        await asyncio.to_thread(lambda: service.shelf.expire(service.shelf.find(body.model)))
+        await asyncio.to_thread(lambda: service.registry.expire(service.registry.find(body.model)))
         return status("unload")
     exchange = await service.open(request, body.model, start, keep_alive)
     if body.empty:

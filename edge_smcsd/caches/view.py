@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from .protocol import CACHED_CONVERSATIONS, CACHED_STATES, SEQUENCE_IDS, Model, Row
-from .trie import Node
+from ..smc.protocol import CACHED_CONVERSATIONS, CACHED_STATES, SEQUENCE_IDS, Model, Row
+from ..smc.trie import Node
 
 
 def _shared_length(a: np.ndarray, b: np.ndarray) -> int:

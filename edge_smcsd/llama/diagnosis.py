@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from . import machine
-from .llama import runtime
+from .. import machine
+from . import runtime
 
 # Linux's name for a CPU feature, and llama.cpp's.
 VECTOR_FEATURES = {

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .cache import Lane, Pool
-from .costs import Profile
+from ..caches.view import Lane, Pool
+from ..planning.costs import Profile
+from ..smc.protocol import MAX_PARTICLES, MAX_ROWS, CacheFull, Model, Row
+from ..smc.trie import DRAFT, TARGET
 from .job import Job, Request, Steps
 from .padding import Padder
-from .protocol import MAX_PARTICLES, MAX_ROWS, CacheFull, Model, Row
-from .trie import DRAFT, TARGET
 
 GROWTH_CELLS = 64  # room that a job must find beyond its length to start
 

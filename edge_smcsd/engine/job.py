@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from .cache import Lane
-from .protocol import Row
-from .trie import TARGET, Node, chain
+from ..caches.view import Lane
+from ..smc.protocol import Row
+from ..smc.trie import TARGET, Node, chain
 
 RIDE_ALONG = 24  # unread tokens that may join a round's batch; more are read as a prompt is
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from .costs import Costs
-from .protocol import MAX_ROWS, Row
+from ..planning.costs import Costs
+from ..smc.protocol import MAX_ROWS, Row
 
 STEADY_ROWS = (4, 8, 16, 24, 32, 48, 64, 96, 128)
 STEADY_IDS = (2, 4, *range(8, 80, 8))

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from . import machine
-from .errors import ModelError
-from .files import size_text
-from .llama import runtime
-from .llama.header import Header
-from .llama.model import cells_for
-from .llama.runtime import Device
-from .settings import DEFAULT_CTX, KV_TYPES
+from .. import machine
+from ..errors import ModelError
+from ..files import size_text
+from ..llama import runtime
+from ..llama.header import Header
+from ..llama.model import cells_for
+from ..llama.runtime import Device
+from ..settings import DEFAULT_CTX, KV_TYPES
 
 KV_BYTES = {"f16": 2.0, "q8_0": 34 / 32, "q4_0": 18 / 32}
 HOST_OVERHEAD = 300_000_000  # Python, numba, logits and llama.cpp's work buffers

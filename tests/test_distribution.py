@@ -157,7 +157,7 @@ def test_a_grammar_follows_each_particle():
 
 @pytest.mark.parametrize("mode", ["exact", "plain"])
 def test_a_crowded_pool_keeps_the_law(mode, monkeypatch):
-    monkeypatch.setattr("edge_smcsd.smc.scheduler.GROWTH_CELLS", 0)
+    monkeypatch.setattr("edge_smcsd.engine.scheduler.GROWTH_CELLS", 0)
     bench = Bench(ToyModel(1, cells=15), ToyModel(2, cells=15), parallel=6)
     pauses, make_room = [], bench.scheduler._make_room
     monkeypatch.setattr(

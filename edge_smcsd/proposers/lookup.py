@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .jit import jit
-from .trie import Node, Proposal
+from ..smc.jit import jit
+from ..smc.trie import Node, Proposal
 
 LONGEST_MATCH = 24
 

@@ -7,18 +7,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..caches.view import Lane
+from ..planning.costs import Profile
+from ..planning.growth import Grower
+from ..planning.planner import Plan, Planner, Situation
+from ..proposers import draft_window
 from ..settings import MOST_ROWS, Settings
-from . import draft_window, weights
-from .cache import Lane
-from .costs import Profile
-from .grow import Grower
+from ..smc import weights
+from ..smc.method import Method
+from ..smc.protocol import Constraint
+from ..smc.sampler import Sampler
+from ..smc.trie import DRAFT, TARGET, Node, Trie, common_ancestor
+from ..smc.weigh import Walk, Weigher
 from .job import Job, Steps
-from .method import Method
-from .planner import Plan, Planner, Situation
-from .protocol import Constraint
-from .sampler import Sampler
-from .trie import DRAFT, TARGET, Node, Trie, common_ancestor
-from .weigh import Walk, Weigher
 
 
 @dataclass

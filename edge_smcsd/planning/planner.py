@@ -5,9 +5,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from . import draft_window
+from ..proposers import draft_window
+from .acceptance import Survival, with_draws
 from .costs import Profile
-from .survival import Survival, with_draws
 
 WIDTHS = (1, 2, 4, 8, 16)
 DEEPEST = 16

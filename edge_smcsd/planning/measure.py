@@ -4,8 +4,8 @@ import random
 import time
 from typing import Protocol
 
+from ..smc.protocol import Model, Row
 from .costs import Costs
-from .protocol import Model, Row
 
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32)
 GPU_SIZES = (*SIZES, 64, 128)

@@ -9,10 +9,10 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from ..models.inventory import Entry
-from ..text.reasoning import block_of
-from .shelf import Shelf
-from .wire import Body, Refusal, json_response, read_body
+from ...models.inventory import Entry
+from ...text.reasoning import block_of
+from ..registry import ModelRegistry
+from ..wire import Body, Refusal, json_response, read_body
 
 API_VERSION = "0.12.11"  # clients switch features on by Ollama's version, so this is the one whose routes we speak
 CENTURY = 100 * 365 * 86400
@@ -50,7 +50,7 @@ async def version() -> Response:
 
 @router.get("/tags")
 def tags(request: Request) -> Response:
-    return json_response({"models": [_summary(*item) for item in request.app.state.service.shelf.offered().items()]})
+    return json_response({"models": [_summary(*item) for item in request.app.state.service.registry.offered().items()]})
 
 
 @router.get("/ps")
@@ -62,7 +62,7 @@ async def running(request: Request) -> Response:
             "context_length": loaded.llm.info.ctx,
             "expires_at": timestamp(time.time() + min(CENTURY, loaded.expires - time.monotonic())),
         }
-        for loaded in request.app.state.service.shelf.loaded()
+        for loaded in request.app.state.service.registry.loaded()
     ]
     return json_response({"models": models})
 
@@ -72,9 +72,9 @@ class Show(Body):
     name: str | None = None
 
 
-def _show(shelf: Shelf, name: str | None) -> dict[str, Any]:
-    entry = shelf.find(name)
-    target, window = entry.headers[0], shelf.window(entry)
+def _show(registry: ModelRegistry, name: str | None) -> dict[str, Any]:
+    entry = registry.find(name)
+    target, window = entry.headers[0], registry.window(entry)
     template, fills = str(target.metadata.get("tokenizer.chat_template", "")), entry.fills_in_the_middle()
     stops = [f"stop {json.dumps(stop)}" for stop in entry.found.settings.get("stop", ())]
     capabilities = {"completion": True, "tools": True, "insert": fills, "thinking": block_of(template)}
@@ -97,7 +97,7 @@ def _show(shelf: Shelf, name: str | None) -> dict[str, Any]:
 @router.post("/show")
 async def show(request: Request) -> Response:
     body = await read_body(request, Show)
-    return json_response(await asyncio.to_thread(_show, request.app.state.service.shelf, body.model or body.name))
+    return json_response(await asyncio.to_thread(_show, request.app.state.service.registry, body.model or body.name))
 
 
 @router.post("/pull")

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from .smc.job import Job
-from .smc.scheduler import Scheduler
+from .job import Job
+from .scheduler import Scheduler
 
 Result = TypeVar("Result")
 

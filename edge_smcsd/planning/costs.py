@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .protocol import MAX_ROWS
+from ..smc.protocol import MAX_ROWS
 
 # A larger batch must measure this much cheaper before we pad to it, or noise would decide.
 PADDING_MARGIN = 0.92

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .settings import Settings
-from .text.tools import ToolCall
+from ..settings import Settings
+from ..text.tools import ToolCall
 
 
 @dataclass(frozen=True)

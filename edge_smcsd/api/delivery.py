@@ -4,20 +4,20 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from .errors import EdgeError, ModelError
-from .llama.grammar import Grammar
-from .llama.vocabulary import Vocabulary
+from ..engine.generation import Generation
+from ..errors import EdgeError, ModelError
+from ..llama.grammar import Grammar
+from ..llama.vocabulary import Vocabulary
+from ..planning.costs import Profile
+from ..settings import Settings
+from ..smc import weights
+from ..smc.protocol import Constraint
+from ..smc.scoring import Rescoring
+from ..smc.trie import DRAFT, TARGET, Node, TokenScore
+from ..text.prompt import Prompt
+from ..text.reasoning import AfterReasoning
+from ..text.stream import Decoder
 from .reply import Channel, Chunk, Logprob, Round, Stats, Surprise
-from .settings import Settings
-from .smc import weights
-from .smc.costs import Profile
-from .smc.generation import Generation
-from .smc.protocol import Constraint
-from .smc.scoring import Rescoring
-from .smc.trie import DRAFT, TARGET, Node, TokenScore
-from .text.prompt import Prompt
-from .text.reasoning import AfterReasoning
-from .text.stream import Decoder
 
 
 def _surprise(scores: Sequence[TokenScore]) -> Surprise:
@@ -38,8 +38,8 @@ class Delivery(Generation):
         constraint = _constraint(prompt, vocabulary)
         super().__init__(prompt.tokens, settings, profile, vocabulary.ends, vocabulary.size, window, constraint)
         self.channel = Channel(vocabulary, settings, prompt.tokens, progress=(0, len(prompt.tokens)))
-        self._vocabulary, self._watch, self._sorter = vocabulary, watch, prompt.sorter
-        self._decoder = Decoder(vocabulary, settings.stop, self._sorter.markers)
+        self._vocabulary, self._watch, self._parser = vocabulary, watch, prompt.parser
+        self._decoder = Decoder(vocabulary, settings.stop, self._parser.markers)
         self._nodes: list[Node] = []
 
     def cancel(self) -> None:
@@ -63,7 +63,7 @@ class Delivery(Generation):
                 text += self._decoder.push(node.token)
             if self._decoder.stopped:
                 break
-        self._publish(*self._sorter.push(text))
+        self._publish(*self._parser.push(text))
         return not self._decoder.stopped
 
     def _publish(self, reasoning: str, text: str) -> None:
@@ -85,9 +85,9 @@ class Delivery(Generation):
     def ended(self, error: Exception | None) -> None:
         channel = self.channel
         try:
-            self._publish(*self._sorter.push(self._decoder.flush()))
-            self._publish(*self._sorter.flush())
-            channel.generated, channel.tool_calls = [node.token for node in self._nodes], self._sorter.tool_calls
+            self._publish(*self._parser.push(self._decoder.flush()))
+            self._publish(*self._parser.flush())
+            channel.generated, channel.tool_calls = [node.token for node in self._nodes], self._parser.tool_calls
             channel.finish_reason, channel.stats = self._finish_reason(), self._stats()
             if self.settings.logprobs is not None:
                 channel.surprise = _surprise([node.score for node in self._nodes if node.score])
@@ -100,7 +100,7 @@ class Delivery(Generation):
 
     def _finish_reason(self) -> str:
         if self._decoder.stopped or (self._nodes and self._nodes[-1].token in self.ends):
-            return "tool_calls" if self._sorter.tool_calls else "stop"
+            return "tool_calls" if self._parser.tool_calls else "stop"
         return "length" if self._nodes and self.finished(self._nodes[-1]) else "cancelled"
 
     def _stats(self) -> Stats:

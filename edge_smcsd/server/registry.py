@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .. import fit, load
+from .. import load
+from ..api.llm import LLM
 from ..errors import InputError
-from ..llm import LLM
-from ..models import resolve
+from ..models import fit, resolve
 from ..models.found import Found
 from ..models.inventory import Entry, describe, inventory
 from ..settings import DEFAULT_MODEL
@@ -28,7 +28,7 @@ class Loaded:
     expires: float = math.inf  # by time.monotonic
 
 
-class Shelf:
+class ModelRegistry:
     """A request can only choose among the listed names, so it never names a file or starts a download."""
 
     def __init__(self, options: dict[str, Any], aliases: Mapping[str, str], idle_seconds: float | None) -> None:

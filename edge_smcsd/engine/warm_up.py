@@ -4,8 +4,9 @@ import functools
 
 import numpy as np
 
-from . import distribution, guard, lookup, weights
-from .trie import chain
+from ..proposers import lookup
+from ..smc import distribution, guard, weights
+from ..smc.trie import chain
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""Which sequence slots hold which tokens: forking, rolling back, and reusing a prefix."""

@@ -1,0 +1,1 @@
+"""The sources of tokens for the target to check. Each implements `planning.proposer.Proposer`."""
