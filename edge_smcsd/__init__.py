@@ -5,17 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 from .errors import ContextError, EdgeError, InputError, ModelError
 
+__all__ = ["LLM", "ContextError", "EdgeError", "InputError", "ModelError", "Reply", "load"]
+
 if TYPE_CHECKING:
     from .api.llm import LLM
     from .api.loading import load
     from .api.reply import Reply
+else:
+    _LATE = {"load": "loading", "LLM": "llm", "Reply": "reply"}
 
-__all__ = ["LLM", "ContextError", "EdgeError", "InputError", "ModelError", "Reply", "load"]
-_LATE = {"load": "api.loading", "LLM": "api.llm", "Reply": "api.reply"}
+    def __getattr__(name: str) -> Any:
+        """llama.cpp and numba take a while to import, so they wait until they are needed."""
+        if name not in _LATE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f".api.{_LATE[name]}", __name__), name)
 
-
-def __getattr__(name: str) -> Any:
-    """llama.cpp and numba take a while to import, so they wait until they are needed."""
-    if name not in _LATE:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{_LATE[name]}", __name__), name)
+    def __dir__() -> list[str]:
+        return [*globals(), *_LATE]

@@ -1,145 +1,171 @@
-"""What a caller may set for one reply, and the limits of each setting."""
+"""Each setting, declared once. The flags, the server's fields, the typed signatures and `help()` derive from here."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from numbers import Integral, Real
-from typing import Any
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from types import UnionType
+from typing import Annotated, Any, Literal, TypedDict, cast, get_args, get_type_hints
+
+from annotated_types import GroupedMetadata, Interval, MaxLen
 
 from .errors import InputError
 
-MODES = ("smc", "exact", "paper", "plain")
-SPECULATION = ("particles", "draft_tokens", "guard", "lag", "error_budget", "power")
-KV_TYPES = ("f16", "q8_0", "q4_0")
 DEFAULT_MODEL = "smollm2"
-DEFAULT_CTX = 8192
-DEFAULT_PARALLEL = 8
 DEFAULT_ERROR_BUDGET = 0.03
 MOST_ROWS = 960
-MOST_STOPS, LONGEST_STOP = 64, 1024
-
-# The lowest and highest value of each number. A setting whose lowest value is an int takes whole numbers only.
-LIMITS: dict[str, tuple[float, float]] = {
-    "particles": (1, 64),
-    "draft_tokens": (1, 32),
-    "guard": (1.0, math.inf),
-    "lag": (0, 2**31),
-    "error_budget": (0.0, 10.0),
-    "power": (1.0, 64.0),
-    "temperature": (0.0, 100.0),
-    "top_k": (0, 2**31),
-    "top_p": (0.0, 1.0),
-    "min_p": (0.0, 1.0),
-    "repeat_penalty": (0.01, 100.0),
-    "repeat_last_n": (-1, 2**31),
-    "presence_penalty": (-100.0, 100.0),
-    "frequency_penalty": (-100.0, 100.0),
-    "seed": (-(2**63), 2**64 - 1),
-    "max_tokens": (1, 2**63 - 1),
-    "logprobs": (0, 20),
-}
-
-
-def check_number(name: str, value: Any, lowest: float, highest: float) -> None:
-    whole = isinstance(lowest, int)
-    if isinstance(value, bool) or not isinstance(value, Integral if whole else Real) or not lowest <= value <= highest:  # type: ignore[operator]
-        span = f"of at least {lowest:g}" if highest >= 2**31 and lowest >= -1 else f"from {lowest:g} to {highest:g}"
-        raise InputError(f"{name} must be a {'whole ' * whole}number {span}, not {value!r:.40}", name)
-
-
-def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r:.40}", name)
+MANY = 2**31
 
 
 @dataclass(frozen=True)
-class Settings:
-    """The keyword arguments of `chat` and `complete`; docs/usage.md describes each. None leaves it to the planner."""
+class About(GroupedMetadata):
+    help: str
+    default: Any = None
+    limits: tuple[float, float] | None = None
 
-    mode: str = "smc"
-    particles: int | None = None
-    draft_tokens: int | None = None
-    guard: float | None = None
-    lag: int | None = None
-    error_budget: float | None = None
-    power: float = 1.0
+    def __iter__(self) -> Iterator[object]:
+        return iter(Interval(ge=self.limits[0], le=self.limits[1]) if self.limits else ())
 
-    temperature: float = 0.7
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repeat_penalty: float = 1.0
-    repeat_last_n: int = 64
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
-
-    max_tokens: int | None = None
-    stop: Sequence[str] = ()
-    logprobs: int | None = None
-    cache: bool = True
-
-    @classmethod
-    def of(cls, **given: Any) -> "Settings":
-        """Settings from keywords, where None stands for the default."""
-        if unknown := given.keys() - {entry.name for entry in fields(cls)}:
-            raise InputError(f"there is no setting called {min(unknown)}", min(unknown))
-        return cls(**{name: value for name, value in given.items() if value is not None})
-
-    def __post_init__(self) -> None:
-        check_choice("mode", self.mode, MODES)
-        for name, (lowest, highest) in LIMITS.items():
-            if (value := getattr(self, name)) is not None:
-                check_number(name, value, lowest, highest)
-                # One type for each, or numba would compile its kernels again.
-                object.__setattr__(self, name, type(lowest)(value))
-        if 0 < self.temperature < 1e-4:
-            object.__setattr__(self, "temperature", 0.0)
-        if not isinstance(self.cache, bool):
-            raise InputError("cache must be true or false", "cache")
-        self._check_stop()
-        self._check_bias()
-        self._check_mode()
-
-    def _check_stop(self) -> None:
-        stop = [self.stop] if isinstance(self.stop, str) else self.stop
-        if not isinstance(stop, list | tuple) or not all(isinstance(text, str) for text in stop):
-            raise InputError("stop must be a string or a list of strings", "stop")
-        if len(stop) > MOST_STOPS or any(len(text) > LONGEST_STOP for text in stop):
-            raise InputError(f"stop takes at most {MOST_STOPS} strings of {LONGEST_STOP} characters", "stop")
-        object.__setattr__(self, "stop", tuple(filter(None, stop)))
-
-    def _check_bias(self) -> None:
-        if not isinstance(self.logit_bias, Mapping):
-            raise InputError("logit_bias must map token ids to numbers", "logit_bias")
-        for token, bias in self.logit_bias.items():
-            check_number("logit_bias", token, 0, 2**31)
-            check_number("logit_bias", bias, -100.0, 100.0)
-
-    def _check_mode(self) -> None:
-        if self.mode == "plain":
-            return
-        if (self.particles or 1) * ((self.draft_tokens or 0) + 1) > MOST_ROWS:
-            raise InputError(f"particles × (draft_tokens + 1) must be at most {MOST_ROWS}", "draft_tokens")
-        if self.power != 1 and self.mode == "exact":
-            raise InputError("power needs weighted particles, which mode exact lacks; use smc or paper", "power")
-        if self.power != 1 and self.lag is not None:
-            raise InputError("power compares whole replies, so it takes no lag", "lag")
+    def __str__(self) -> str:
+        return self.help if self.default in (None, (), {}) else f"{self.help} [default: {self.default}]"
 
 
-_SAME_IN_OLLAMA = ("temperature", "top_k", "top_p", "min_p", "seed", "stop", "repeat_penalty", "repeat_last_n")
-OLLAMA_OPTIONS = {name: name for name in (*_SAME_IN_OLLAMA, "presence_penalty", "frequency_penalty")} | {
-    "num_predict": "max_tokens"
-}
+class Speculation(TypedDict, total=False):
+    mode: Annotated[
+        Literal["smc", "exact", "paper", "plain"],
+        About("smc and paper are approximate; exact and plain are not.", "smc"),
+    ]
+    error_budget: Annotated[
+        float | None,
+        About(f"smc's error in nats a token; {DEFAULT_ERROR_BUDGET} unless it or a guard is given.", None, (0, 10)),
+    ]
+    particles: Annotated[int | None, About("Candidate continuations; planned unless given.", None, (1, 64))]
+    draft_tokens: Annotated[int | None, About("Drafted tokens a round; planned unless given.", None, (1, 32))]
+    guard: Annotated[float | None, About("How far a token may be over-proposed, from 1 to inf.", None, (1, math.inf))]
+    lag: Annotated[int | None, About("Tokens that may stay undecided: 0 unless given, any in paper.", None, (0, MANY))]
+    power: Annotated[float, About("Aim at the whole reply's probability to this power. Slow.", 1.0, (1, 64))]
+
+
+class Sampling(TypedDict, total=False):
+    temperature: Annotated[float, About("0 is greedy.", 0.7, (0, 100))]
+    top_k: Annotated[int, About("Keep this many likeliest tokens; 0 keeps all.", 0, (0, MANY))]
+    top_p: Annotated[float, About("Keep the likeliest tokens up to this mass.", 1.0, (0, 1))]
+    min_p: Annotated[float, About("Drop tokens under this share of the likeliest.", 0.0, (0, 1))]
+    repeat_penalty: Annotated[float, About("Divides the logits of recent tokens.", 1.0, (0.01, 100))]
+    repeat_last_n: Annotated[int, About("How many tokens are recent; -1 for all.", 64, (-1, MANY))]
+    presence_penalty: Annotated[float, About("Subtracted for a token that the reply has used.", 0.0, (-100, 100))]
+    frequency_penalty: Annotated[float, About("Subtracted for each such use.", 0.0, (-100, 100))]
+    seed: Annotated[int | None, About("Makes a reply repeatable.", None, (-(2**63), 2**64 - 1))]
+    stop: Annotated[Sequence[Annotated[str, MaxLen(1024)]], MaxLen(64), About("End the reply at any such text.", ())]
+
+
+class Settings(Speculation, Sampling, total=False):
+    """The keyword arguments of `chat` and `complete`."""
+
+    max_tokens: Annotated[int | None, About("The longest reply.", None, (1, 2**63 - 1))]
+    logit_bias: Annotated[
+        Mapping[Annotated[int, Interval(ge=0, le=MANY)], Annotated[float, Interval(ge=-100, le=100)]],
+        About("What to add to the logits of these token ids, from -100 to 100.", {}),
+    ]
+    logprobs: Annotated[int | None, About("Report each token's logprob, and this many alternatives.", None, (0, 20))]
+    cache: Annotated[bool, About("Reuse a cached prefix of the prompt, and keep this one for later.", True)]
+
+
+class Loading(TypedDict, total=False):
+    ctx: Annotated[int | None, About("Context window in tokens, if the model allows.", 8192, (8, 2**24))]
+    threads: Annotated[int | None, About("CPU threads; the physical cores that we may use by default.", None, (1, 512))]
+    gpu_layers: Annotated[int | None, About("Layers of each model on the GPU; -1 for all.", -1, (-1, 9999))]
+    kv_type: Annotated[Literal["f16", "q8_0", "q4_0"], About("The KV cache's type; q8_0 halves its memory.", "f16")]
+    kernels: Annotated[Literal["auto", "off"], About("Our CPU kernels for few rows.", "auto")]
+    parallel: Annotated[int | None, About("Most replies decoded at once.", 8, (1, 64))]
+    rpc: Annotated[str | Sequence[str] | None, About("Spread the target over these llama.cpp RPC workers.")]
+    chat_template: Annotated[str | os.PathLike[str] | None, About("A Jinja file or 'chatml', to replace its own.")]
+    system: Annotated[str | None, About("The system prompt.")]
+    verbose: Annotated[bool, About("Show llama.cpp's log.", False)]
+    download: Annotated[bool, About("Fetch the files that are missing.", True)]
+    remeasure: Annotated[bool, About("Measure the cost tables again.", False)]
+
+
+class LoadOptions(Loading, Settings, total=False):
+    """The keyword arguments of `load`."""
+
+
+_HINTS = get_type_hints(LoadOptions, include_extras=True)
+ABOUT: dict[str, About] = {name: hint.__metadata__[-1] for name, hint in _HINTS.items()}
+DEFAULTS = {name: about.default for name, about in ABOUT.items()}
+TYPES = get_type_hints(LoadOptions)
+MODES, KV_TYPES = get_args(TYPES["mode"]), get_args(TYPES["kv_type"])
+
+
+def main_type(name: str) -> Any:
+    """`int` for `int | None`."""
+    return get_args(TYPES[name])[0] if isinstance(TYPES[name], UnionType) else TYPES[name]
+
+
+def pick(group: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if name in group.__annotations__ and value is not None}
+
+
+@functools.cache
+def _validator(name: str) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(_HINTS[name]).validate_python
+
+
+def _valid(name: str, value: Any) -> Any:
+    limits = ABOUT[name].limits
+    if name == "stop" and isinstance(value, str):
+        value = [value]
+    try:
+        if not (limits and isinstance(value, bool)):
+            # pydantic would read a NumPy integer as a float, and so round a seed.
+            return _validator(name)(int(value) if isinstance(value, Integral) else value)
+    except ValueError as invalid:
+        if not limits:
+            raise InputError(f"{name}: {cast(Any, invalid).errors()[0]['msg']}", name) from None
+    lowest, highest = limits
+    span = f"of at least {lowest:g}" if highest >= MANY and lowest >= -1 else f"from {lowest:g} to {highest:g}"
+    raise InputError(f"{name} must be a {'whole ' * (main_type(name) is int)}number {span}, not {value!r:.40}", name)
+
+
+def parse(group: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The given values, each within its limits and of its own type. None stands for the default, and is left out."""
+    if unknown := given.keys() - group.__annotations__.keys():
+        raise InputError(f"there is no setting called {min(unknown)}", min(unknown))
+    return {name: _valid(name, value) for name, value in pick(group, given).items()}
+
+
+def resolve(given: Mapping[str, Any]) -> Settings:
+    """All of a reply's settings, checked against each other."""
+    settings = cast(Settings, {name: DEFAULTS[name] for name in Settings.__annotations__} | parse(Settings, given))
+    settings["stop"] = tuple(filter(None, settings["stop"]))
+    settings["temperature"] *= settings["temperature"] >= 1e-4
+    mode, depth, budget = settings["mode"], settings["draft_tokens"] or 0, settings["error_budget"]
+    if mode != "plain" and (settings["particles"] or 1) * (depth + 1) > MOST_ROWS:
+        raise InputError(f"particles × (draft_tokens + 1) must be at most {MOST_ROWS}", "draft_tokens")
+    if mode == "plain" or settings["power"] == 1:
+        return settings
+    if settings["lag"] is not None:
+        raise InputError("power compares whole replies, so it takes no lag", "lag")
+    if mode == "exact":
+        raise InputError("power needs weighted particles, which mode exact lacks; use smc or paper", "power")
+    if mode == "smc" and budget == 0:
+        raise InputError("power is approximate, and an error_budget of 0 means exact; drop one of them", "power")
+    if mode == "smc" and depth and (budget or (settings["guard"] or math.inf) < math.inf):
+        raise InputError(f"power with draft_tokens is unguarded, and takes no {'error_budget' if budget else 'guard'}")
+    return settings
+
+
+OLLAMA_OPTIONS = {name: name for name in Sampling.__annotations__} | {"num_predict": "max_tokens"}
 
 
 def from_ollama(options: Mapping[str, Any]) -> dict[str, Any]:
     """Our settings for Ollama's options, where a negative number switches a limit or the seed off."""
-    settings = {
-        OLLAMA_OPTIONS[key]: value for key, value in options.items() if key in OLLAMA_OPTIONS and value is not None
-    }
-    for name, off in (("max_tokens", 2**31), ("seed", None), ("top_k", 0)):
-        if isinstance(value := settings.get(name), int) and (value < 0 or (name, value) == ("max_tokens", 0)):
+    settings = pick(Settings, {ours: options.get(theirs) for theirs, ours in OLLAMA_OPTIONS.items()})
+    for name, off in (("max_tokens", MANY), ("seed", None), ("top_k", 0)):
+        if isinstance(value := settings.get(name), int | float) and (value < 0 or (name, value) == ("max_tokens", 0)):
             settings[name] = off
     return settings

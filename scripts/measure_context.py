@@ -18,7 +18,7 @@ from edge_smcsd.evaluate.speed import own_prompts
 from edge_smcsd.llama.header import read_header
 from edge_smcsd.llama.model import LlamaModel, Placement
 from edge_smcsd.proposers.draft_window import OPENING
-from edge_smcsd.settings import DEFAULT_MODEL, KV_TYPES, Settings
+from edge_smcsd.settings import DEFAULT_MODEL, DEFAULTS, KV_TYPES
 from edge_smcsd.smc.distribution import softmax
 from edge_smcsd.smc.protocol import Row
 from edge_smcsd.smc.sampler import DRAFT_SHARPNESS
@@ -69,7 +69,7 @@ def report(name: str, cases: list[Case], figures: list[np.ndarray], digits: int)
 @click.option("--backgrounds", default=2, show_default=True)
 @click.option("--windows", default="128,256,512,1024,2048", show_default=True, help="Tokens seen beside the opening.")
 def main(model: str, context: int, backgrounds: int, windows: str) -> None:
-    cases, temperature = [], Settings.temperature
+    cases, temperature = [], DEFAULTS["temperature"]
     with load(model, mode="exact", max_tokens=REPLY_TOKENS) as llm:
         for variant in range(backgrounds):
             system = background(llm, ABOUT[0], context, variant)

@@ -158,10 +158,10 @@ def test_any_mix_of_requests_finishes_rightly_and_leaks_nothing(seed, profile):
             bench.scheduler.step()
         jobs[rng.integers(len(jobs))].cancelled |= rng.random() < 0.2
     for job in bench.finish(jobs):
-        assert job.cancelled or len(job.reply) == job.settings.max_tokens
+        assert job.cancelled or len(job.reply) == job.settings["max_tokens"]
         assert job.method.budget is None or job.particles[0].error <= job.method.budget * len(job.reply) + 1e-9
         tokens = job.sampler.tokens
-        if job.settings.temperature == 0:
+        if job.settings["temperature"] == 0:
             assert all(
                 tokens[i] == bench.target.logits(tokens[:i]).argmax() for i in range(job.prompt_length, len(tokens))
             )

@@ -10,7 +10,7 @@ import numpy as np
 from edge_smcsd.engine.generation import Generation
 from edge_smcsd.engine.scheduler import Scheduler
 from edge_smcsd.planning.costs import Costs, Profile
-from edge_smcsd.settings import Settings
+from edge_smcsd.settings import resolve
 from edge_smcsd.smc.protocol import SEQUENCE_IDS, CacheFull
 
 PROMPT = [0, 1]
@@ -98,7 +98,7 @@ class Bench:
         self.scheduler = Scheduler([self.target, self.draft] if self.draft else [self.target], profile, parallel)
 
     def submit(self, prompt=PROMPT, constraint=None, **settings):
-        settings = Settings(**{"temperature": 1.0, "max_tokens": 3, **settings})
+        settings = resolve({"temperature": 1.0, "max_tokens": 3, **settings})
         job = Recorded(prompt, settings, self.profile, self.ends, self.target.size, self.target.window, constraint)
         self.scheduler.submit(job)
         return job

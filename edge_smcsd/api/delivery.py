@@ -39,7 +39,7 @@ class Delivery(Generation):
         super().__init__(prompt.tokens, settings, profile, vocabulary.ends, vocabulary.size, window, constraint)
         self.channel = Channel(vocabulary, settings, prompt.tokens, progress=(0, len(prompt.tokens)))
         self._vocabulary, self._watch, self._parser = vocabulary, watch, prompt.parser
-        self._decoder = Decoder(vocabulary, settings.stop, self._parser.markers)
+        self._decoder = Decoder(vocabulary, settings["stop"], self._parser.markers)
         self._nodes: list[Node] = []
 
     def cancel(self) -> None:
@@ -89,7 +89,7 @@ class Delivery(Generation):
             self._publish(*self._parser.flush())
             channel.generated, channel.tool_calls = [node.token for node in self._nodes], self._parser.tool_calls
             channel.finish_reason, channel.stats = self._finish_reason(), self._stats()
-            if self.settings.logprobs is not None:
+            if self.settings["logprobs"] is not None:
                 channel.surprise = _surprise([node.score for node in self._nodes if node.score])
         finally:
             # A caller may keep its reply for long, and the nodes go back through the whole prompt.
@@ -111,7 +111,7 @@ class Delivery(Generation):
             for spent, before in zip(self.model_seconds, tally.prompt_model_seconds or self.model_seconds)
         ]
         return Stats(
-            mode=self.settings.mode,
+            mode=self.settings["mode"],
             prompt_tokens=self.prompt_length,
             cached_tokens=tally.cached_tokens,
             completion_tokens=tokens,

@@ -3,20 +3,23 @@
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from typing_extensions import Unpack
 
 from ..engine.scheduler import Scheduler
 from ..engine.thread import engine
 from ..errors import InputError, ModelError
 from ..llama.model import LlamaModel
 from ..planning.costs import Profile
-from ..settings import Settings
+from ..settings import Settings, parse, resolve
 from ..text.prompt import Prompt, Prompter
 from .delivery import Delivery, Review
 from .reply import Reply, Surprise
+from .signatures import explained
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class LLM:
         self._open = threading.RLock()  # held while the vocabulary is in use outside the engine
         self._finalizer = weakref.finalize(self, engine.post, partial(_free, self._scheduler, models))
 
+    @explained
     def chat(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -62,14 +66,24 @@ class LLM:
         think: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         watch: bool = False,
-        **settings: Any,
+        **settings: Unpack[Settings],
     ) -> Reply:
-        """Answer a conversation through the model's chat template."""
+        """Answer a conversation through the model's chat template.
+
+        messages, tools: In OpenAI's shape. Their text never becomes a control token.
+        system: The system prompt, unless the messages open with one.
+        tool_choice: "auto", "none", "required", or a tool's name.
+        schema: A JSON Schema for the reply to keep to, or "json" for any object.
+        think: Whether a reasoning model reasons first.
+        chat_template_kwargs: Further variables for the template.
+        watch: Keep `Reply.latest_round` up to date.
+        """
         with self._open:
             checked = self._settings(settings)
             prompt = self._prompter.chat(messages, system, tools, tool_choice, schema, think, chat_template_kwargs)
             return self._start(prompt, checked, watch)
 
+    @explained
     def complete(
         self,
         prompt: str,
@@ -77,9 +91,13 @@ class LLM:
         suffix: str | None = None,
         schema: Mapping[str, Any] | str | None = None,
         watch: bool = False,
-        **settings: Any,
+        **settings: Unpack[Settings],
     ) -> Reply:
-        """Continue raw text, in which control spellings are control tokens; with `suffix`, fill in the middle."""
+        """Continue raw text, in which control spellings are control tokens.
+
+        suffix: The text that follows, to fill in the middle.
+        schema, watch: As for `chat`.
+        """
         with self._open:
             checked = self._settings(settings)
             return self._start(self._prompter.completion(prompt, suffix, schema), checked, watch)
@@ -113,18 +131,18 @@ class LLM:
         if not self._models:
             raise ModelError("this model has been closed")
 
-    def _settings(self, given: dict[str, Any]) -> Settings:
+    def _settings(self, given: Settings) -> Settings:
         self._check_open()
-        settings = Settings.of(**self.defaults | {name: value for name, value in given.items() if value is not None})
-        if unknown := [token for token in settings.logit_bias if token >= self._vocabulary.size]:
+        settings = resolve(self.defaults | parse(Settings, given))
+        if unknown := [token for token in settings["logit_bias"] if token >= self._vocabulary.size]:
             raise InputError(
                 f"logit_bias names token {unknown[0]}, and the last is {self._vocabulary.size - 1}", "logit_bias"
             )
-        if settings.power != 1 and settings.mode != "plain" and not self._models[0].can_rewind:
+        if settings["power"] != 1 and settings["mode"] != "plain" and not self._models[0].can_rewind:
             raise InputError("power needs particles, which a recurrent or hybrid model cannot share", "power")
         if not self._models[0].can_rewind:
-            return replace(settings, mode="plain")
-        if settings.mode == "paper" and len(self._models) == 1:
+            return {**settings, "mode": "plain"}
+        if settings["mode"] == "paper" and len(self._models) == 1:
             raise InputError("mode paper needs a draft model; give one with --draft", "mode")
         return settings
 

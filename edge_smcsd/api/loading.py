@@ -1,11 +1,11 @@
 """`load`: from a name to a running pair."""
 
 import os
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+
+from typing_extensions import Unpack
 
 from .. import files, machine
 from ..engine.thread import engine
@@ -17,79 +17,54 @@ from ..llama.header import Header, read_header
 from ..llama.model import LlamaModel, Placement
 from ..llama.pairing import mismatch
 from ..llama.trial import vet
-from ..models import drafts, fit, resolve
+from ..models import drafts, fit
 from ..models.found import Found
-from ..settings import DEFAULT_MODEL, DEFAULT_PARALLEL, KV_TYPES, Settings, check_choice, check_number
+from ..models.resolve import pair
+from ..settings import DEFAULT_MODEL, DEFAULTS, LoadOptions, Settings, parse, pick, resolve
 from ..text.template import CHATML
 from .llm import LLM, Info
 from .profiles import profile_of
+from .signatures import explained
 
 PathOrName = str | os.PathLike[str]
 
 
-def load(
-    model: PathOrName = DEFAULT_MODEL,
-    draft: PathOrName | None = None,
-    *,
-    ctx: int | None = None,
-    threads: int | None = None,
-    gpu_layers: int | None = None,
-    kv_type: str | None = None,
-    kernels: str = "auto",
-    parallel: int | None = None,
-    rpc: str | Sequence[str] | None = None,
-    chat_template: PathOrName | None = None,
-    system: str | None = None,
-    download: bool = True,
-    remeasure: bool = False,
-    verbose: bool = False,
-    **settings: Any,
-) -> LLM:
-    """Load a named pair, or a target and a draft. Any `settings` become the defaults of its replies.
+@explained
+def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **options: Unpack[LoadOptions]) -> LLM:
+    """Load a named pair, or a target and a draft. Settings of `chat` become the defaults of its replies.
 
-    Without `draft`, the best one on the disk is used; "none" uses none. docs/usage.md describes the rest.
+    model: A pair from models.txt, a model that `edge-smcsd list` shows, owner/repo:QUANT on the Hub, or a GGUF file.
+    draft: The same, or "none"; by default the pair's own, or the best on the disk.
     """
-    numbers = {
-        "ctx": (ctx, 8, 2**24),
-        "threads": (threads, 1, 512),
-        "gpu_layers": (gpu_layers, -1, 9999),
-        "parallel": (parallel, 1, 64),
-    }
-    for name, (value, lowest, highest) in numbers.items():
-        if value is not None:
-            check_number(name, value, lowest, highest)
-    check_choice("kv_type", kv_type or KV_TYPES[0], KV_TYPES)
-    check_choice("kernels", kernels, ("auto", "off"))
-    Settings.of(**settings)
-    runtime.set_verbose(verbose)
-    template = _template(chat_template)
+    given = parse(LoadOptions, options)
+    chosen, settings = DEFAULTS | given, pick(Settings, given)
+    resolve(settings)
+    runtime.set_verbose(chosen["verbose"])
+    template, rpc, ctx = _template(chosen["chat_template"]), chosen["rpc"], given.get("ctx")
     endpoints = [part.strip() for part in rpc.split(",")] if isinstance(rpc, str) and rpc else list(rpc or ())
     remote = workers.worker_devices(endpoints) if endpoints else []
 
-    found, found_draft = resolve.pair(os.fspath(model), None if draft is None else os.fspath(draft), download)
+    found, found_draft = pair(os.fspath(model), None if draft is None else os.fspath(draft), chosen["download"])
     notices = list(found.notices)
     target = _usable(found)
     draft_header = _draft_for(target, found_draft, draft is None and not found.paired, notices)
     gpus = runtime.gpus()
-    layout = fit.wanted_layout(list(filter(None, [target, draft_header])), ctx or found.ctx, kv_type, gpu_layers)
+    layout = fit.wanted_layout(list(filter(None, [target, draft_header])), found.ctx, given)
     if ctx and layout.window < ctx:
         notices.append(f"{found.name} was trained on {layout.window} tokens, so that is its context, not {ctx}.")
-    if gpu_layers and not gpus and not remote:
+    if given.get("gpu_layers") and not gpus and not remote:
         notices.append("This llama.cpp sees no GPU, so --gpu-layers has no effect; `edge-smcsd doctor` says why.")
-    fixed = {
-        name for name, value in (("ctx", ctx), ("kv_type", kv_type), ("gpu_layers", gpu_layers)) if value is not None
-    }
-    layout, retreat = fit.fit(replace(layout, remote_target=bool(remote)), fixed, machine.available_memory(), gpus)
+    layout, retreat = fit.fit(replace(layout, remote_target=bool(remote)), set(given), machine.available_memory(), gpus)
     notices += filter(None, [retreat])
 
     placement = Placement(
         layout.window,
-        threads or machine.default_threads(),
+        chosen["threads"] or machine.default_threads(),
         layout.kv_type,
         layout.gpu_layers,
         tuple(gpus),
-        kernels == "auto",
-        parallel or DEFAULT_PARALLEL,
+        chosen["kernels"] == "auto",
+        chosen["parallel"],
     )
     with ExitStack() as undo:
         models = _open(layout, placement, remote, notices, undo)
@@ -110,11 +85,10 @@ def load(
             memory=sum(m.header.size + fit.kv_bytes(m.header, m.window, layout.kv_type) for m in models),
             speculates=models[0].can_rewind,
             chat_template=template or _own_template(target),
-            system=found.system if system is None else system,
+            system=given.get("system", found.system),
             notices=tuple(notices),
         )
-        defaults = {**found.settings, **{name: value for name, value in settings.items() if value is not None}}
-        llm = LLM(info, models, profile_of(models, remeasure), defaults)
+        llm = LLM(info, models, profile_of(models, chosen["remeasure"]), {**found.settings, **settings})
         undo.pop_all()
     return llm
 

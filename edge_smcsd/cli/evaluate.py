@@ -5,15 +5,16 @@ from typing import Any
 
 import click
 
-from ..settings import MODES, check_choice
+from ..errors import InputError
+from ..settings import MODES
 from . import options
 from .output import note, print_json, print_table, with_error
 
 
 def parse_modes(text: str, choices: tuple[str, ...]) -> list[str]:
     modes = list(dict.fromkeys(mode.strip() for mode in text.split(",")))
-    for mode in modes:
-        check_choice("each of --modes", mode, choices)
+    if unknown := [mode for mode in modes if mode not in choices]:
+        raise InputError(f"each of --modes must be one of {', '.join(choices)}, not {unknown[0]!r:.40}")
     return modes
 
 

@@ -1,93 +1,65 @@
-"""Options that several commands share."""
+"""Options that several commands share: a flag for each setting."""
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
 
 from .. import files
-from ..settings import DEFAULT_CTX, DEFAULT_ERROR_BUDGET, DEFAULT_MODEL, DEFAULT_PARALLEL, KV_TYPES, MODES, Settings
+from ..settings import ABOUT, DEFAULT_MODEL, Loading, Settings, main_type, parse, pick, resolve
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-PLANNED = "[default: planned]"
-
-_LOADING: dict[str, dict[str, Any]] = {
-    "draft": {
-        "metavar": "NAME|PATH",
-        "help": "The draft model, or 'none'. [default: the pair's, or the best on the disk]",
-    },
-    "ctx": {"type": int, "help": f"Context window in tokens. [default: {DEFAULT_CTX}, if the model allows]"},
-    "threads": {"type": int, "help": "CPU threads. [default: the physical cores that we may use]"},
-    "gpu_layers": {"type": int, "help": "Layers of each model on the GPU. [default: all]"},
-    "kv_type": {"type": click.Choice(KV_TYPES), "help": "The KV cache's type; q8_0 halves its memory. [default: f16]"},
-    "kernels": {"type": click.Choice(["auto", "off"]), "help": "Our CPU kernels for few rows. [default: auto]"},
-    "parallel": {"type": int, "help": f"Most replies decoded at once. [default: {DEFAULT_PARALLEL}]"},
-    "rpc": {"metavar": "HOST:PORT,...", "help": "Spread the target over llama.cpp RPC workers."},
-    "chat_template": {"metavar": "FILE", "help": "A Jinja chat template, or 'chatml'. [default: the model's own]"},
-    "system": {"help": "The system prompt."},
-    "verbose": {"is_flag": True, "help": "Show llama.cpp's log."},
-}
-SETTINGS: dict[str, dict[str, Any]] = {
-    "mode": {
-        "type": click.Choice(MODES),
-        "help": "smc and paper are approximate; exact and plain are not. [default: smc]",
-    },
-    "error_budget": {
-        "type": float,
-        "help": f"smc's divergence from the target, in nats a token. [default: {DEFAULT_ERROR_BUDGET}]",
-    },
-    "particles": {"type": int, "help": f"Candidate continuations. {PLANNED}"},
-    "draft_tokens": {"type": int, "help": f"Drafted tokens a round. {PLANNED}"},
-    "guard": {"type": float, "help": "How far a token may be over-proposed, from 1 to inf. [default: by the budget]"},
-    "lag": {"type": int, "help": "Tokens that may stay undecided after a round. [default: 0; paper: any]"},
-    "power": {"type": float, "help": "Aim at the whole reply's probability to this power. Slow. [default: 1]"},
-    "temperature": {"type": float, "help": f"0 is greedy. [default: {Settings.temperature}]"},
-    "top_k": {"type": int, "help": "Keep this many likeliest tokens. [default: 0, all]"},
-    "top_p": {"type": float, "help": "Keep the likeliest tokens up to this mass. [default: 1]"},
-    "min_p": {"type": float, "help": "Drop tokens under this share of the likeliest. [default: 0]"},
-    "repeat_penalty": {"type": float, "help": "Divides the logits of recent tokens. [default: 1]"},
-    "repeat_last_n": {
-        "type": int,
-        "help": f"How many tokens are recent; -1 for all. [default: {Settings.repeat_last_n}]",
-    },
-    "presence_penalty": {"type": float, "help": "Subtracted for a token that the reply has used. [default: 0]"},
-    "frequency_penalty": {"type": float, "help": "Subtracted for each such use. [default: 0]"},
-    "seed": {"type": int, "help": "Makes a reply repeatable."},
-    "max_tokens": {"type": int, "help": "The longest reply."},
-    "stop": {"multiple": True, "help": "End the reply at this text; may be repeated."},
+_PYTHON_ONLY = ("logit_bias", "logprobs", "download", "remeasure")
+_SPELLING: dict[str, dict[str, Any]] = {
+    "rpc": {"metavar": "HOST:PORT,..."},
+    "chat_template": {"metavar": "FILE"},
+    "stop": {"multiple": True},
 }
 
 
-def _add(command: Command, table: dict[str, dict[str, Any]]) -> Command:
-    for name, details in reversed(table.items()):
-        command = click.option("--" + name.replace("_", "-"), **details)(command)
+def _flag_types(group: type) -> dict[str, Any]:
+    kinds = {name: main_type(name) for name in group.__annotations__ if name not in _PYTHON_ONLY}
+    return {
+        name: click.Choice(get_args(kind)) if get_origin(kind) is Literal else str if get_origin(kind) else kind
+        for name, kind in kinds.items()
+    }
+
+
+SETTINGS = _flag_types(Settings) | {"think": bool}  # those that a chat may change
+
+
+def _add(command: Command, group: type) -> Command:
+    for name, kind in reversed(_flag_types(group).items()):
+        flag = name.replace("_", "-")
+        flags, text = f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}", str(ABOUT[name])
+        command = click.option(flags, type=kind, default=None, help=text, **_SPELLING.get(name, {}))(command)
     return command
 
 
 def loading_options(command: Command) -> Command:
     text = "A pair from models.txt, a model from `list`, owner/repo:QUANT on the Hub, or a GGUF file."
     model = click.option("-m", "--model", metavar="NAME|PATH", help=f"{text} [default: {DEFAULT_MODEL}]")
-    return model(_add(command, _LOADING))
+    text = "The draft model, or 'none'. [default: the pair's, or the best on the disk]"
+    return model(click.option("--draft", metavar="NAME|PATH", help=text)(_add(command, Loading)))
 
 
 def model_options(command: Command) -> Command:
     command = click.option("--think/--no-think", default=None, help="Let a reasoning model think, or not.")(command)
-    command = click.option("--no-cache", "cache", flag_value=False, default=None, help="Read each prompt afresh.")(
-        command
-    )
-    return loading_options(_add(command, SETTINGS))
+    return loading_options(_add(command, Settings))
 
 
 def split(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The given options as arguments of `load` and of `chat`. The settings are checked before anything loads."""
     given = {name: value for name, value in options.items() if value is not None and value != ()}
-    loading = {name: given.pop(name) for name in ("model", *_LOADING) if name in given}
-    return loading, checked(given)
+    loading = {name: given.pop(name) for name in ("model", "draft", *Loading.__annotations__) if name in given}
+    resolve(pick(Settings, given))
+    return loading, given
 
 
 def checked(settings: dict[str, Any]) -> dict[str, Any]:
-    Settings.of(**{name: value for name, value in settings.items() if name != "think"})
+    """A conversation's settings, each by itself: one that clashes with another can still be loaded and changed."""
+    parse(Settings, {name: value for name, value in settings.items() if name != "think"})
     return {name: value for name, value in settings.items() if value is not None}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..errors import InputError
-from ..settings import DEFAULT_PARALLEL, check_number
+from ..settings import DEFAULTS
 from . import options
 from .output import note
 
@@ -42,8 +42,8 @@ def serve(
         raise InputError("--alias takes ALIAS=NAME")
     if api_key is not None and not api_key.strip():
         raise InputError("--api-key is empty")
-    if idle_unload is not None:
-        check_number("--idle-unload", idle_unload, 0.0, float("inf"))
+    if idle_unload is not None and not idle_unload >= 0:
+        raise InputError(f"--idle-unload must be a number of at least 0, not {idle_unload}")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     from ..server import app
     from ..server.gate import Access
@@ -53,7 +53,5 @@ def serve(
     bound, loopback = app.bind(host, port)
     if not loopback and not api_key:
         note(f"Warning: anyone who can reach {host} can use this server; set --api-key or EDGE_SMCSD_API_KEY.")
-    service = Service(
-        ModelRegistry(loading, aliases, idle_unload), settings, loading.get("parallel", DEFAULT_PARALLEL) + queue
-    )
+    service = Service(ModelRegistry(loading, aliases, idle_unload), settings, (DEFAULTS | loading)["parallel"] + queue)
     app.run(service, Access(loopback, api_key, allow_origin, allow_host), bound)

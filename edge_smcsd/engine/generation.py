@@ -50,15 +50,15 @@ class Generation(Job):
         window: int,
         constraint: Constraint | None = None,
     ) -> None:
-        super().__init__(prompt, settings.cache)
+        super().__init__(prompt, settings["cache"])
         self.settings, self.method, self.ends = settings, Method.of(settings), ends
         self.least_seats = self.method.particles or 1
-        self.last_position = min(window, len(prompt) + (settings.max_tokens or window)) - 1
+        self.last_position = min(window, len(prompt) + (settings["max_tokens"] or window)) - 1
         self.particles[0].constraint = constraint
         self.log_weights: np.ndarray = np.zeros(1)
         self.log_evidence = 0.0  # the log of the mean weight, which resampling would forget
         self.tally = Tally()
-        self.rng = np.random.default_rng(None if settings.seed is None else settings.seed % 2**64)
+        self.rng = np.random.default_rng(None if settings["seed"] is None else settings["seed"] % 2**64)
         self.sampler = Sampler(settings, prompt, vocabulary_size)
         self.planner = Planner(profile, self.method.particles, self.method.depth)
         self.grower = Grower(
@@ -118,7 +118,7 @@ class Generation(Job):
             self.tally.draft_outrun = True
             return None
         # A seeded reply must not depend on what the cache happened to hold.
-        if self.settings.seed is not None and not self.grower.draft_steps:
+        if self.settings["seed"] is not None and not self.grower.draft_steps:
             return lane.seen(self.length)
         return lane.unread(self.particles[0])
 
@@ -127,7 +127,7 @@ class Generation(Job):
         situation = Situation(length, allowance.replies, self._constrained, length - self.lanes[-1].seen(length))
         produced, remaining = length - self.prompt_length, self.last_position + 1 - length
         # A chain keeps its cells in order, so on a CPU its greedy text is plain decoding's to the last bit.
-        seats = allowance.seats if self.settings.temperature or self.planner.profile.steady else 1
+        seats = allowance.seats if self.settings["temperature"] or self.planner.profile.steady else 1
         plan = self.planner.plan(situation, seats, self._draft_backlog(), produced, remaining)
         return replace(plan, depth=0) if self.method.depth == 0 else plan
 

@@ -15,7 +15,7 @@ from .. import load, machine
 from ..api.llm import LLM
 from ..errors import InputError
 from ..progress import progress_bar
-from ..settings import MODES, Settings
+from ..settings import MODES, Settings, pick, resolve
 from . import speed
 from .background import background
 from .peer import best_drafting, peer
@@ -62,7 +62,7 @@ class Benchmark:
             sweep = {length: self._in_context(llm, seed, length, clients) for length in contexts}
             if self.peer_program and llm.info.draft and self.peer_drafting is None:
                 with progress_bar("Finding the peer's best draft setting"):
-                    short = dataclasses.replace(self._sampler(llm), max_tokens=min(96, self.settings["max_tokens"]))
+                    short: Settings = {**self._sampler(llm), "max_tokens": min(96, self.settings["max_tokens"])}
                     self.peer_drafting = best_drafting(self.peer_program, llm.info, short, self.prompts[:4])
             if sweep:
                 timing = self._long_crowd if clients else self._long_race
@@ -87,7 +87,7 @@ class Benchmark:
             return set_up | results | {"costs": {name: dataclasses.asdict(table) for name, table in costs.items()}}
 
     def _sampler(self, llm: LLM) -> Settings:
-        return Settings.of(**{k: v for k, v in (llm.defaults | self.settings).items() if k not in ("think", "schema")})
+        return resolve(pick(Settings, llm.defaults | self.settings))
 
     def _requests(self, llm: LLM, seed: int, count: int) -> list[Request]:
         questions = itertools.islice(itertools.cycle(self.prompts), count)

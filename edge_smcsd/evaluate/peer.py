@@ -14,20 +14,10 @@ import httpx
 
 from ..api.llm import Info
 from ..errors import ModelError
-from ..settings import Settings
+from ..settings import Sampling, Settings, pick
 from .samples import Contender, Request, Sample, asking, rate
 
 START_SECONDS = 600
-_SAMPLER = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repeat_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "max_tokens",
-)
 # Draft length, least probability and sampling. Lengths 3 and 7 fill its four-row kernels.
 DRAFT_SETTINGS = [
     ["--spec-draft-n-max", length, "--spec-draft-p-min", least, "--spec-draft-sampling", sampling]
@@ -80,7 +70,7 @@ def peer(
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    sampler = {name: getattr(settings, name) for name in _SAMPLER} | {"stream": True}
+    sampler = pick(Sampling, settings) | {"max_tokens": settings["max_tokens"], "stream": True}
 
     def answer(request: Request) -> Sample:
         return _ask(

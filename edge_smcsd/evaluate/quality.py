@@ -12,7 +12,7 @@ from .. import files, load, smc
 from ..api.llm import LLM
 from ..api.reply import Surprise
 from ..errors import InputError
-from ..settings import DEFAULT_ERROR_BUDGET, SPECULATION, Settings
+from ..settings import DEFAULT_ERROR_BUDGET, Settings, Speculation, pick, resolve
 from .statistics import error_summary, paired_difference, ratio_of_sums
 from .tasks import Problem, Task
 
@@ -43,17 +43,17 @@ class Evaluation:
     def _settings_for(self, mode: str) -> dict[str, Any]:
         settings = {**self._settings, "mode": "plain" if mode == DRAFT_ALONE else mode}
         # The baselines stay baselines, and their saved replies stay valid, whatever smc is asked to do.
-        unused = {"plain": SPECULATION, "exact": ("guard", "lag", "error_budget", "power")}.get(settings["mode"], ())
-        return {name: value for name, value in settings.items() if name not in unused}
+        used = {"plain": ("mode",), "exact": ("mode", "particles", "draft_tokens")}.get(settings["mode"], settings)
+        return {
+            name: value for name, value in settings.items() if name in used or name not in Speculation.__annotations__
+        }
 
     def _folder(self, mode: str) -> Path:
         """Everything that shapes a reply is in the name, so replies made under other settings are never mixed in."""
         info, settings = self._llm.info, self._settings_for(mode)
         loaded = [_file_facts(info.target), _file_facts(info.draft), info.ctx, info.kv_type, info.kernels, info.threads]
         shaping = [info.gpu_layers, info.chat_template, info.system, settings.get("think"), settings.get("schema")]
-        sampling = dataclasses.asdict(
-            Settings.of(**{k: v for k, v in settings.items() if k not in ("think", "schema")})
-        )
+        sampling = resolve(pick(Settings, settings))
         key = _digest([loaded, shaping, sampling, _approximation() if mode in ("smc", "paper") else None])
         return files.cache_folder() / "evaluations" / f"{self._task.name}-{mode}-{key}"
 

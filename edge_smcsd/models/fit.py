@@ -1,7 +1,8 @@
 """Estimate a pair's memory before loading it, and give up the least to make it fit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from .. import machine
 from ..errors import ModelError
@@ -10,7 +11,7 @@ from ..llama import runtime
 from ..llama.header import Header
 from ..llama.model import cells_for
 from ..llama.runtime import Device
-from ..settings import DEFAULT_CTX, KV_TYPES
+from ..settings import DEFAULTS
 
 KV_BYTES = {"f16": 2.0, "q8_0": 34 / 32, "q4_0": 18 / 32}
 HOST_OVERHEAD = 300_000_000  # Python, numba, logits and llama.cpp's work buffers
@@ -28,15 +29,11 @@ class Layout:
     remote_target: bool = False  # on RPC workers, whose memory is theirs to refuse
 
 
-def wanted_layout(
-    headers: Sequence[Header], ctx: int | None = None, kv_type: str | None = None, gpu_layers: int | None = None
-) -> Layout:
-    """For a target and perhaps a draft, with the defaults for what is not given."""
-    target, *draft = headers
-    layers = -1 if gpu_layers is None else gpu_layers
-    return Layout(
-        target, next(iter(draft), None), window_of(target, ctx or DEFAULT_CTX), kv_type or KV_TYPES[0], layers
-    )
+def wanted_layout(headers: Sequence[Header], own_ctx: int | None = None, given: Mapping[str, Any] = {}) -> Layout:
+    """For a target and perhaps a draft. Options that are `given` come before the model's own, and the defaults last."""
+    chosen, (target, *draft) = {**DEFAULTS, "ctx": own_ctx or DEFAULTS["ctx"], **given}, headers
+    window = window_of(target, chosen["ctx"])
+    return Layout(target, next(iter(draft), None), window, chosen["kv_type"], chosen["gpu_layers"])
 
 
 def fits_now(layout: Layout) -> bool:

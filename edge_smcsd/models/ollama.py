@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..settings import OLLAMA_OPTIONS, Settings, from_ollama
+from ..settings import OLLAMA_OPTIONS, from_ollama, resolve
 from .found import Found
 
 _LAYER = "application/vnd.ollama.image."
@@ -36,7 +36,7 @@ def _read(root: Path, manifest: Path, name: str) -> Found:
         raise ValueError("it has no GGUF on the disk")
     options: dict[str, Any] = dict(json.loads(layers["params"].read_bytes())) if "params" in layers else {}
     settings, notices = from_ollama(options), []
-    Settings.of(**settings)
+    resolve(settings)
     if ignored := sorted(options.keys() - OLLAMA_OPTIONS.keys() - {"num_ctx"}):
         notices.append(f"{name} sets {', '.join(ignored)}, which edge-smcsd does not have.")
     notices += [

@@ -110,7 +110,7 @@ class Grower:
             # The estimate stands in for the draw, or a draft too poor to draw from would never be found out.
             self._survival.observe(guess is not None, best, best, branch.reach)
             return {}
-        if count == 1 and self._sampler.settings.temperature == 0 and self._guarded:
+        if count == 1 and self._sampler.settings["temperature"] == 0 and self._guarded:
             # One draw has no use for variety when the target is greedy.
             proposal, draws, survivals = lookup.certain(proposal.tokens[likeliest]), [0], [best]
         else:

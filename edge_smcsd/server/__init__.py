@@ -1,1 +1,1 @@
-"""The HTTP server: OpenAI and Ollama routes as thin translations onto the Python API."""
+"""The HTTP server: other programs' APIs as thin translations onto the Python API."""

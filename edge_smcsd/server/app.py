@@ -13,10 +13,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ..errors import EdgeError
-from .dialects import ollama, ollama_models, openai
+from .dialects import DIALECTS, error_response
 from .gate import Access, Gate
 from .service import Service
-from .wire import Refusal, error_response, json_response
+from .wire import Refusal, json_response
 
 REAP_SECONDS = 0.25
 
@@ -25,7 +25,7 @@ def create_app(service: Service, access: Access) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.service = service
     app.add_middleware(Gate, access=access)
-    for dialect in (openai, ollama, ollama_models):
+    for dialect in DIALECTS:
         app.include_router(dialect.router)
 
     async def refuse(request: Request, error: Exception) -> Response:

@@ -73,12 +73,7 @@ class ModelRegistry:
         return loaded.llm.info.ctx if loaded else self._layout(entry).window
 
     def _layout(self, entry: Entry) -> fit.Layout:
-        return fit.wanted_layout(
-            entry.headers,
-            self._options.get("ctx") or entry.found.ctx,
-            self._options.get("kv_type"),
-            self._options.get("gpu_layers"),
-        )
+        return fit.wanted_layout(entry.headers, entry.found.ctx, self._options)
 
     def _borrow(self, entry: Entry) -> Loaded | None:
         with self._state:

@@ -1,4 +1,4 @@
-"""A request's life, shared by both dialects: admission, starting off the event loop, streaming, and cancelling."""
+"""A request's life, shared by all dialects: admission, starting off the event loop, streaming, and cancelling."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ from ..api.reply import Chunk, Reply
 from ..errors import EdgeError
 from .metrics import Metrics
 from .registry import Loaded, ModelRegistry
-from .wire import Refusal
+from .wire import Dialect, Refusal
 
 POLL_SECONDS = 0.1  # how often a waiting request looks whether its client is still there
 Result = TypeVar("Result")
@@ -114,11 +114,9 @@ class Exchange:
 class Stream(Response):
     """Starlette's streaming response would not close the exchange if the client left before the first line."""
 
-    def __init__(
-        self, exchange: Exchange, lines: AsyncIterator[str], media_type: str, failure: Callable[[Exception], str]
-    ) -> None:
-        self._exchange, self._lines, self._failure = exchange, lines, failure
-        self.status_code, self.media_type, self.background = 200, media_type, None
+    def __init__(self, exchange: Exchange, lines: AsyncIterator[str], dialect: Dialect) -> None:
+        self._exchange, self._lines, self._dialect = exchange, lines, dialect
+        self.status_code, self.media_type, self.background = 200, dialect.stream_type, None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -128,7 +126,7 @@ class Stream(Response):
             async for line in self._lines:
                 await send({"type": "http.response.body", "body": line.encode(), "more_body": True})
         except (EdgeError, Refusal) as error:
-            last = self._failure(error)
+            last = self._dialect.frame(self._dialect.error(self._dialect.refusal(error)))
         finally:
             await self._exchange.close()
         await send({"type": "http.response.body", "body": last.encode()})

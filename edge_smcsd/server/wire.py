@@ -1,15 +1,16 @@
-"""Reading requests and writing answers, in either dialect."""
+"""Reading requests and writing answers, in any dialect."""
 
 import json
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import pydantic
-from fastapi import Request, Response
+from fastapi import APIRouter, Request, Response
 
+from ..api.reply import Logprob
 from ..errors import ContextError, InputError, ModelError
 
 MOST_BODY_BYTES = 8 << 20
-RETRY_SECONDS = 2
 
 
 class Refusal(Exception):
@@ -18,8 +19,8 @@ class Refusal(Exception):
         self.status, self.field, self.code = status, field, code
 
 
-class Body(pydantic.BaseModel):
-    """Unknown keys are ignored, and null stands for absent."""
+class Body(pydantic.BaseModel, extra="allow"):
+    """Null stands for absent. Keys that are not declared may be our settings, and are otherwise ignored."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -27,32 +28,7 @@ class Body(pydantic.BaseModel):
         return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
 
 
-class Speculation(Body):
-    """Our own settings, which any request may carry."""
-
-    mode: str | None = None
-    particles: int | None = None
-    draft_tokens: int | None = None
-    guard: float | None = None
-    lag: int | None = None
-    error_budget: float | None = None
-    power: float | None = None
-    cache: bool | None = None
-
-    def pick(self, model: type[Body]) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in model.model_fields if getattr(self, name) is not None}
-
-
 Parsed = TypeVar("Parsed", bound=Body)
-
-
-def validated(model: type[Parsed], data: Any) -> Parsed:
-    try:
-        return model.model_validate(data)
-    except pydantic.ValidationError as invalid:
-        error = invalid.errors(include_input=False, include_url=False)[0]
-        field = str(error["loc"][0]) if error["loc"] else None
-        raise InputError(f"{field or 'the body'}: {error['msg']}", field) from None
 
 
 async def read_body(request: Request, model: type[Parsed]) -> Parsed:
@@ -66,10 +42,13 @@ async def read_body(request: Request, model: type[Parsed]) -> Parsed:
         if len(data) > MOST_BODY_BYTES:
             raise too_large
     try:
-        parsed = json.loads(data)
+        return model.model_validate(json.loads(data))
+    except pydantic.ValidationError as invalid:
+        error = invalid.errors(include_input=False, include_url=False)[0]
+        field = str(error["loc"][0]) if error["loc"] else None
+        raise InputError(f"{field or 'the body'}: {error['msg']}", field) from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"the body is not valid JSON: {error}") from None
-    return validated(model, parsed)
 
 
 def encode(value: Any) -> str:
@@ -81,34 +60,29 @@ def json_response(value: Any, status: int = 200, headers: dict[str, str] | None 
     return Response(encode(value), status, headers, "application/json")
 
 
-def as_refusal(error: Exception, ollama: bool) -> Refusal:
-    if isinstance(error, Refusal):
-        return error
-    if isinstance(error, InputError):
-        renamed = {"schema": "format", "max_tokens": "num_predict"} if ollama else {"schema": "response_format"}
-        field = renamed.get(error.field or "", error.field)
-        if isinstance(error, ContextError):
-            return Refusal(400, str(error), field, "context_length_exceeded")
-        return Refusal(400, str(error) if not field or field in str(error) else f"{field}: {error}", field)
-    return Refusal(503, str(error)) if isinstance(error, ModelError) else Refusal(500, "internal error")
+def describe_logprob(entry: Logprob) -> dict[str, Any]:
+    def fields(of: Logprob) -> dict[str, Any]:
+        return {"token": of.piece.decode(errors="replace"), "logprob": of.logprob, "bytes": list(of.piece)}
+
+    return {**fields(entry), "top_logprobs": list(map(fields, entry.top))}
 
 
-def error_body(error: Exception, ollama: bool) -> dict[str, Any]:
-    refusal = as_refusal(error, ollama)
-    if ollama:
-        return {"error": str(refusal)}
-    kind = (
-        "server_error"
-        if refusal.status >= 500
-        else "authentication_error"
-        if refusal.status == 401
-        else "invalid_request_error"
-    )
-    return {"error": {"message": str(refusal), "type": kind, "param": refusal.field, "code": refusal.code}}
+class Dialect(NamedTuple):
+    """One API's routes, and how it frames events and errors."""
 
+    router: APIRouter
+    paths: tuple[str, ...]  # an error under these prefixes takes its shape, unless another dialect has a longer one
+    fields: dict[str, str]  # its names for our arguments
+    error: Callable[[Refusal], Any]
+    stream_type: str
+    frame: Callable[[Any], str]  # one event of a stream
 
-def error_response(error: Exception, path: str) -> Response:
-    ollama = path.startswith("/api/")
-    status = as_refusal(error, ollama).status
-    headers = {503: {"Retry-After": str(RETRY_SECONDS)}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
-    return json_response(error_body(error, ollama), status, headers)
+    def refusal(self, error: Exception) -> Refusal:
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, InputError):
+            field = self.fields.get(error.field or "", error.field)
+            if isinstance(error, ContextError):
+                return Refusal(400, str(error), field, "context_length_exceeded")
+            return Refusal(400, str(error) if not field or field in str(error) else f"{field}: {error}", field)
+        return Refusal(503, str(error)) if isinstance(error, ModelError) else Refusal(500, "internal error")

@@ -22,10 +22,16 @@ class Sampler:
     def __init__(self, settings: Settings, prompt: list[int], size: int) -> None:
         self.settings, self.size = settings, size
         self.tokens, self.prompt_length = list(prompt), len(prompt)  # the prompt and all that is committed
-        self._biased = np.array(list(settings.logit_bias), np.int64)
-        self._biases = np.array(list(settings.logit_bias.values()), np.float32)
-        self._penalises = (settings.repeat_penalty, settings.presence_penalty, settings.frequency_penalty) != (1, 0, 0)
-        self._truncates = (settings.top_k, settings.top_p, settings.min_p) != (0, 1, 0) and settings.temperature > 0
+        self._biased = np.array(list(settings["logit_bias"]), np.int64)
+        self._biases = np.array(list(settings["logit_bias"].values()), np.float32)
+        self._penalises = (settings["repeat_penalty"], settings["presence_penalty"], settings["frequency_penalty"]) != (
+            1,
+            0,
+            0,
+        )
+        self._truncates = (settings["top_k"], settings["top_p"], settings["min_p"]) != (0, 1, 0) and settings[
+            "temperature"
+        ] > 0
 
     def history(self, node: Node, length: int) -> list[int]:
         """The last `length` tokens up to a node that is, or descends from, the last committed one."""
@@ -41,10 +47,10 @@ class Sampler:
             logits, known = logits.copy(), self._biased < len(logits)
             logits[self._biased[known]] += self._biases[known]
         if self._penalises:
-            window = settings.repeat_last_n if settings.repeat_last_n >= 0 else node.position + 1
+            window = settings["repeat_last_n"] if settings["repeat_last_n"] >= 0 else node.position + 1
             recent = np.array(self.history(node, window), np.int64)
             own = np.array(self.history(node, node.position + 1 - self.prompt_length), np.int64)
-            penalties = (settings.repeat_penalty, settings.presence_penalty, settings.frequency_penalty)
+            penalties = (settings["repeat_penalty"], settings["presence_penalty"], settings["frequency_penalty"])
             distribution.penalise(logits, recent, own, *penalties)
         constraint = self.constraint(node)
         return _constrained(logits, constraint, span) if constraint else logits
@@ -57,17 +63,17 @@ class Sampler:
 
     def target(self, logits: np.ndarray, node: Node) -> np.ndarray:
         settings = self.settings
-        adjusted = self._adjusted(logits, node, GRAMMAR_SPAN * settings.temperature)
+        adjusted = self._adjusted(logits, node, GRAMMAR_SPAN * settings["temperature"])
         if adjusted is None:
             raise InputError("no token of this model can continue the schema", "schema")
-        probs = distribution.softmax(adjusted, settings.temperature)
+        probs = distribution.softmax(adjusted, settings["temperature"])
         if self._truncates:
-            distribution.truncate(probs, settings.top_k, settings.top_p, settings.min_p)
+            distribution.truncate(probs, settings["top_k"], settings["top_p"], settings["min_p"])
         return probs
 
     def draft(self, logits: np.ndarray, node: Node, guarded: bool, particles: int) -> Proposal | None:
         """Without a guard nothing makes up for what the draft leaves out, so it is then neither cut nor sharpened."""
-        temperature, span = self.settings.temperature, math.inf
+        temperature, span = self.settings["temperature"], math.inf
         if guarded:
             # Many particles need variety, and their weights do the offsetting.
             sharpness = 1 - (1 - DRAFT_SHARPNESS) / math.sqrt(particles)

@@ -123,7 +123,7 @@ class Weigher:
     def _take(self, child: Node, law: float, error: float) -> float:
         """Note that a token of probability `law` was taken; gives its log weight."""
         assert child.parent
-        target, top = self._target(child.parent), self._sampler.settings.logprobs
+        target, top = self._target(child.parent), self._sampler.settings["logprobs"]
         child.error = child.parent.error + error
         child.credit = child.parent.credit + self._earns(child.parent) - error
         if top is not None and child.score is None:

@@ -35,7 +35,7 @@ class _Commands(Completer):
 
     def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
         command, _, word = document.text_before_cursor.rpartition(" ")
-        choices = {"": self._commands, "/mode": MODES, "/set": [*SETTINGS, "think"]}.get(command, ())
+        choices = {"": self._commands, "/mode": MODES, "/set": SETTINGS}.get(command, ())
         for choice in saved_names() if command == "/load" else choices:
             if choice.startswith(word):
                 yield Completion(choice, -len(word))

@@ -13,7 +13,7 @@ from rich.text import Text
 from ...api.llm import LLM
 from ...api.reply import Stats
 from ...errors import ContextError, EdgeError, InputError
-from ...settings import Settings
+from ...settings import DEFAULTS, Settings, pick, resolve
 from .. import options
 from ..output import printable
 from .conversation import LATEST, Conversation, path_of, saved_names
@@ -129,7 +129,7 @@ class Session:
             self._say(f"Continuing after {len(messages)} messages. The last:\n{messages[-1]['content'][-400:]}\n")
 
     def _setting(self, name: str) -> Any:
-        return (self._llm.defaults | self._conversation.settings).get(name, getattr(Settings, name, None))
+        return (self._llm.defaults | self._conversation.settings).get(name, DEFAULTS.get(name))
 
     def _system(self, text: str) -> None:
         if text:
@@ -143,7 +143,7 @@ class Session:
         self._set(f"mode {mode}")
 
     def _set(self, text: str) -> None:
-        kinds = {name: details.get("type", str) for name, details in options.SETTINGS.items()} | {"think": bool}
+        kinds = options.SETTINGS
         name, _, value = text.removeprefix("parameter ").partition(" ")
         name, value = name.replace("-", "_"), value.strip()
         if name == "system":
@@ -157,6 +157,7 @@ class Session:
                 }
             except click.BadParameter as error:
                 raise InputError(f"{name}: {error.message}") from None
+            resolve(pick(Settings, changed))
             self._conversation.settings = options.checked(changed)
         self._say(
             "\n".join(

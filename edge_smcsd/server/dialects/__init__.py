@@ -1,1 +1,17 @@
-"""x"""
+"""A module for each API that the server speaks. Each parses its requests, and formats its events and errors."""
+
+from fastapi import Response
+
+from ..wire import json_response
+from . import ollama, openai
+
+DIALECTS = [openai.DIALECT, ollama.DIALECT]
+RETRY_SECONDS = 2
+
+
+def error_response(error: Exception, path: str) -> Response:
+    claims = {prefix: dialect for dialect in DIALECTS for prefix in dialect.paths if path.startswith(prefix)}
+    dialect = claims[max(claims, key=len)]
+    refusal = dialect.refusal(error)
+    headers = {503: {"Retry-After": str(RETRY_SECONDS)}, 401: {"WWW-Authenticate": "Bearer"}}.get(refusal.status)
+    return json_response(dialect.error(refusal), refusal.status, headers)

@@ -1,11 +1,14 @@
-"""Ollama's routes for generating."""
+"""Ollama's routes."""
 
 import asyncio
 import dataclasses
+import hashlib
+import json
 import math
 import re
 import time
 from collections.abc import AsyncIterator, Iterator
+from datetime import datetime, timezone
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -14,12 +17,16 @@ from pydantic import Field
 from ...api.llm import LLM
 from ...api.reply import Chunk, Reply
 from ...errors import InputError
-from ...settings import from_ollama
+from ...models.inventory import Entry
+from ...settings import Speculation, from_ollama
+from ...text.reasoning import block_of
+from ..registry import ModelRegistry
 from ..service import Exchange, Service, Stream
-from ..wire import Speculation, encode, error_body, json_response, read_body, validated
-from .ollama_models import timestamp
-from .openai import describe_logprob
+from ..wire import Body, Dialect, Refusal, describe_logprob, encode, json_response, read_body
 
+API_VERSION = "0.12.11"  # clients switch features on by Ollama's version, so this is the one whose routes we speak
+CENTURY = 100 * 365 * 86400
+OWN_SETTINGS = (*Speculation.__annotations__, "cache")
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 _SPAN = rf"(\d+(?:\.\d+)?)({'|'.join(_UNITS)})"
 router = APIRouter(prefix="/api")
@@ -35,7 +42,7 @@ def duration(value: float | str | None) -> float | None:
     return value if value is None or value >= 0 else math.inf
 
 
-class Common(Speculation):
+class Common(Body):
     model: str | None = None
     stream: bool = True
     options: dict[str, Any] = {}
@@ -46,10 +53,9 @@ class Common(Speculation):
     top_logprobs: int = Field(0, ge=0, le=20)
 
     def settings(self, defaults: dict[str, Any]) -> dict[str, Any]:
-        # Some clients write every number as a float.
-        options = {k: int(v) if isinstance(v, float) and v.is_integer() else v for k, v in self.options.items()}
+        given = self.options | (self.model_extra or {})
         settings = (
-            defaults | from_ollama(options) | validated(Speculation, options).pick(Speculation) | self.pick(Speculation)
+            defaults | from_ollama(self.options) | {n: given[n] for n in OWN_SETTINGS if given.get(n) is not None}
         )
         settings |= {"schema": self.format or None, "logprobs": self.top_logprobs if self.logprobs else None}
         return settings if self.think is None else {**settings, "think": bool(self.think)}
@@ -104,6 +110,10 @@ def _line(
     return {**head, **body.content(chunk.text, **extras), **logprobs, "done": bool(ending), **ending}
 
 
+def _frame(event: Any) -> str:
+    return encode(event) + "\n"
+
+
 def _calls(reply: Reply) -> list[dict[str, Any]]:
     return [
         {"id": c.id, "function": {"index": i, "name": c.name, "arguments": c.arguments}}
@@ -134,11 +144,11 @@ async def _lines(body: Chat | Generate, exchange: Exchange) -> AsyncIterator[str
         unsent += chunk.logprobs if chunk else []
         # LiteLLM fails on an empty line that is not the last.
         if chunk and (chunk.text or chunk.reasoning):
-            yield encode(_line(body, chunk._replace(logprobs=unsent))) + "\n"
+            yield _frame(_line(body, chunk._replace(logprobs=unsent)))
             unsent = []
     if reply.tool_calls:
-        yield encode(_line(body, Chunk("", "", []), _calls(reply))) + "\n"
-    yield encode(_line(body, Chunk("", "", unsent), **_ending(exchange, reply))) + "\n"
+        yield _frame(_line(body, Chunk("", "", []), _calls(reply)))
+    yield _frame(_line(body, Chunk("", "", unsent), **_ending(exchange, reply)))
 
 
 async def _answer(request: Request, body: Chat | Generate) -> Response:
@@ -151,9 +161,7 @@ async def _answer(request: Request, body: Chat | Generate) -> Response:
             yield body.start(llm, settings)
 
     def status(reason: str) -> Response:
-        return Response(
-            encode(_line(body, Chunk("", "", []), done_reason=reason)) + "\n", media_type="application/json"
-        )
+        return Response(_frame(_line(body, Chunk("", "", []), done_reason=reason)), media_type="application/json")
 
     if body.empty and keep_alive == 0:
         await asyncio.to_thread(lambda: service.registry.expire(service.registry.find(body.model)))
@@ -162,12 +170,7 @@ async def _answer(request: Request, body: Chat | Generate) -> Response:
     if body.empty:
         return await exchange.whole(lambda: status("load"))
     if body.stream:
-        return Stream(
-            exchange,
-            _lines(body, exchange),
-            "application/x-ndjson",
-            lambda error: encode(error_body(error, True)) + "\n",
-        )
+        return Stream(exchange, _lines(body, exchange), DIALECT)
     reply = exchange.replies[0]
     return await exchange.whole(
         lambda: json_response(
@@ -184,3 +187,93 @@ async def chat(request: Request) -> Response:
 @router.post("/generate")
 async def generate(request: Request) -> Response:
     return await _answer(request, await read_body(request, Generate))
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def _details(entry: Entry) -> dict[str, Any]:
+    target = entry.headers[0]
+    size = f"{target.parameters / 1e9:.1f}B" if target.parameters >= 1e9 else f"{target.parameters / 1e6:.0f}M"
+    family = {"family": target.architecture, "families": [target.architecture]}
+    return {
+        "parent_model": "",
+        "format": "gguf",
+        **family,
+        "parameter_size": size,
+        "quantization_level": target.quantization,
+    }
+
+
+def _summary(name: str, entry: Entry) -> dict[str, Any]:
+    tagged = name if ":" in name else f"{name}:latest"
+    digest = hashlib.sha256(ascii((entry.name, entry.size, entry.modified)).encode()).hexdigest()
+    facts = {"modified_at": timestamp(entry.modified), "size": entry.size, "digest": digest, "details": _details(entry)}
+    return {"name": tagged, "model": tagged, **facts}
+
+
+@router.get("/version")
+async def version() -> Response:
+    return json_response({"version": API_VERSION})
+
+
+@router.get("/tags")
+def tags(request: Request) -> Response:
+    return json_response({"models": [_summary(*item) for item in request.app.state.service.registry.offered().items()]})
+
+
+@router.get("/ps")
+async def running(request: Request) -> Response:
+    models = [
+        {
+            **_summary(loaded.entry.name, loaded.entry),
+            "size_vram": loaded.entry.size if loaded.llm.info.gpu_layers else 0,
+            "context_length": loaded.llm.info.ctx,
+            "expires_at": timestamp(time.time() + min(CENTURY, loaded.expires - time.monotonic())),
+        }
+        for loaded in request.app.state.service.registry.loaded()
+    ]
+    return json_response({"models": models})
+
+
+class Show(Body):
+    model: str | None = None
+    name: str | None = None
+
+
+def _show(registry: ModelRegistry, name: str | None) -> dict[str, Any]:
+    entry = registry.find(name)
+    target, window = entry.headers[0], registry.window(entry)
+    template, fills = str(target.metadata.get("tokenizer.chat_template", "")), entry.fills_in_the_middle()
+    stops = [f"stop {json.dumps(stop)}" for stop in entry.found.settings.get("stop", ())]
+    capabilities = {"completion": True, "tools": True, "insert": fills, "thinking": block_of(template)}
+    return {
+        "modified_at": timestamp(entry.modified),
+        # Clients look for these words in the template.
+        "template": template + "{# tools" + " .Suffix" * fills + " #}",
+        "system": entry.found.system or "",
+        "parameters": "\n".join([f"num_ctx {window}", *stops]),
+        "details": _details(entry),
+        "capabilities": [name for name, present in capabilities.items() if present],
+        "model_info": {
+            "general.architecture": target.architecture,
+            "general.parameter_count": target.parameters,
+            f"{target.architecture}.context_length": window,
+        },
+    }
+
+
+@router.post("/show")
+async def show(request: Request) -> Response:
+    body = await read_body(request, Show)
+    return json_response(await asyncio.to_thread(_show, request.app.state.service.registry, body.model or body.name))
+
+
+@router.post("/pull")
+async def pull() -> Response:
+    raise Refusal(403, "requests cannot download models; run `edge-smcsd pull NAME` on the server")
+
+
+_FIELDS = {"schema": "format", "max_tokens": "num_predict"}
+DIALECT = Dialect(router, ("/api/",), _FIELDS, lambda refusal: {"error": str(refusal)}, "application/x-ndjson", _frame)

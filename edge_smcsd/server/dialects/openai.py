@@ -15,27 +15,13 @@ from ...api.llm import LLM
 from ...api.reply import Chunk, Logprob, Reply
 from ...errors import InputError
 from ...models.inventory import Entry
+from ...settings import Settings, parse, pick
 from ..service import Exchange, Service, Stream
-from ..wire import Body, Speculation, encode, error_body, json_response, read_body
+from ..wire import Body, Dialect, Refusal, describe_logprob, encode, json_response, read_body
 
 MOST_CHOICES = 16
 SILENCE_SECONDS = 5  # then a comment keeps the connection alive
 router = APIRouter(prefix="/v1")
-
-
-class Sampling(Body):
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repeat_penalty: float | None = None
-    repeat_last_n: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    seed: int | None = None
-    max_tokens: int | None = None
-    stop: str | list[str] | None = None
 
 
 class StreamOptions(Body):
@@ -55,7 +41,7 @@ class ResponseFormat(Body):
         ]
 
 
-class Common(Sampling, Speculation):
+class Common(Body):
     model: str | None = None
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     stream: bool = False
@@ -67,14 +53,10 @@ class Common(Sampling, Speculation):
     def choices(self, defaults: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """The arguments of each of the `n` replies."""
         renamed = {"max_tokens": self.max_completion_tokens, "repeat_penalty": self.repetition_penalty}
-        given = (
-            self.pick(Sampling)
-            | self.pick(Speculation)
-            | {key: value for key, value in renamed.items() if value is not None}
-        )
-        settings = {**defaults, **given, "schema": self.response_format.wanted()}
-        if settings.get("top_k") == -1:
-            settings["top_k"] = 0
+        given = pick(Settings, self.model_extra or {}) | pick(Settings, renamed)
+        if given.get("top_k") == -1:
+            given["top_k"] = 0
+        settings = {**defaults, **parse(Settings, given), "schema": self.response_format.wanted()}
         seed = settings.pop("seed", -1)
         for i in range(self.n):
             yield settings if seed == -1 else {**settings, "seed": seed + i}
@@ -191,13 +173,6 @@ def _text(entry: Logprob) -> str:
     return entry.piece.decode(errors="replace")
 
 
-def describe_logprob(entry: Logprob) -> dict[str, Any]:
-    def fields(of: Logprob) -> dict[str, Any]:
-        return {"token": _text(of), "logprob": of.logprob, "bytes": list(of.piece)}
-
-    return {**fields(entry), "top_logprobs": list(map(fields, entry.top))}
-
-
 def _totals(body: Common, replies: list[Reply]) -> dict[str, Any]:
     prompts = [reply.stats for reply in replies[:: body.n]]
     prompt, completion = sum(stats.prompt_tokens for stats in prompts), sum(len(reply.tokens) for reply in replies)
@@ -239,9 +214,7 @@ async def _answer(request: Request, body: Chat | Completion, prefix: str, kind: 
     model = body.model or exchange.loaded.entry.name
     head = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
     if body.stream:
-        return Stream(
-            exchange, _events(body, exchange, head), "text/event-stream", lambda error: _event(error_body(error, False))
-        )
+        return Stream(exchange, _events(body, exchange, head), DIALECT)
 
     def build() -> Response:
         replies = exchange.replies
@@ -280,3 +253,12 @@ def models(request: Request) -> Response:
 @router.get("/models/{name:path}")
 def model(request: Request, name: str) -> Response:
     return json_response(_describe(name, request.app.state.service.registry.find(name)))
+
+
+def _error(refusal: Refusal) -> dict[str, Any]:
+    kind = "authentication" if refusal.status == 401 else "server" if refusal.status >= 500 else "invalid_request"
+    return {"error": {"message": str(refusal), "type": f"{kind}_error", "param": refusal.field, "code": refusal.code}}
+
+
+# Its errors are the usual ones, so it claims every path that no other dialect does.
+DIALECT = Dialect(router, ("",), {"schema": "response_format"}, _error, "text/event-stream", _event)
