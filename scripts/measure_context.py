@@ -12,16 +12,15 @@ import click
 import numpy as np
 
 from edge_smcsd import load, machine
+from edge_smcsd.caches.model import Row
 from edge_smcsd.evaluate.background import background
 from edge_smcsd.evaluate.samples import asking
 from edge_smcsd.evaluate.speed import own_prompts
 from edge_smcsd.llama.header import read_header
 from edge_smcsd.llama.model import LlamaModel, Placement
-from edge_smcsd.proposers.draft_window import OPENING
+from edge_smcsd.proposers.draft_model import OPENING, SHARPNESS
 from edge_smcsd.settings import DEFAULT_MODEL, DEFAULTS, KV_TYPES
 from edge_smcsd.smc.distribution import softmax
-from edge_smcsd.smc.protocol import Row
-from edge_smcsd.smc.sampler import DRAFT_SHARPNESS
 
 ABOUT = [
     "Summarise the handbook.",
@@ -81,7 +80,7 @@ def main(model: str, context: int, backgrounds: int, windows: str) -> None:
     print(f"{'':34} {'ordinary':>20} {'about the context':>20}")
     cuts = {f"{OPENING} + {recent}": range(OPENING, context - recent) for recent in map(int, windows.split(","))}
     for name, skipped in {"everything": range(0), **cuts, "4 + 512": range(4, context - 512)}.items():
-        proposals = (distributions(q, temperature * DRAFT_SHARPNESS) for q in logits_of(draft, cases, skipped=skipped))
+        proposals = (distributions(q, temperature * SHARPNESS) for q in logits_of(draft, cases, skipped=skipped))
         overlaps = [np.minimum(distributions(p, temperature), q).sum(axis=1) for p, q in zip(exact, proposals)]
         report(f"Acceptance, seeing {name}", cases, overlaps, 3)
     for kv_type in KV_TYPES[1:]:

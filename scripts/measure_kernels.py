@@ -9,12 +9,12 @@ import click
 import numpy as np
 
 from edge_smcsd import machine
+from edge_smcsd.caches.model import Row
 from edge_smcsd.evaluate.speed import own_prompts
 from edge_smcsd.llama.header import read_header
 from edge_smcsd.llama.model import LlamaModel, Placement
 from edge_smcsd.settings import KV_TYPES
 from edge_smcsd.smc.distribution import softmax
-from edge_smcsd.smc.protocol import Row
 from edge_smcsd.text.template import CHATML, ChatTemplate
 
 PROMPT_ROWS = 128

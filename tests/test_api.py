@@ -12,7 +12,7 @@ from conftest import user
 import edge_smcsd
 from edge_smcsd import ContextError, InputError, ModelError, machine
 from edge_smcsd.engine.thread import engine
-from edge_smcsd.smc.trie import Node
+from edge_smcsd.smc.node import Node
 
 DAYS = ("Mon,", " Tue,", " Wed,", " Thu", ", Fri", ", Sat")
 

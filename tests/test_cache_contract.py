@@ -11,12 +11,12 @@ import pytest
 from conftest import user
 
 from edge_smcsd import ModelError
-from edge_smcsd.caches.view import Lane, Pool
+from edge_smcsd.caches.model import SLOTS, CacheFull, Row
+from edge_smcsd.caches.pool import SlotPool
 from edge_smcsd.llama.header import read_header
 from edge_smcsd.llama.model import LlamaModel, Placement
 from edge_smcsd.llama.rpc import worker_devices
-from edge_smcsd.smc.protocol import SEQUENCE_IDS, CacheFull, Row
-from edge_smcsd.smc.trie import Node, chain
+from edge_smcsd.smc.node import Node, chain
 
 
 @pytest.fixture
@@ -41,6 +41,11 @@ def workers():
         process.wait()
 
 
+@pytest.fixture(autouse=True)
+def no_prefills(monkeypatch):
+    monkeypatch.setattr("edge_smcsd.caches.view.RIDE_ALONG", 512)
+
+
 def linear(reference, tip):
     path = tip.since(0)
     logits = reference.run([Row(node.token, node.position, [0], node is tip) for node in path])[0].copy()
@@ -48,43 +53,40 @@ def linear(reference, tip):
     return logits
 
 
-def exercise(path, seed, placement):
+def exercise(path, seed, placement, particles=5):
     rng, header = np.random.default_rng(seed), read_header(path)
     with closing(LlamaModel(header, placement)) as model, closing(LlamaModel(header, Placement(256, 1))) as reference:
-        pool, replies, shared = Pool(model), {}, rng.integers(7, 200, 20).tolist()
+        pool, replies, shared = SlotPool(model), {}, rng.integers(7, 200, 20).tolist()
         for _ in range(60):
             if len(replies) < 3:
-                lane, tip = Lane(pool, 0), chain(shared[: rng.integers(1, 20)] + rng.integers(7, 200, 3).tolist())
-                lane.resume(tip)
-                replies[lane] = [tip]
+                view, tip = model.cache(pool), chain(shared[: rng.integers(1, 20)] + rng.integers(7, 200, 3).tolist())
+                view.resume(tip)
+                replies[view] = [tip]
             batch = []
-            for lane, tips in replies.items():
+            for view, tips in replies.items():
                 # Resample to any count, some from a few tokens back; then fork, with equal tokens sharing a node.
-                parents, children = [tips[i] for i in rng.integers(0, len(tips), rng.integers(1, 6))], {}
+                parents, children = [tips[i] for i in rng.integers(0, len(tips), rng.integers(particles) + 1)], {}
                 parents = [node.ancestor(node.position - int(rng.random() < 0.2) * 3) for node in parents]
                 tips[:] = [
                     children.setdefault((p, t), Node(t, p)) for p, t in zip(parents, rng.integers(7, 9, 5).tolist())
                 ]
-                lane.place(tips)
-                missing = lane.missing(tips, range(len(tips)))
-                batch.append(
-                    (lane, list(missing), [Row(n.token, n.position, ids, n in tips) for n, ids in missing.items()])
-                )
-            logits = iter(model.run([row for *_, rows in batch for row in rows]))
-            for lane, nodes, rows in batch:
-                lane.record(nodes, rows)
-                for node in (node for node, row in zip(nodes, rows) if row.wants_logits):
+                request = next(view.evaluate(tips, tips))
+                batch.append((request, request.rows(512)))
+            logits = iter(model.run([row for _, rows in batch for row in rows]))
+            for request, rows in batch:
+                request.view.record(request, rows, 0.0)
+                for node in (node for node in request.nodes if node in request.wanted):
                     np.testing.assert_allclose(next(logits), linear(reference, node), atol=0.03)
-                assert [model.held(s) for s in lane.sequences] == [tip.position + 1 for tip in replies[lane]]
+                assert list(map(model.held, request.view.slots)) == [tip.position + 1 for tip in replies[request.view]]
             if rng.random() < 0.15:
-                lane = list(replies)[rng.integers(len(replies))]
-                tips = replies.pop(lane)
-                lane.retire(tips[0]) if rng.random() < 0.7 else lane.clear()
-        for lane in replies:
-            lane.clear()
+                view = list(replies)[rng.integers(len(replies))]
+                tips = replies.pop(view)
+                view.retire(tips[0]) if rng.random() < 0.7 else view.place([])
+        for view in replies:
+            view.place([])
         while pool.evict():
             pass
-        assert not any(model.held(sequence) for sequence in range(SEQUENCE_IDS))
+        assert not any(model.held(sequence) for sequence in range(SLOTS if model.cache.speculates else 4))
         model.run([Row(7, i // 4, [i % 4], False) for i in range(model.cells)])  # every cell is free again
 
 
@@ -92,6 +94,11 @@ def exercise(path, seed, placement):
 @pytest.mark.parametrize("architecture", ["llama", "gemma3"])
 def test_particles_match_a_fresh_decode(gguf, architecture, seed):
     exercise(gguf(architecture=architecture), seed, Placement(512, 1))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_recurrent_state_matches_a_fresh_decode_after_going_back(gguf, seed):
+    exercise(gguf(architecture="lfm2"), seed, Placement(512, 1, parallel=3), particles=1)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3"])

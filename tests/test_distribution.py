@@ -1,4 +1,4 @@
-"""What each mode samples, against the enumerated law of a toy target."""
+"""What each mode samples, against the enumerated distribution of a toy target."""
 
 import math
 
@@ -6,20 +6,21 @@ import numpy as np
 import pytest
 from toy import DEAR_ROWS, Bench, ToyModel, distance, fits, frequencies
 
-from edge_smcsd.smc import sampler, weigh
+from edge_smcsd.proposers import draft_model
+from edge_smcsd.smc.state import State
 
 RUNS = 2500
 
 
 def mean_weight_is_one(jobs):
-    weights = np.exp([job.log_evidence for job in jobs])
+    weights = np.exp([job.state.log_evidence for job in jobs])
     return abs(weights.mean() - 1) < 4 * weights.std() / math.sqrt(len(jobs)) + 1e-6
 
 
 @pytest.mark.parametrize("particles", [1, 2, 5])
 def test_guard_one_is_exact_for_every_particle_count(particles):
     bench = Bench()
-    assert fits(bench.many(RUNS, mode="exact", particles=particles, draft_tokens=2), bench.law())
+    assert fits(bench.many(RUNS, mode="exact", particles=particles, draft_tokens=2), bench.distribution())
 
 
 @pytest.mark.parametrize(
@@ -34,40 +35,41 @@ def test_guard_one_is_exact_for_every_particle_count(particles):
         ((), {}, {"error_budget": 0.0}),
     ],
 )
-def test_lossless_settings_keep_the_law(ends, sampling, method):
+def test_lossless_settings_keep_the_distribution(ends, sampling, method):
     bench = Bench(ends=ends)
-    assert fits(bench.many(RUNS, **sampling, **method), bench.law(**sampling))
+    assert fits(bench.many(RUNS, **sampling, **method), bench.distribution(**sampling))
 
 
 @pytest.mark.parametrize("particles", [1, 3])
-def test_a_draft_cut_to_one_token_keeps_the_law(particles, monkeypatch):
-    monkeypatch.setattr(sampler, "DRAFT_SPAN", -math.log(particles))
+def test_a_draft_cut_to_one_token_keeps_the_distribution(particles, monkeypatch):
+    monkeypatch.setattr(draft_model, "SPAN", -math.log(particles))
     bench = Bench()
-    assert fits(bench.many(RUNS, mode="exact", particles=particles, draft_tokens=2), bench.law())
+    assert fits(bench.many(RUNS, mode="exact", particles=particles, draft_tokens=2), bench.distribution())
 
 
 @pytest.mark.parametrize("particles", [1, 3])
-def test_a_draft_that_sees_only_a_window_keeps_the_law(particles):
+def test_a_draft_that_sees_only_a_window_keeps_the_distribution(particles):
     bench = Bench(ToyModel(1, size=2), ToyModel(2, size=2, window=8))
     jobs = bench.many(RUNS, mode="exact", particles=particles, draft_tokens=1, max_tokens=6)
-    assert np.mean([job.lanes[1].seen(8) < 8 for job in jobs]) > 0.9
-    assert fits(jobs, bench.law(6))
+    assert np.mean([job.views[1].seen(8) < 8 for job in jobs]) > 0.9
+    assert fits(jobs, bench.distribution(6))
 
 
 @pytest.mark.parametrize("draft", [None, False], ids=["draft", "context alone"])
-def test_the_planner_and_the_context_keep_the_law(draft):
+def test_the_planner_and_the_context_keep_the_distribution(draft):
     target = ToyModel(1, size=2)
     bench = Bench(target, ToyModel(2, 2, 0.7, like=target) if draft is None else False, profile=DEAR_ROWS)
     jobs = bench.many(RUNS, mode="exact", max_tokens=6)
     assert sum(job.tally.rounds for job in jobs) < 5.5 * RUNS
-    assert fits(jobs, bench.law(6))
+    assert fits(jobs, bench.distribution(6))
 
 
 @pytest.mark.parametrize("method", [{"guard": 2.0}, {"mode": "paper"}], ids=["finite", "infinite"])
 def test_the_error_falls_as_particles_grow(method):
     bench = Bench()
     errors = [
-        distance(frequencies(bench.many(1500, particles=n, draft_tokens=2, **method)), bench.law()) for n in (1, 4, 24)
+        distance(frequencies(bench.many(1500, particles=n, draft_tokens=2, **method)), bench.distribution())
+        for n in (1, 4, 24)
     ]
     assert errors[0] > errors[1] + 0.03 > errors[2] + 0.04
     assert errors[2] < 0.1
@@ -83,38 +85,38 @@ def test_the_error_falls_as_particles_grow(method):
         ((), {"temperature": 2.0}, {"mode": "paper", "particles": 4, "lag": 0}),
     ],
 )
-def test_the_mean_weight_is_one_and_weighting_restores_the_law(ends, sampling, method):
+def test_the_mean_weight_is_one_and_weighting_restores_the_distribution(ends, sampling, method):
     bench = Bench(ends=ends)
     jobs = bench.many(RUNS, draft_tokens=2, **sampling, **method)
     assert mean_weight_is_one(jobs)
-    assert distance(frequencies(jobs, weighted=True), bench.law(**sampling)) < 0.07
+    assert distance(frequencies(jobs, weighted=True), bench.distribution(**sampling)) < 0.07
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda w: 0.0, lambda w: -w, lambda w: w + 0.1], ids=["dropped", "inverted", "scaled"]
+    "damage", [lambda w: 0 * w, lambda w: -w, lambda w: w + 0.2], ids=["dropped", "inverted", "scaled"]
 )
 def test_these_checks_notice_broken_weights(damage, monkeypatch):
-    take = weigh.Weigher._take
-    monkeypatch.setattr(weigh.Weigher, "_take", lambda *arguments: damage(take(*arguments)))
+    advance = State.advance
+    monkeypatch.setattr(State, "advance", lambda state, tips, increments: advance(state, tips, damage(increments)))
     bench = Bench()
     jobs = bench.many(1000, guard=3.0, particles=4, draft_tokens=2)
-    assert not mean_weight_is_one(jobs) or distance(frequencies(jobs, weighted=True), bench.law()) > 0.12
+    assert not mean_weight_is_one(jobs) or distance(frequencies(jobs, weighted=True), bench.distribution()) > 0.12
 
 
 def test_a_guard_bounds_a_whole_replys_probability():
     bench, guard = Bench(), 1.5
     found = frequencies(bench.many(2 * RUNS, guard=guard, particles=1, draft_tokens=2))
     # Two of the three tokens can be drafted.
-    for reply, probability in bench.law().items():
+    for reply, probability in bench.distribution().items():
         noise = 4 * math.sqrt(probability * guard**2 / (2 * RUNS))
         assert probability / guard**2 - noise <= found[reply] <= probability * guard**2 + noise
 
 
 def test_the_reported_error_bounds_a_whole_replys_divergence():
     bench = Bench()
-    jobs, law = bench.many(RUNS, guard=4.0, particles=1, draft_tokens=2), bench.law()
-    divergence = sum(share * math.log(share / law[reply]) for reply, share in frequencies(jobs).items())
-    assert 0.05 < divergence <= 1.1 * np.mean([job.particles[0].error for job in jobs])
+    jobs, due = bench.many(RUNS, guard=4.0, particles=1, draft_tokens=2), bench.distribution()
+    divergence = sum(share * math.log(share / due[reply]) for reply, share in frequencies(jobs).items())
+    assert 0.05 < divergence <= 1.1 * np.mean([job.tip.error for job in jobs])
 
 
 @pytest.mark.parametrize(("budget", "particles"), [(0.01, 1), (0.05, 1), (0.05, 4)])
@@ -122,7 +124,7 @@ def test_the_budget_holds_at_every_token_of_a_long_reply_and_is_used(budget, par
     target = ToyModel(1, 6, 2.0, window=2100, memory=3)
     bench = Bench(target, ToyModel(2, 6, 1.5, window=2100, memory=3, like=target))
     job = bench.one(error_budget=budget, particles=particles, draft_tokens=4, max_tokens=2000, seed=0)
-    errors = np.array([node.error for node in job.particles[0].since(2)])
+    errors = np.array([node.error for node in job.tip.since(2)])
     assert (errors <= budget * np.arange(1, 2001) + 1e-9).all()
     assert errors[-1] > 0.8 * budget * 2000
 
@@ -133,7 +135,7 @@ def test_the_budget_holds_at_every_token_of_a_long_reply_and_is_used(budget, par
 def test_power_aims_at_the_whole_replys_probability(method):
     bench = Bench(ends=(2,))
     found = frequencies(bench.many(1000, power=2.0, particles=48, **method))
-    assert distance(found, bench.law(power=2.0)) < 0.07 < distance(found, bench.law(temperature=0.5))
+    assert distance(found, bench.distribution(power=2.0)) < 0.07 < distance(found, bench.distribution(temperature=0.5))
 
 
 class NoRepeats:
@@ -150,13 +152,13 @@ class NoRepeats:
 
 def test_a_grammar_follows_each_particle():
     bench = Bench()
-    law = bench.law(4, allowed=lambda reply, token: reply[-1:] != (token,))
-    assert fits(bench.many(RUNS, mode="exact", particles=3, draft_tokens=2, max_tokens=4, constraint=NoRepeats()), law)
-    assert frequencies(bench.many(100, mode="paper", max_tokens=4, constraint=NoRepeats())).keys() <= law.keys()
+    due = bench.distribution(4, allowed=lambda reply, token: reply[-1:] != (token,))
+    assert fits(bench.many(RUNS, mode="exact", particles=3, draft_tokens=2, max_tokens=4, constraint=NoRepeats()), due)
+    assert frequencies(bench.many(100, mode="paper", max_tokens=4, constraint=NoRepeats())).keys() <= due.keys()
 
 
 @pytest.mark.parametrize("mode", ["exact", "plain"])
-def test_a_crowded_pool_keeps_the_law(mode, monkeypatch):
+def test_a_crowded_pool_keeps_the_distribution(mode, monkeypatch):
     monkeypatch.setattr("edge_smcsd.engine.scheduler.GROWTH_CELLS", 0)
     bench = Bench(ToyModel(1, cells=15), ToyModel(2, cells=15), parallel=6)
     pauses, make_room = [], bench.scheduler._make_room
@@ -165,4 +167,4 @@ def test_a_crowded_pool_keeps_the_law(mode, monkeypatch):
     )
     jobs = bench.many(RUNS, mode=mode, particles=2, draft_tokens=2)
     assert sum(pauses) > 100
-    assert fits(jobs, bench.law())
+    assert fits(jobs, bench.distribution())

@@ -10,11 +10,11 @@ import pytest
 from conftest import cli
 
 from edge_smcsd import machine
+from edge_smcsd.caches.model import Row
 from edge_smcsd.llama.header import read_header
 from edge_smcsd.llama.kernels import choose, product
 from edge_smcsd.llama.kernels import compile as compiling
 from edge_smcsd.llama.model import LlamaModel, Placement
-from edge_smcsd.smc.protocol import Row
 
 pytestmark = pytest.mark.skipif(
     not compiling.supported_sets(machine.cpu_features()), reason="the kernels are for x86 Linux"

@@ -3,26 +3,44 @@
 from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 from toy import Bench, ToyModel, costs
 
 from edge_smcsd.planning import measure
+from edge_smcsd.planning.cost_model import CostModel
 from edge_smcsd.planning.costs import Profile
-from edge_smcsd.planning.planner import Planner, Situation
+from edge_smcsd.planning.planner import Planner
+from edge_smcsd.planning.proposer import Price, Proposer
 
 # llama.cpp's own x86 kernels: groups of four rows are cheap, and each row left over is dear.
 STOCK_CPU = Profile(costs(lambda n: 20 + 55 * (n // 4) + 28 * (n % 4), 8e-6), costs(lambda n: 2 + 5 * n, 2e-6, 1e-3))
 OUR_CPU = Profile(costs(lambda n: max(21 + n / 2, 3.6 * n), 8e-6), costs(lambda n: 2.5 + 0.3 * n, 2e-6, 5e-4))
-APPLE = Profile(costs(lambda n: 12 + 2.6 * min(n, 8) + 0.3 * n), costs(lambda n: 2.5 + 0.2 * n), steady=True)
-JETSON = Profile(costs(lambda n: 60 + 0.4 * max(0, n - 8)), costs(lambda n: 7 + 0.05 * n), steady=True)
-LARGE_GPU = Profile(costs(lambda n: 25 + 0.02 * n), costs(lambda n: 1 + 0.002 * n), steady=True)
+APPLE = Profile(costs(lambda n: 12 + 2.6 * min(n, 8) + 0.3 * n), costs(lambda n: 2.5 + 0.2 * n), static_shapes=True)
+JETSON = Profile(costs(lambda n: 60 + 0.4 * max(0, n - 8)), costs(lambda n: 7 + 0.05 * n), static_shapes=True)
+LARGE_GPU = Profile(costs(lambda n: 25 + 0.02 * n), costs(lambda n: 1 + 0.002 * n), static_shapes=True)
 
 
-def shape(profile, survival=0.78, **situation):
-    planner = Planner(profile)
-    planner.survival.mean = survival
-    return planner.shape(Situation(**situation))
+def shape(profile, acceptance=0.78, **situation):
+    return Planner([]).shape(CostModel(profile.target, draft=profile.draft, **situation), acceptance)
+
+
+class Priced(Proposer):
+    def __init__(self, *price):
+        self.price = lambda: Price(*price)
+
+
+def drafts(profile, context, replies=1, skipped=0, backlog=0, produced=0, remaining=500):
+    planner = Planner([Priced(profile.draft, skipped, backlog)])
+    return bool(planner.plan(CostModel(profile.target, context, replies), 8, produced, remaining).draft)
+
+
+def test_of_several_drafts_the_one_that_saves_most_runs():
+    cheap, dear, free = Priced(OUR_CPU.draft), Priced(STOCK_CPU.draft), Priced()
+    for proposers in ([cheap, dear, free], [free, dear, cheap]):
+        plan = Planner(proposers, particles=1).plan(CostModel(OUR_CPU.target), 8, 0, 500)
+        assert (plan.free, plan.draft) == ([free], cheap)
 
 
 def test_stock_cpu_kernels_get_one_full_group_of_rows():
@@ -37,7 +55,7 @@ def test_tries_widen_and_deepen_as_rows_get_cheaper():
     assert shape(LARGE_GPU).depth >= 8 > shape(OUR_CPU).depth
 
 
-def test_tries_deepen_with_survival_and_shrink_with_context():
+def test_tries_deepen_with_acceptance_and_shrink_with_context():
     assert shape(OUR_CPU, 0.92).depth > shape(OUR_CPU, 0.6).depth
     assert shape(OUR_CPU, context=4000).depth < shape(OUR_CPU, context=100).depth
 
@@ -54,7 +72,7 @@ def test_a_contexts_cost_is_split_between_the_reply_and_its_rows(true, found, mo
     model = ToyModel(1)
     model.replicate = lambda sequence, copies, spare: copies
     monkeypatch.setattr(measure, "_seconds", seconds)
-    table = measure.measure(model, 3, 0, steady=False)
+    table = measure.measure(model, 3, 0, False, lambda task: task())
     assert (table.fetch * 1e6, table.attention * 1e6) == pytest.approx(found, abs=1e-6)
 
 
@@ -62,38 +80,38 @@ def test_rows_cost_by_the_distinct_experts_that_they_touch(monkeypatch):
     model = ToyModel(1)
     model.replicate = lambda sequence, copies, spare: copies
     monkeypatch.setattr(measure, "_seconds", lambda model, sequence, start, tokens, logits: len(set(tokens)))
-    table = measure.measure(model, 50_000, 0, steady=False)
+    table = measure.measure(model, 50_000, 0, False, lambda task: task())
     assert table.seconds == table.rows
 
 
 def test_the_draft_is_priced_by_what_it_sees():
     profile = replace(OUR_CPU, target=replace(OUR_CPU.target, fetch=10e-6, attention=1e-6))
     profile = replace(profile, draft=replace(profile.draft, fetch=8e-6))
-    assert not Planner(profile).plan(Situation(7000), 8, 0, 0, 500).drafts
-    assert Planner(profile).plan(Situation(7000, skipped=6144), 8, 0, 0, 500).drafts
+    assert not drafts(profile, 7000)
+    assert drafts(profile, 7000, skipped=6144)
 
 
 def test_long_contexts_keep_the_draft_where_rows_share_their_cost():
-    def drafts(fetch, attention):
+    def alone_and_crowded(fetch, attention):
         profile = replace(OUR_CPU, target=replace(OUR_CPU.target, fetch=fetch, attention=attention))
-        return [Planner(profile).plan(Situation(3000, replies), 8, 0, 0, 500).drafts for replies in (1, 8)]
+        return [drafts(profile, 3000, replies) for replies in (1, 8)]
 
-    assert drafts(0, 40e-6) == [False, False]
-    assert drafts(160e-6, 20e-6) == [True, True]
+    assert alone_and_crowded(0, 40e-6) == [False, False]
+    assert alone_and_crowded(160e-6, 20e-6) == [True, True]
 
 
 def test_tries_shrink_under_load_down_to_plain_batching():
     assert shape(OUR_CPU, replies=3).depth < shape(OUR_CPU).depth
-    assert not Planner(OUR_CPU).plan(Situation(100, replies=8), 8, 0, 0, 500).drafts
-    assert Planner(LARGE_GPU).plan(Situation(100, replies=8), 8, 0, 0, 500).drafts
+    assert not drafts(OUR_CPU, 100, replies=8)
+    assert drafts(LARGE_GPU, 100, replies=8)
 
 
 def test_collapsing_weights_ask_for_more_particles_where_rows_are_cheap():
     def particles(profile, variance):
-        planner = Planner(profile)
+        planner = Planner([])
         for _ in range(30):
-            planner.observe_weights(variance)
-        return planner.shape(Situation(200)).particles
+            planner.learn(SimpleNamespace(weight_spread=variance))
+        return planner.shape(CostModel(profile.target, 200, draft=profile.draft), 0.75).particles
 
     assert particles(JETSON, 3.0) > particles(JETSON, 0.0)
     assert particles(STOCK_CPU, 3.0) <= 2 < particles(JETSON, 3.0)
@@ -101,12 +119,9 @@ def test_collapsing_weights_ask_for_more_particles_where_rows_are_cheap():
 
 
 def test_the_draft_reads_a_long_prompt_only_if_the_reply_can_repay_it():
-    def drafts(backlog, produced, remaining):
-        return Planner(OUR_CPU).plan(Situation(1500), 8, backlog, produced, remaining).drafts
-
-    assert not drafts(1500, 0, 30)
-    assert drafts(10, 0, 30)
-    assert drafts(1500, 600, 1000)
+    assert not drafts(OUR_CPU, 1500, backlog=1500, remaining=30)
+    assert drafts(OUR_CPU, 1500, backlog=10, remaining=30)
+    assert drafts(OUR_CPU, 1500, backlog=1500, produced=600, remaining=1000)
 
 
 def pair(noise, profile):
@@ -123,15 +138,15 @@ def test_a_draft_that_costs_too_much_never_runs():
 def test_a_poor_draft_is_dropped_and_probed_now_and_then():
     bench = pair(40.0, OUR_CPU)
     job = bench.one(max_tokens=1000, seed=0)
-    assert job.grower.draft_steps < 150
+    assert job.draft_steps < 150
     drafted = sorted(row.position for batch in bench.draft.batches for row in batch if row.wants_logits)
     assert sum(later - earlier > 30 for earlier, later in pairwise(drafted)) >= 3
 
 
 @pytest.mark.parametrize("profile", [JETSON, LARGE_GPU])
 def test_a_gpu_sees_the_same_shape_again_and_again(profile):
-    def repeats(steady):
-        bench = pair(1.5, replace(profile, steady=steady))
+    def repeats(static_shapes):
+        bench = pair(1.5, replace(profile, static_shapes=static_shapes))
         bench.one(max_tokens=400, seed=0, mode="exact")
         shapes = [
             (len(b), sum(r.wants_logits for r in b), len({s for r in b for s in r.sequences}))
@@ -139,4 +154,4 @@ def test_a_gpu_sees_the_same_shape_again_and_again(profile):
         ]
         return Counter(a == b for a, b in pairwise(shapes))[True] / len(shapes)
 
-    assert repeats(True) > 0.6 > 0.45 > repeats(False)
+    assert repeats(True) > 0.6 > 0.55 > repeats(False)

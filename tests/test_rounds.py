@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from toy import DEAR_ROWS, FREE_ROWS, Bench, ToyModel
 
+from edge_smcsd.caches.model import SLOTS
 from edge_smcsd.planning.costs import Profile
-from edge_smcsd.proposers import draft_window
-from edge_smcsd.smc.protocol import SEQUENCE_IDS
+from edge_smcsd.proposers import draft_model
 
 MODES = [
     {"mode": "exact", "particles": 3, "draft_tokens": 4},
@@ -31,15 +31,16 @@ def test_greedy_text_is_plain_decodings(mode, sampling):
 @pytest.mark.parametrize("mode", MODES)
 def test_a_token_that_the_target_rules_out_never_appears(mode):
     bench = Bench()
-    assert {job.reply for job in bench.many(50, top_k=1, max_tokens=6, **mode)} == set(bench.law(6, top_k=1))
+    assert {job.reply for job in bench.many(50, top_k=1, max_tokens=6, **mode)} == set(bench.distribution(6, top_k=1))
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [*MODES, {"particles": 4, "draft_tokens": 3, "lag": 2}])
 def test_nothing_is_drawn_or_scored_after_an_end_token_or_the_limit(mode):
     bench = Bench(ends=(2,))
     for job in bench.many(100, max_tokens=5, **mode):
         assert 2 not in job.reply[:-1]
         assert job.reply[-1] == 2 or len(job.reply) == 5
+        assert job.tally.rounds == job.target.steps
     rows = [row for model in (bench.target, bench.draft) for batch in model.batches for row in batch]
     assert all(row.token != 2 and row.position < 6 for row in rows)
 
@@ -55,7 +56,7 @@ def test_paper_resamples_and_shares_rows():
     job = bench.one(mode="paper", max_tokens=36, seed=0)
     assert job.tally.rounds == 4
     assert job.tally.resamples > 0
-    assert job.tally.target_rows < 4 * 8 * 9
+    assert job.tally.rows < 4 * 8 * 9
 
 
 @pytest.mark.parametrize("lag", [0, 2, 5])
@@ -63,9 +64,9 @@ def test_the_lag_caps_what_is_undecided(lag):
     bench = Bench()
     job = bench.submit(mode="paper", draft_tokens=2, lag=lag, max_tokens=40, seed=0)
     undecided = []
-    while not job.over:
+    while not job.done.done():
         bench.scheduler.step()
-        undecided.append(job.length - len(job.sampler.tokens))
+        undecided.append(job.state.length - len(job.state.tokens))
     assert max(undecided) == lag
 
 
@@ -92,7 +93,7 @@ def test_both_models_reuse_the_last_turn():
 def test_an_unguarded_reply_goes_on_where_the_draft_cannot_follow(prompt_length):
     job = Bench(draft=ToyModel(2, window=16)).one(prompt=[1] * prompt_length, max_tokens=25, mode="paper")
     assert len(job.reply) == 25
-    assert job.tally.draft_outrun
+    assert job.tally.outrun
 
 
 @pytest.mark.parametrize("prompt_length", [10, 300])
@@ -102,7 +103,7 @@ def test_a_guarded_draft_slides_past_the_end_of_its_own_context(mode, prompt_len
     prompt = np.random.default_rng(0).integers(0, 3, prompt_length).tolist()
     job = bench.one(prompt=prompt, max_tokens=300, temperature=0.0, seed=0, **mode | {"draft_tokens": 4})
     # The draft is the target, and both heed the last 8 tokens alone: with the right ones in view it is seldom wrong.
-    assert job.tally.rounds <= (62 if job.method.particles is None else 90) and not job.tally.draft_outrun
+    assert job.tally.rounds <= (62 if job.state.method.particles is None else 90) and not job.tally.outrun
     assert job.reply == bench.one(prompt=prompt, max_tokens=300, temperature=0.0, mode="plain").reply
 
 
@@ -118,7 +119,7 @@ def test_the_draft_reads_only_the_ends_of_a_long_prompt_and_keeps_them_for_the_n
 
 
 def test_the_draft_sees_a_short_text_whole_and_a_bounded_part_of_a_long_one():
-    seen = [length - len(draft_window.skipped(length)) for length in range(20_000)]
+    seen = [length - len(draft_model.skipped(length)) for length in range(20_000)]
     assert seen[:1088] == list(range(1088))
     assert (min(seen[1088:]), max(seen)) == (576, 1087)
 
@@ -156,19 +157,21 @@ def test_any_mix_of_requests_finishes_rightly_and_leaks_nothing(seed, profile):
         )
         for _ in range(rng.integers(4)):
             bench.scheduler.step()
-        jobs[rng.integers(len(jobs))].cancelled |= rng.random() < 0.2
+        if rng.random() < 0.2:
+            jobs[rng.integers(len(jobs))].cancelled.set()
     for job in bench.finish(jobs):
-        assert job.cancelled or len(job.reply) == job.settings["max_tokens"]
-        assert job.method.budget is None or job.particles[0].error <= job.method.budget * len(job.reply) + 1e-9
-        tokens = job.sampler.tokens
-        if job.settings["temperature"] == 0:
+        assert job.cancelled.is_set() or len(job.reply) == job.state.settings["max_tokens"]
+        assert job.state.method.budget is None or job.tip.error <= job.state.method.budget * len(job.reply) + 1e-9
+        tokens = job.state.tokens
+        if job.state.settings["temperature"] == 0:
             assert all(
-                tokens[i] == bench.target.logits(tokens[:i]).argmax() for i in range(job.prompt_length, len(tokens))
+                tokens[i] == bench.target.logits(tokens[:i]).argmax()
+                for i in range(job.state.prompt_length, len(tokens))
             )
-    for pool in bench.scheduler.pools:
+    for pool in (runner.pool for runner in bench.runners):
         while pool.evict():
             pass
-        assert (pool.model.used, len(pool.free)) == (0, SEQUENCE_IDS)
+        assert (pool.model.used, len(pool.free)) == (0, SLOTS)
 
 
 def test_one_replys_failure_leaves_the_others_alone():
@@ -179,9 +182,9 @@ def test_one_replys_failure_leaves_the_others_alone():
     bench = Bench(parallel=2)
     bad, good = bench.submit(constraint=Broken()), bench.submit(max_tokens=10)
     bench.finish([good])
-    assert isinstance(bad.error, RuntimeError)
+    assert isinstance(bad.done.exception(), RuntimeError)
     assert len(good.reply) == 10
-    assert math.isfinite(good.log_evidence)
+    assert math.isfinite(good.state.log_evidence)
 
 
 @pytest.mark.parametrize("draft", [None, FREE_ROWS.target], ids=["no draft", "an idle draft"])
@@ -189,24 +192,27 @@ def test_one_replys_failure_leaves_the_others_alone():
 def test_under_a_budget_guesses_from_the_context_are_lossless(draft, given):
     bench = Bench(draft=None if draft else False, profile=Profile(FREE_ROWS.target, draft))
     job = bench.one(max_tokens=40, seed=0, **given)
-    assert job.grower.draft_steps == 0 < job.tally.rounds - job.tally.plain_rounds
-    assert (job.particles[0].error > 0) == ("guard" in given)
+    assert job.draft_steps == 0 < job.tally.rounds - job.tally.plain_rounds
+    assert (job.tip.error > 0) == ("guard" in given)
+
+
+def draft_only_while(job, condition):
+    draft, price = job.proposers[-1], job.proposers[-1].price
+    draft.price = lambda: price() if condition() else None
 
 
 def test_a_spell_without_the_draft_saves_up_no_error():
     bench = Bench(ToyModel(1, 6, 2.0, window=400), ToyModel(2, 6, 2.0, window=400))
     job = bench.submit(max_tokens=330, draft_tokens=3, seed=0)
-    backlog = job._draft_backlog
-    job._draft_backlog = lambda: backlog() if len(job.reply) >= 300 else None
+    draft_only_while(job, lambda: len(job.reply) >= 300)
     bench.finish([job])
-    assert 0 < job.particles[0].error <= job.method.budget * 30
+    assert 0 < job.tip.error <= job.state.method.budget * 30
 
 
 def test_credit_from_the_draft_is_not_spent_on_the_context():
     bench = Bench(ToyModel(1, 6, 2.0, window=400), ToyModel(2, 6, 2.0, window=400))
     job = bench.submit(max_tokens=200, draft_tokens=3, error_budget=5.0, seed=0)
-    backlog = job._draft_backlog
-    job._draft_backlog = lambda: backlog() if len(job.reply) < 20 else None
-    last = bench.finish([job])[0].particles[0]
+    draft_only_while(job, lambda: len(job.reply) < 20)
+    last = bench.finish([job])[0].tip
     assert last.credit > 10
     assert last.error == last.ancestor(30).error > 0

@@ -7,11 +7,16 @@ from collections import Counter
 
 import numpy as np
 
+from edge_smcsd.caches.attention import AttentionView
+from edge_smcsd.caches.model import SLOTS, CacheFull
 from edge_smcsd.engine.generation import Generation
+from edge_smcsd.engine.runner import Runner
 from edge_smcsd.engine.scheduler import Scheduler
 from edge_smcsd.planning.costs import Costs, Profile
+from edge_smcsd.proposers.draft_model import DraftModel
+from edge_smcsd.proposers.lookup import Lookup
 from edge_smcsd.settings import resolve
-from edge_smcsd.smc.protocol import SEQUENCE_IDS, CacheFull
+from edge_smcsd.smc.state import State
 
 PROMPT = [0, 1]
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128)
@@ -28,12 +33,10 @@ DEAR_ROWS = Profile(costs(lambda rows: max(24, 3.5 * rows)), costs(lambda rows: 
 class ToyModel:
     """Its logits are a random function of the last `memory` tokens that a row can really see in the cache."""
 
-    can_rewind = True
-
     def __init__(self, seed, size=3, spread=1.0, window=64, cells=4096, memory=8, like=None):
         self.seed, self.size, self.spread, self.window, self.cells = seed, size, spread, window, cells
         self.memory, self.like = memory, like
-        self.held = [[] for _ in range(SEQUENCE_IDS)]
+        self.held = [[] for _ in range(SLOTS)]
         self.batches = []
         self._cell_ids = itertools.count()
         self._random = functools.cache(self._random)
@@ -75,50 +78,53 @@ class ToyModel:
 
 
 class Recorded(Generation):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.deliveries, self.error, self.over = [], None, False
-
-    def deliver(self, nodes):
-        self.deliveries.append([node.token for node in nodes])
-        return True
-
-    def ended(self, error):
-        self.error, self.over = error, True
-
     @property
     def reply(self):
-        return tuple(itertools.chain(*self.deliveries))
+        return tuple(self.state.tokens[self.state.prompt_length :])
+
+    @property
+    def tip(self):
+        return self.state.particles[0]
+
+    @property
+    def draft_steps(self):
+        return sum(view.steps for view in self.views[1:])
 
 
 class Bench:
-    def __init__(self, target=None, draft=None, ends=(), profile=FREE_ROWS, parallel=1):
-        self.target, self.ends, self.profile = target or ToyModel(1), ends, profile
+    def __init__(self, target=None, draft=None, ends=(), profile=FREE_ROWS, parallel=1, cache=AttentionView):
+        self.target, self.ends = target or ToyModel(1), ends
         self.draft = ToyModel(2) if draft is None else draft
-        self.scheduler = Scheduler([self.target, self.draft] if self.draft else [self.target], profile, parallel)
+        tables = [(self.target, profile.target), (self.draft, profile.draft)]
+        self.runners = [Runner(model, cache, table, profile.static_shapes) for model, table in tables if model]
+        self.scheduler = Scheduler(self.runners[0], self.runners[1:], parallel)
+        self.proposers = [Lookup, *(functools.partial(DraftModel, one.view, one.costs) for one in self.runners[1:])]
 
     def submit(self, prompt=PROMPT, constraint=None, **settings):
         settings = resolve({"temperature": 1.0, "max_tokens": 3, **settings})
-        job = Recorded(prompt, settings, self.profile, self.ends, self.target.size, self.target.window, constraint)
-        self.scheduler.submit(job)
+        state = State(
+            prompt, settings, self.target.size, self.target.window, lambda n: n.token in self.ends, constraint
+        )
+        job = Recorded(state, self.runners[0], self.proposers, lambda _: True)
+        self.scheduler.waiting.append(job)
         return job
 
     def finish(self, jobs):
-        while self.scheduler.busy:
+        while self.scheduler.jobs:
             self.scheduler.step()
         for job in jobs:
-            if job.error:
-                raise job.error
+            job.done.result(0)
         return jobs
 
     def one(self, **settings):
         return self.finish([self.submit(**settings)])[0]
 
     def many(self, runs, **settings):
-        return self.finish([self.submit(seed=seed, **settings) for seed in range(runs)])
+        waves = (range(start, min(start + 50, runs)) for start in range(0, runs, 50))
+        return [job for seeds in waves for job in self.finish([self.submit(seed=seed, **settings) for seed in seeds])]
 
-    def law(self, max_tokens=3, temperature=1.0, top_k=0, power=1.0, allowed=None):
-        """The target's law over whole replies, worked out apart from the product's sampler."""
+    def distribution(self, max_tokens=3, temperature=1.0, top_k=0, power=1.0, allowed=None):
+        """The target's distribution over whole replies, worked out apart from the product's sampler."""
         done, growing = {}, {(): 1.0}
         while growing:
             reply, probability = growing.popitem()
@@ -137,20 +143,20 @@ class Bench:
 def frequencies(jobs, weighted=False):
     counts = Counter()
     for job in jobs:
-        counts[job.reply] += (math.exp(job.log_evidence) if weighted else 1) / len(jobs)
+        counts[job.reply] += (math.exp(job.state.log_evidence) if weighted else 1) / len(jobs)
     return counts
 
 
-def distance(found, law):
-    return sum(abs(found.get(reply, 0) - law.get(reply, 0)) for reply in {*found, *law}) / 2
+def distance(found, expected):
+    return sum(abs(found.get(reply, 0) - expected.get(reply, 0)) for reply in {*found, *expected}) / 2
 
 
-def fits(jobs, law):
+def fits(jobs, expected):
     """A chi-squared test at about four standard deviations."""
     found, runs = frequencies(jobs), len(jobs)
-    common = [reply for reply, probability in law.items() if probability * runs >= 5]
-    cells = [(found[reply], law[reply]) for reply in common]
+    common = [reply for reply, probability in expected.items() if probability * runs >= 5]
+    cells = [(found[reply], expected[reply]) for reply in common]
     rest = (1 - sum(seen for seen, _ in cells), 1 - sum(due for _, due in cells))
     cells += [rest] if rest[1] * runs >= 1 else []
     statistic = runs * sum((seen - due) ** 2 / due for seen, due in cells)
-    return found.keys() <= law.keys() and statistic < len(cells) + 4 * math.sqrt(2 * len(cells)) + 2
+    return found.keys() <= expected.keys() and statistic < len(cells) + 4 * math.sqrt(2 * len(cells)) + 2

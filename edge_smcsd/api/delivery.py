@@ -1,65 +1,57 @@
-"""The jobs behind the public API: they pass what the algorithm commits through the text layer to a waiting caller."""
+"""Pass what a reply's rounds commit through the text layer, to the caller who waits for it."""
 
-import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from ..engine.generation import Generation
+from ..engine.statistics import Tally
 from ..errors import EdgeError, ModelError
 from ..llama.grammar import Grammar
 from ..llama.vocabulary import Vocabulary
-from ..planning.costs import Profile
 from ..settings import Settings
 from ..smc import weights
-from ..smc.protocol import Constraint
-from ..smc.scoring import Rescoring
-from ..smc.trie import DRAFT, TARGET, Node, TokenScore
+from ..smc.node import Constraint, Node
+from ..smc.round import Round
+from ..smc.scoring import TokenScore
 from ..text.prompt import Prompt
 from ..text.reasoning import AfterReasoning
 from ..text.stream import Decoder
-from .reply import Channel, Chunk, Logprob, Round, Stats, Surprise
+from .reply import Channel, Chunk, Logprob, Snapshot, Surprise
 
 
-def _surprise(scores: Sequence[TokenScore]) -> Surprise:
+def surprise_of(scores: Sequence[TokenScore]) -> Surprise:
     return Surprise(len(scores), sum(score.excess for score in scores), sum(score.in_tail for score in scores))
 
 
-def _constraint(prompt: Prompt, vocabulary: Vocabulary) -> Constraint | None:
+def constraint_of(prompt: Prompt, vocabulary: Vocabulary) -> Constraint | None:
     if prompt.grammar is None:
         return None
     grammar = Grammar.parse(vocabulary, prompt.grammar)
     return AfterReasoning(grammar, prompt.open_block.closing.encode(), vocabulary) if prompt.open_block else grammar
 
 
-class Delivery(Generation):
-    def __init__(
-        self, prompt: Prompt, settings: Settings, profile: Profile, vocabulary: Vocabulary, window: int, watch: bool
-    ) -> None:
-        constraint = _constraint(prompt, vocabulary)
-        super().__init__(prompt.tokens, settings, profile, vocabulary.ends, vocabulary.size, window, constraint)
-        self.channel = Channel(vocabulary, settings, prompt.tokens, progress=(0, len(prompt.tokens)))
+class Delivery:
+    def __init__(self, prompt: Prompt, settings: Settings, vocabulary: Vocabulary, watch: bool) -> None:
+        self.channel = Channel(vocabulary, settings, prompt.tokens)
         self._vocabulary, self._watch, self._parser = vocabulary, watch, prompt.parser
         self._decoder = Decoder(vocabulary, settings["stop"], self._parser.markers)
         self._nodes: list[Node] = []
 
-    def cancel(self) -> None:
-        self.cancelled = True
+    def ends(self, node: Node) -> bool:
+        """Whether a particle is finished here, by an end token or a stop string."""
+        branch = (step.token for step in node.back_to(len(self.channel.prompt_tokens)))
+        return node.token in self._vocabulary.ends or self._decoder.would_stop(branch)
 
-    def progressed(self, done: int, total: int) -> None:
-        self.channel.progress = (min(done, self.prompt_length), self.prompt_length)
-
-    def weighed(self, ess: float, resampling: bool) -> None:
-        self.channel.progress = (self.prompt_length, self.prompt_length)
+    def deliver(self, verified: Round) -> bool:
+        """Returns whether to go on."""
         if self._watch:
-            paths = (node.since(len(self.sampler.tokens)) for node in self.particles)
+            paths = (node.since(len(self.channel.prompt_tokens) + len(self._nodes)) for node in verified.particles)
             texts = [b"".join(self._vocabulary.piece(n.token) for n in path).decode(errors="replace") for path in paths]
-            self.channel.latest_round = Round(texts, weights.normalised(self.log_weights).tolist(), ess, resampling)
-
-    def deliver(self, nodes: list[Node]) -> bool:
+            shares = weights.normalised(verified.log_weights).tolist()
+            self.channel.latest_round = Snapshot(texts, shares, verified.ess, verified.resampled)
         text = ""
-        for node in nodes:
+        for node in verified.committed:
             self._nodes.append(node)
-            if node.token not in self.ends:
+            if node.token not in self._vocabulary.ends:
                 text += self._decoder.push(node.token)
             if self._decoder.stopped:
                 break
@@ -82,70 +74,30 @@ class Delivery(Generation):
                 channel.chunks.append(Chunk(text, reasoning, logprobs))
                 channel.changed.notify_all()
 
-    def ended(self, error: Exception | None) -> None:
-        channel = self.channel
+    def end(self, tally: Tally, done: Future[None]) -> None:
+        channel, nodes, error = self.channel, self._nodes, done.exception()
         try:
             self._publish(*self._parser.push(self._decoder.flush()))
             self._publish(*self._parser.flush())
-            channel.generated, channel.tool_calls = [node.token for node in self._nodes], self._parser.tool_calls
-            channel.finish_reason, channel.stats = self._finish_reason(), self._stats()
-            if self.settings["logprobs"] is not None:
-                channel.surprise = _surprise([node.score for node in self._nodes if node.score])
-        finally:
-            # A caller may keep its reply for long, and the nodes go back through the whole prompt.
-            self.particles, self._nodes = [], []
-            with channel.changed:
-                channel.error, channel.done = _public(error), True
-                channel.changed.notify_all()
+            channel.generated, channel.tool_calls = [node.token for node in nodes], self._parser.tool_calls
+            channel.finish_reason, kl = self._finish_reason(), nodes[-1].error / len(nodes) if nodes else 0.0
+            channel.stats = tally.stats(channel.settings["mode"], len(channel.prompt_tokens), len(channel.tokens), kl)
+            if channel.settings["logprobs"] is not None:
+                channel.surprise = surprise_of([node.score for node in nodes if node.score])
+        except Exception as failure:
+            error = error or failure
+        with channel.changed:
+            channel.error, channel.done = public(error) if error else None, True
+            channel.changed.notify_all()
 
     def _finish_reason(self) -> str:
-        if self._decoder.stopped or (self._nodes and self._nodes[-1].token in self.ends):
+        if self._decoder.stopped or (self._nodes and self._nodes[-1].token in self._vocabulary.ends):
             return "tool_calls" if self._parser.tool_calls else "stop"
-        return "length" if self._nodes and self.finished(self._nodes[-1]) else "cancelled"
-
-    def _stats(self) -> Stats:
-        tally, now, tokens = self.tally, time.perf_counter(), len(self.channel.tokens)
-        rounds, read = max(1, tally.rounds), tally.prompt_read or now
-        in_model = [
-            spent - before
-            for spent, before in zip(self.model_seconds, tally.prompt_model_seconds or self.model_seconds)
-        ]
-        return Stats(
-            mode=self.settings["mode"],
-            prompt_tokens=self.prompt_length,
-            cached_tokens=tally.cached_tokens,
-            completion_tokens=tokens,
-            rounds=tally.rounds,
-            plain_rounds=tally.plain_rounds,
-            draft_steps=self.grower.draft_steps,
-            target_rows=tally.target_rows,
-            resamples=tally.resamples,
-            particles=tally.particles / rounds,
-            ess=tally.ess / rounds,
-            kl_per_token=self._nodes[-1].error / len(self._nodes) if self._nodes else 0.0,
-            draft_outrun=tally.draft_outrun,
-            prefill_seconds=read - (tally.started or now),
-            decode_seconds=now - read,
-            target_seconds=in_model[TARGET],
-            draft_seconds=in_model[DRAFT],
-            tokens_per_second=tokens / (now - read) if tokens else 0.0,
-        )
+        return "length" if self._nodes and self._nodes[-1].final else "cancelled"
 
 
-class Review(Rescoring):
-    def __init__(self, channel: Channel, size: int) -> None:
-        super().__init__(channel.prompt_tokens, channel.generated, channel.settings, size)
-        self.result: Future[Surprise] = Future()
-
-    def ended(self, error: Exception | None) -> None:
-        if failure := _public(error):
-            self.result.set_exception(failure)
-        else:
-            self.result.set_result(_surprise(self.scores))
-
-
-def _public(error: Exception | None) -> Exception | None:
-    if error is None or isinstance(error, EdgeError):
+def public(error: BaseException) -> EdgeError:
+    if isinstance(error, EdgeError):
         return error
     failure = ModelError(f"decoding failed: {error!r}")
     failure.__cause__ = error

@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,16 +11,27 @@ from typing import Any
 
 from typing_extensions import Unpack
 
+from ..engine.generation import Generation
+from ..engine.job import Job
+from ..engine.rescoring import rescore
+from ..engine.runner import Runner
 from ..engine.scheduler import Scheduler
 from ..engine.thread import engine
 from ..errors import InputError, ModelError
 from ..llama.model import LlamaModel
 from ..planning.costs import Profile
+from ..planning.proposer import Proposer
+from ..proposers.draft_model import DraftModel
+from ..proposers.lookup import Lookup
 from ..settings import Settings, parse, resolve
+from ..smc.scoring import TokenScore
+from ..smc.state import State
 from ..text.prompt import Prompt, Prompter
-from .delivery import Delivery, Review
+from .delivery import Delivery, constraint_of, public, surprise_of
 from .reply import Reply, Surprise
 from .signatures import explained
+
+CLOSED = "this model has been closed"
 
 
 @dataclass(frozen=True)
@@ -50,8 +62,14 @@ class LLM:
         self._models = models
         self._vocabulary = vocabulary = models[0].vocabulary
         self._prompter = Prompter(vocabulary, info.chat_template, info.system, info.ctx, vocabulary.longest_token)
-        self._scheduler = Scheduler(models, profile, info.parallel)
-        self._open = threading.RLock()  # held while the vocabulary is in use outside the engine
+        tables = filter(None, [profile.target, profile.draft])
+        target, *drafts = (
+            Runner(model, model.cache, costs, profile.static_shapes) for model, costs in zip(models, tables)
+        )
+        self._scheduler = Scheduler(target, drafts, info.parallel)
+        self._proposers: list[Callable[[State], Proposer]] = [Lookup]
+        self._proposers += [partial(DraftModel, draft.view, draft.costs) for draft in drafts]
+        self._lock = threading.RLock()
         self._finalizer = weakref.finalize(self, engine.post, partial(_free, self._scheduler, models))
 
     @explained
@@ -78,7 +96,7 @@ class LLM:
         chat_template_kwargs: Further variables for the template.
         watch: Keep `Reply.latest_round` up to date.
         """
-        with self._open:
+        with self._open():
             checked = self._settings(settings)
             prompt = self._prompter.chat(messages, system, tools, tool_choice, schema, think, chat_template_kwargs)
             return self._start(prompt, checked, watch)
@@ -98,14 +116,13 @@ class LLM:
         suffix: The text that follows, to fill in the middle.
         schema, watch: As for `chat`.
         """
-        with self._open:
+        with self._open():
             checked = self._settings(settings)
             return self._start(self._prompter.completion(prompt, suffix, schema), checked, watch)
 
     def prompt_length(self, messages: Sequence[Mapping[str, Any]], *, system: str | None = None) -> int:
         """The tokens that `chat` would read. Raises `ContextError` if they do not fit."""
-        with self._open:
-            self._check_open()
+        with self._open():
             return len(self._prompter.chat(messages, system, None, None, None, None, None).tokens)
 
     @property
@@ -118,42 +135,59 @@ class LLM:
 
         The target reads the reply again, unless it wrote it itself with `logprobs` on.
         """
-        channel = reply._finished()
-        if channel.surprise and channel.vocabulary is self._vocabulary:
-            return channel.surprise
-        with self._open:
-            self._check_open()
-            review = Review(channel, self._vocabulary.size)
-            engine.submit(self._scheduler, review)
-        return review.result.result()
+        channel, scores = reply._finished(), list[TokenScore]()
+        with self._open():
+            if channel.surprise and channel.vocabulary is self._vocabulary:
+                return channel.surprise
+            settings: Settings = {**channel.settings, "mode": "plain", "cache": True}
+            state = State(channel.prompt_tokens, settings, self._vocabulary.size, self.info.ctx)
+            view = self._scheduler.target.view()
+            job = Job(state, view, (), rescore(state, view, channel.generated, scores))
+            engine.submit(self._scheduler, job)
+        if error := job.done.exception():
+            raise public(error)
+        if len(scores) < len(channel.generated):
+            raise ModelError(CLOSED)
+        return surprise_of(scores)
 
-    def _check_open(self) -> None:
-        if not self._models:
-            raise ModelError("this model has been closed")
+    @contextmanager
+    def _open(self) -> Iterator[None]:
+        """Keeps the models from being closed while their vocabulary is in use outside the engine."""
+        engine.check()
+        with self._lock:
+            if not self._models:
+                raise ModelError(CLOSED)
+            yield
 
     def _settings(self, given: Settings) -> Settings:
-        self._check_open()
         settings = resolve(self.defaults | parse(Settings, given))
         if unknown := [token for token in settings["logit_bias"] if token >= self._vocabulary.size]:
             raise InputError(
                 f"logit_bias names token {unknown[0]}, and the last is {self._vocabulary.size - 1}", "logit_bias"
             )
-        if settings["power"] != 1 and settings["mode"] != "plain" and not self._models[0].can_rewind:
-            raise InputError("power needs particles, which a recurrent or hybrid model cannot share", "power")
-        if not self._models[0].can_rewind:
-            return {**settings, "mode": "plain"}
+        if not self.info.speculates:
+            if settings["power"] != 1 and settings["mode"] != "plain":
+                raise InputError("power needs particles, which a recurrent or hybrid model cannot share", "power")
+            settings["mode"] = "plain"
         if settings["mode"] == "paper" and len(self._models) == 1:
             raise InputError("mode paper needs a draft model; give one with --draft", "mode")
         return settings
 
     def _start(self, prompt: Prompt, settings: Settings, watch: bool) -> Reply:
-        job = Delivery(prompt, settings, self.profile, self._vocabulary, self.info.ctx, watch)
+        vocabulary, delivery = self._vocabulary, Delivery(prompt, settings, self._vocabulary, watch)
+        constraint = constraint_of(prompt, vocabulary)
+        state = State(prompt.tokens, settings, vocabulary.size, self.info.ctx, delivery.ends, constraint)
+        job = Generation(state, self._scheduler.target, self._proposers, delivery.deliver)
+        job.done.add_done_callback(partial(delivery.end, job.tally))
+        delivery.channel.cells = partial(getattr, job.target, "cells")
         engine.submit(self._scheduler, job)
-        return Reply(job.channel, job.cancel, self)
+        return Reply(delivery.channel, job.cancelled.set, self)
 
     def close(self) -> None:
         """Cancel the replies under way and free both models."""
-        with self._open:
+        if engine.forked:
+            return
+        with self._lock:
             models, self._models = self._models, []
             if self._finalizer.detach():
                 engine.call(partial(_free, self._scheduler, models))

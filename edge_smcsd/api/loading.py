@@ -23,7 +23,7 @@ from ..models.resolve import pair
 from ..settings import DEFAULT_MODEL, DEFAULTS, LoadOptions, Settings, parse, pick, resolve
 from ..text.template import CHATML
 from .llm import LLM, Info
-from .profiles import profile_of
+from .profiles import UNPLANNED, profile_of
 from .signatures import explained
 
 PathOrName = str | os.PathLike[str]
@@ -39,6 +39,7 @@ def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **o
     given = parse(LoadOptions, options)
     chosen, settings = DEFAULTS | given, pick(Settings, given)
     resolve(settings)
+    engine.start()
     runtime.set_verbose(chosen["verbose"])
     template, rpc, ctx = _template(chosen["chat_template"]), chosen["rpc"], given.get("ctx")
     endpoints = [part.strip() for part in rpc.split(",")] if isinstance(rpc, str) and rpc else list(rpc or ())
@@ -71,7 +72,6 @@ def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **o
         for notice in notices:
             runtime.log.warning("%s", notice)
         warm_up()
-        engine.start()
         info = Info(
             name=found.name,
             target=target.path,
@@ -83,12 +83,13 @@ def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **o
             kernels=str(models[0].kernels),
             parallel=placement.parallel,
             memory=sum(m.header.size + fit.kv_bytes(m.header, m.window, layout.kv_type) for m in models),
-            speculates=models[0].can_rewind,
+            speculates=models[0].cache.speculates,
             chat_template=template or _own_template(target),
             system=given.get("system", found.system),
             notices=tuple(notices),
         )
-        llm = LLM(info, models, profile_of(models, chosen["remeasure"]), {**found.settings, **settings})
+        profile = profile_of(models, chosen["remeasure"]) if info.speculates else UNPLANNED
+        llm = LLM(info, models, profile, {**found.settings, **settings})
         undo.pop_all()
     return llm
 
@@ -138,15 +139,15 @@ def _open(
     layout: fit.Layout, placement: Placement, remote: list[runtime.Device], notices: list[str], undo: ExitStack
 ) -> list[LlamaModel]:
     models = [LlamaModel(layout.target, replace(placement, devices=(*remote, *placement.devices)))]
-    undo.callback(models[0].close)
-    if not models[0].can_rewind:
+    undo.callback(engine.call, models[0].close)  # the engine may be measuring it
+    if not models[0].cache.speculates:
         notices.append(
             f"{layout.target.path.name} is recurrent or hybrid and cannot take back tokens, so it runs plain."
         )
     elif layout.draft:
         draft = LlamaModel(layout.draft, replace(placement, window=fit.window_of(layout.draft, layout.window)))
-        undo.callback(draft.close)
-        if draft.can_rewind:
+        undo.callback(engine.call, draft.close)
+        if draft.cache.speculates:
             models.append(draft)
         else:
             draft.close()

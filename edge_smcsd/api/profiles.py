@@ -22,6 +22,7 @@ TARGET_SECONDS, DRAFT_SECONDS = 5.0, 1.5
 BUSY_CORES, QUIET_CORES = 0.4, 0.2
 LOOK_SECONDS = 0.25
 MOST_BUSY_TRIES = 3  # in a row; then the load is taken to come with the work, as a local RPC worker's does
+UNPLANNED = Profile(Costs((1, 2), (1.0, 2.0)))  # for a model that only runs plain: no batch is ever padded
 
 
 def _set_up(model: LlamaModel) -> dict[str, Any]:
@@ -58,7 +59,7 @@ def _quiet(threads: int) -> bool:
     return contention() < QUIET_CORES
 
 
-def _costs(model: LlamaModel, seconds: float, again: bool, steady: bool) -> Costs:
+def _costs(model: LlamaModel, seconds: float, again: bool, static_shapes: bool) -> Costs:
     set_up, name, threads = _set_up(model), model.header.path.name, model.placement.threads
     path = files.cache_folder() / "profiles" / f"{hashlib.sha256(repr(set_up).encode()).hexdigest()[:16]}.json"
     costs, busy_tries = (None, 0) if again else _stored(path, set_up)
@@ -66,7 +67,7 @@ def _costs(model: LlamaModel, seconds: float, again: bool, steady: bool) -> Cost
         return costs
     runtime.log.info("Measuring %s %s.", name, "again: the machine was busy" if costs else "on this device (once)")
     contention = machine.watch_contention(threads)
-    costs = engine.call(lambda: measure(model, model.vocabulary.size, seconds, steady))
+    costs = measure(model, model.vocabulary.size, seconds, static_shapes, engine.call)
     busy_tries = busy_tries + 1 if contention() > BUSY_CORES else 0
     try:
         files.write_versioned(path, VERSION, {"set_up": set_up, "busy_tries": busy_tries, **dataclasses.asdict(costs)})
@@ -77,9 +78,9 @@ def _costs(model: LlamaModel, seconds: float, again: bool, steady: bool) -> Cost
 
 def profile_of(models: list[LlamaModel], again: bool = False) -> Profile:
     """For a target and, if there is one, its draft. Their caches must be empty."""
-    if not models[0].can_rewind:
-        return Profile(Costs((1, 2), (1.0, 2.0)))  # it only ever runs plain, so nothing is planned from this
     placement = models[0].placement
-    steady = placement.offloaded and not any(device.name.startswith("RPC") for device in placement.devices)
-    tables = [_costs(model, seconds, again, steady) for model, seconds in zip(models, (TARGET_SECONDS, DRAFT_SECONDS))]
-    return Profile(tables[0], tables[1] if len(tables) > 1 else None, steady)
+    static_shapes = placement.offloaded and not any(device.name.startswith("RPC") for device in placement.devices)
+    tables = [
+        _costs(model, seconds, again, static_shapes) for model, seconds in zip(models, (TARGET_SECONDS, DRAFT_SECONDS))
+    ]
+    return Profile(tables[0], tables[1] if len(tables) > 1 else None, static_shapes)

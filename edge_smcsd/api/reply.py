@@ -6,32 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..engine.statistics import Stats
+from ..engine.thread import engine
 from ..settings import Settings
 from ..text.tools import ToolCall
-
-
-@dataclass(frozen=True)
-class Stats:
-    """docs/usage.md describes each figure."""
-
-    mode: str
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-    rounds: int
-    plain_rounds: int
-    draft_steps: int
-    target_rows: int
-    resamples: int
-    particles: float
-    ess: float
-    kl_per_token: float
-    draft_outrun: bool
-    prefill_seconds: float
-    decode_seconds: float
-    target_seconds: float
-    draft_seconds: float
-    tokens_per_second: float
 
 
 class Logprob(NamedTuple):
@@ -55,7 +33,7 @@ class Surprise(NamedTuple):
     in_tail: int
 
 
-class Round(NamedTuple):
+class Snapshot(NamedTuple):
     """The particles after weighing: the text of each that is not final yet, and its share of the weight."""
 
     texts: list[str]
@@ -73,8 +51,8 @@ class Channel:
     prompt_tokens: list[int]
     changed: threading.Condition = field(default_factory=threading.Condition)
     chunks: list[Chunk] = field(default_factory=list)
-    progress: tuple[int, int] = (0, 0)
-    latest_round: Round | None = None
+    cells: Callable[[], int] = int  # that the target has read
+    latest_round: Snapshot | None = None
     tokens: list[int] = field(default_factory=list)
     generated: list[int] = field(default_factory=list)  # with an end token or a stop string
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -99,7 +77,7 @@ class Reply:
 
     def read(self, timeout: float | None = None) -> list[Chunk] | None:
         """The chunks not read yet; an empty list if none came in time; None after the last."""
-        channel = self._channel
+        channel = self._here()
         with channel.changed:
             channel.changed.wait_for(lambda: channel.done or len(channel.chunks) > self._position, timeout)
             chunks, self._position = channel.chunks[self._position :], len(channel.chunks)
@@ -113,8 +91,13 @@ class Reply:
             if text := "".join(chunk.text for chunk in chunks):
                 yield text
 
+    def _here(self) -> Channel:
+        if not self._channel.done:
+            engine.check()
+        return self._channel
+
     def _finished(self) -> Channel:
-        channel = self._channel
+        channel = self._here()
         with channel.changed:
             channel.changed.wait_for(lambda: channel.done)
         if channel.error:
@@ -124,10 +107,11 @@ class Reply:
     @property
     def progress(self) -> tuple[int, int]:
         """Prompt tokens read so far, and in all. It does not wait."""
-        return self._channel.progress
+        channel, total = self._channel, len(self._channel.prompt_tokens)
+        return total if channel.done or channel.chunks else min(channel.cells(), total), total
 
     @property
-    def latest_round(self) -> Round | None:
+    def latest_round(self) -> Snapshot | None:
         """Kept up to date if the reply was asked for with `watch=True`. It does not wait."""
         return self._channel.latest_round
 

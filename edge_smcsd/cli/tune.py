@@ -11,19 +11,25 @@ from .output import print_json, print_table
 if TYPE_CHECKING:
     from ..api.llm import LLM
 
-TEXTS = {"chat": 0.68, "maths": 0.78, "code": 0.88}  # typical shares of drafted tokens that survive
+TEXTS = {"chat": 0.68, "maths": 0.78, "code": 0.88}  # typical shares of drafted tokens that are accepted
 MOST_CANDIDATES = 6
 
 
 def _plans(llm: "LLM") -> list[dict[str, Any]]:
-    from ..planning.planner import outlook
+    """What the planner would choose for each kind of text, and the gain that it expects."""
+    from ..planning.cost_model import CostModel, Shape
+    from ..planning.planner import LEAST_GAIN, Planner
+    from ..proposers.draft_model import skipped
 
-    contexts = [context for context in (200, 1000, 4000) if context < llm.info.ctx] or [llm.info.ctx // 2]
-    return [
-        {"text": text, "context": context, **outlook(llm.profile, survival, context)}
-        for context in contexts
-        for text, survival in TEXTS.items()
-    ]
+    plans = []
+    for context in [context for context in (200, 1000, 4000) if context < llm.info.ctx] or [llm.info.ctx // 2]:
+        costs = CostModel(llm.profile.target, context, draft=llm.profile.draft, skipped=len(skipped(context)))
+        plain = Shape(1, 0, 1.0, costs.scoring(1))
+        for text, acceptance in TEXTS.items():
+            shape = Planner([]).shape(costs, acceptance) if costs.draft else plain
+            shape = shape if shape.rate > LEAST_GAIN * plain.rate else plain
+            plans.append({"text": text, "context": context, **shape._asdict(), "gain": shape.rate / plain.rate})
+    return plans
 
 
 def _compare_drafts(loading: dict[str, Any], target: Any) -> dict[str, float]:
@@ -60,7 +66,8 @@ def tune(drafts: bool, as_json: bool, **given: Any) -> None:
         profile, plans, info = llm.profile, _plans(llm), llm.info
     speeds = _compare_drafts(loading, info.target) if drafts else {}
     if as_json:
-        return print_json({**dataclasses.asdict(profile), "kernels": info.kernels, "plans": plans, "drafts": speeds})
+        report = {**dataclasses.asdict(profile), "kernels": info.kernels, "plans": plans, "drafts": speeds}
+        return print_json({"steady": report.pop("static_shapes"), **report})
     print(f"Milliseconds a batch, by rows ({info.threads} threads; kernels: {info.kernels})")
     tables = {name: costs for name, costs in (("target", profile.target), ("draft", profile.draft)) if costs}
     print_table(

@@ -3,178 +3,127 @@
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from ..caches.view import Lane, Pool
-from ..planning.costs import Profile
-from ..smc.protocol import MAX_PARTICLES, MAX_ROWS, CacheFull, Model, Row
-from ..smc.trie import DRAFT, TARGET
-from .job import Job, Request, Steps
-from .padding import Padder
+from ..caches.model import MAX_PARTICLES, MAX_ROWS, CacheFull, Row
+from ..caches.view import Request
+from .job import Job
+from .runner import Runner
 
 GROWTH_CELLS = 64  # room that a job must find beyond its length to start
-
-
-@dataclass(eq=False)
-class _Entry:
-    job: Job
-    steps: Steps[None]
-    request: Request | None = None
 
 
 class Scheduler:
     """Not thread-safe: one thread submits and steps."""
 
-    def __init__(self, models: Sequence[Model], profile: Profile, parallel: int = 1) -> None:
-        self.pools = [Pool(model) for model in models]
-        self.waiting: deque[_Entry] = deque()
-        self.running: list[_Entry] = []  # oldest first
-        self._parallel, self._steady = parallel, profile.steady
-        self._padders = [Padder(costs, profile.steady) for costs in (profile.target, profile.draft) if costs]
+    def __init__(self, target: Runner, drafts: Sequence[Runner], parallel: int = 1) -> None:
+        self.target, self.drafts, self._parallel = target, drafts, parallel
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []  # oldest first
         self._crowded = False  # a job was paused, and none has ended since
 
-    def submit(self, job: Job) -> None:
-        job.lanes = [Lane(pool, side) for side, pool in enumerate(self.pools)]
-        self.waiting.append(_Entry(job, job.steps()))
-
     @property
-    def busy(self) -> bool:
-        return bool(self.running or self.waiting)
+    def jobs(self) -> list[Job]:
+        return [*self.running, *self.waiting]
 
     def cells_held(self) -> int:
         """In the target. Any thread may ask."""
-        kept = sum(map(len, list(self.pools[TARGET].kept.values())))
-        return kept + sum(entry.job.lanes[TARGET].cells for entry in list(self.running))
+        return sum(map(len, list(self.target.pool.kept.values()))) + sum(job.target.cells for job in list(self.running))
 
     def step(self) -> None:
         """One round of every reply, and one chunk of one prompt."""
-        for entry in [entry for entry in (*self.running, *self.waiting) if entry.job.cancelled]:
-            self._end(entry)
-        self._admit()
-        self._serve(DRAFT, self._asking(DRAFT, reading=True)[:1])
-        while drafting := self._asking(DRAFT, reading=False):
-            self._serve(DRAFT, drafting)
-        self._serve(TARGET, self._asking(TARGET, reading=False) + self._asking(TARGET, reading=True)[:1])
+        for job in self.jobs:
+            if job.cancelled.is_set():
+                self._end(job)
+        while self.waiting and len(self.running) < self._parallel and (not self.running or self._fits(self.waiting[0])):
+            self.running.append(self.waiting.popleft())
+            self._advance(self.running[-1], None)
+        for draft in self.drafts:
+            self._serve(draft, self._asking(draft, prefill=True)[:1])
+            while drafting := self._asking(draft):
+                self._serve(draft, drafting)
+        self._serve(self.target, self._asking(self.target) + self._asking(self.target, prefill=True)[:1])
 
     def abandon(self, error: Exception | None) -> None:
         """End every job."""
-        for entry in (*self.running, *self.waiting):
-            self._end(entry, error)
+        for job in self.jobs:
+            self._end(job, error)
 
-    def _asking(self, side: int, reading: bool) -> list[_Entry]:
-        return [e for e in self.running if e.request and e.request.side == side and e.request.reading == reading]
-
-    def _admit(self) -> None:
-        while (
-            self.waiting
-            and len(self.running) < self._parallel
-            and (not self.running or self._fits(self.waiting[0].job))
-        ):
-            entry = self.waiting.popleft()
-            if not entry.job.use_cache:
-                for pool in self.pools:
-                    while pool.evict():
-                        pass
-            self.running.append(entry)
-            self._advance(entry, None)
+    def _asking(self, runner: Runner, prefill: bool = False) -> list[Job]:
+        return [
+            j for j in self.running if (r := j.request) and r.view.pool is runner.pool and bool(r.wanted) != prefill
+        ]
 
     def _fits(self, job: Job) -> bool:
-        jobs = [job, *(entry.job for entry in self.running)]
-        cells = sum(other.length + GROWTH_CELLS for other in jobs)
-        return (
-            not self._crowded and cells <= self.pools[TARGET].model.cells and self._free_seats(job) >= job.least_seats
-        )
+        cells = sum(other.state.length + GROWTH_CELLS for other in (job, *self.running))
+        return not self._crowded and cells <= job.target.model.cells and self._free_slots(job) >= job.least_slots
 
-    def _free_seats(self, job: Job) -> int:
-        others = [entry.job for entry in self.running if entry.job is not job]
+    def _free_slots(self, job: Job) -> int:
         return MAX_PARTICLES - sum(
-            max(other.least_seats, len(other.particles), *(len(lane.sequences) for lane in other.lanes))
-            for other in others
+            max(other.least_slots, len(other.state.particles), *(len(view.slots) for view in other.views))
+            for other in self.running
+            if other is not job
         )
 
-    def _advance(self, entry: _Entry, logits: np.ndarray | None) -> None:
-        job, allowance = entry.job, entry.job.allowance
-        allowance.replies = len(self.running)
-        allowance.seats = max(1, min(self._free_seats(job), MAX_PARTICLES // (len(self.running) + bool(self.waiting))))
-        # A prompt is read in smaller chunks while other replies stream.
-        streaming = any(other is not entry and other.request and not other.request.reading for other in self.running)
-        allowance.chunk = (64 if streaming else 128) * (4 if self._steady else 1)
+    def _advance(self, job: Job, logits: np.ndarray | None) -> None:
+        job.replies = len(self.running)
+        job.slots = max(1, min(self._free_slots(job), MAX_PARTICLES // (len(self.running) + bool(self.waiting))))
         try:
-            entry.request = entry.steps.send(logits)
+            job.request = job.steps.send(logits)
         except StopIteration:
-            self._end(entry)
+            self._end(job)
         except Exception as error:  # one job's failure must not end the others
-            self._end(entry, error)
+            self._end(job, error)
 
-    def _end(self, entry: _Entry, error: Exception | None = None) -> None:
-        (self.running if entry in self.running else self.waiting).remove(entry)
-        entry.steps.close()
-        self._crowded = False
-        try:
-            for lane in entry.job.lanes:
+    def _end(self, job: Job, error: Exception | None = None) -> None:
+        (self.running if job in self.running else self.waiting).remove(job)
+        job.request, self._crowded = None, False
+        job.steps.close()
+        for view in job.views:
+            try:
                 # After a failed pass some of its cells were never computed.
-                lane.clear() if error else lane.retire(entry.job.particles[0])
-        finally:
-            entry.job.ended(error)
+                view.retire(job.state.particles[0]) if job.state.settings["cache"] and not error else view.place([])
+            except Exception as failure:  # its slots are lost, but nobody is left waiting
+                error = error or failure
+        job.done.set_exception(error) if error else job.done.set_result(None)
 
-    def _serve(self, side: int, entries: list[_Entry]) -> None:
-        while entries := [entry for entry in entries if entry in self.running]:
-            batch, rows = list[tuple[_Entry, Request]](), list[Row]()
-            for entry in entries:
-                assert entry.request
-                if not batch or len(rows) + len(entry.request.rows) <= MAX_ROWS:
-                    batch.append((entry, entry.request))
-                    rows += entry.request.rows
+    def _serve(self, runner: Runner, jobs: list[Job]) -> None:
+        # A prompt is read in smaller chunks while other replies stream.
+        streaming = any(job.request and job.request.wanted for job in self.running)
+        chunk = (64 if streaming else 128) * (4 if runner.static_shapes else 1)
+        while jobs := [job for job in jobs if job in self.running]:
+            batch, rows = dict[Job, tuple[Request, list[Row]]](), list[Row]()
+            for job in jobs:
+                assert job.request
+                if len(own := job.request.rows(chunk)) + len(rows) <= MAX_ROWS or not batch:
+                    batch[job] = job.request, own
+                    rows += own
             started = time.perf_counter()
             try:
-                logits = self._run(side, rows)
+                logits = runner.run(rows)
             except CacheFull:
-                self._make_room(side)
+                self._make_room(runner)
                 continue
             except Exception as error:
-                for entry, _ in batch:
-                    self._end(entry, error)
+                for job in batch:
+                    self._end(job, error)
                 continue
-            seconds, first = time.perf_counter() - started, 0
-            for entry, request in batch:
-                entries.remove(entry)
-                entry.job.lanes[side].record(request.nodes, request.rows)
-                entry.job.model_seconds[side] += seconds
-                count = sum(row.wants_logits for row in request.rows)
-                self._advance(entry, logits[first : first + count])
-                first += count
+            seconds = time.perf_counter() - started
+            for job, (request, own) in batch.items():
+                jobs.remove(job)
+                request.view.record(request, own, seconds)
+                count = sum(row.wants_logits for row in own)
+                self._advance(job, logits[:count])
+                logits = logits[count:]
 
-    def _run(self, side: int, rows: list[Row]) -> np.ndarray:
-        pool = self.pools[side]
-        paddable = pool.model.can_rewind and any(row.wants_logits for row in rows)
-        filler, filler_ids = self._padders[side].shape(rows, len(pool.free)) if paddable else (0, 0)
-        if not filler or not pool.free:
-            return pool.model.run(rows)
-        ids = [pool.take() for _ in range(filler_ids)]
-        # The number of outputs is part of a batch's shape too.
-        real = [row._replace(wants_logits=True) for row in rows] if self._steady else rows
-        try:
-            logits = pool.model.run(
-                real + [Row(0, i // filler_ids, [ids[i % filler_ids]], True) for i in range(filler)]
-            )
-        except CacheFull:
-            return pool.model.run(rows)
-        finally:
-            for sequence in ids:
-                pool.release(sequence)
-        return logits if real == rows else logits[[i for i, row in enumerate(rows) if row.wants_logits]]
-
-    def _make_room(self, side: int) -> None:
-        """Drop a finished conversation, or else pause the newest job. It keeps its trie, so its law is untouched."""
-        if self.pools[side].evict():
+    def _make_room(self, runner: Runner) -> None:
+        """Drop a finished conversation, or else pause the newest job. It keeps its trie, so no draw is repeated."""
+        if runner.pool.evict():
             return
         if len(self.running) == 1:
-            self._end(self.running[0], CacheFull("the KV cache has no room for a single reply"))
-            return
-        entry = self.running.pop()
-        for lane in entry.job.lanes:
-            lane.clear()
-        self.waiting.appendleft(entry)
+            return self._end(self.running[0], CacheFull("the KV cache has no room for a single reply"))
+        self.waiting.appendleft(self.running.pop())
         self._crowded = True
+        for view in self.waiting[0].views:
+            view.place([])

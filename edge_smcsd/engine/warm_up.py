@@ -6,7 +6,6 @@ import numpy as np
 
 from ..proposers import lookup
 from ..smc import distribution, guard, weights
-from ..smc.trie import chain
 
 
 @functools.cache
@@ -18,6 +17,6 @@ def warm_up() -> None:
     distribution.truncate(probs, 0, 1.0, 0.0)
     distribution.peak(logits), distribution.entropy(probs), distribution.draw(probs, 0.5), distribution.draw(draft, 0.5)
     distribution.draw_reshaped(probs, tokens, draft, distribution.mass_outside(probs, tokens), 0.5)
-    guard.judge(draft, 0.0, draft, counts, 1.0), guard.surplus_over(draft, 0.0, draft, 1.0)
+    guard.judge(draft, 0.0, draft, counts, 1.0), guard.owed(draft, 0.0, draft, 1.0)
     weights.effective_size(draft), weights.log_mean(draft), weights.systematic(draft, 1, 0.5)
-    lookup.Lookup([0], 1).guess(chain([0]))
+    lookup.continuation(tokens)

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from .. import files, load, smc
+from .. import files, load
 from ..api.llm import LLM
 from ..api.reply import Surprise
 from ..errors import InputError
@@ -31,7 +31,9 @@ def _file_facts(path: Path | None) -> object:
 
 def _approximation() -> object:
     """An upgrade may change what the approximate modes sample, under the same settings."""
-    return [DEFAULT_ERROR_BUDGET, [path.read_bytes() for path in sorted(Path(smc.__file__).parent.glob("*.py"))]]
+    package = Path(files.__file__).parent
+    sources = [path for folder in ("smc", "planning", "proposers") for path in sorted(package.glob(f"{folder}/*.py"))]
+    return [DEFAULT_ERROR_BUDGET, [path.read_bytes() for path in sources]]
 
 
 class Evaluation:

@@ -1,4 +1,4 @@
-"""One loaded GGUF with its KV cache: the `Model` that the algorithm runs."""
+"""One loaded GGUF with its KV cache: the `Model` that the engine runs."""
 
 import ctypes
 from collections.abc import Sequence
@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ..caches.attention import AttentionView
+from ..caches.model import MAX_ROWS, SLOTS, CacheFull, Row
+from ..caches.recurrent import RecurrentView
 from ..errors import ModelError
-from ..smc.protocol import CACHED_STATES, MAX_ROWS, SEQUENCE_IDS, CacheFull, Row
 from . import runtime
 from .header import Header
 from .kernels.choose import Kernels, plugged_in
@@ -49,16 +51,17 @@ class LlamaModel:
             with self.kernels.loading():
                 self._model = self._load()
         try:
-            self.can_rewind = not (
+            recurrent = (
                 api.llama_model_is_recurrent(self._model)
                 or api.llama_model_is_hybrid(self._model)
                 or header.architecture.startswith("deepseek4")  # aborts on a ranged copy
             )
+            self.cache = RecurrentView if recurrent else AttentionView
             # A sliding window recycles old cells that only one id holds, and a rewind would miss them.
             # So each id has a twin that holds the same cells.
-            self._twins = (0, SEQUENCE_IDS) if self.can_rewind and api.llama_model_n_swa(self._model) > 0 else (0,)
+            self._twins = (0, SLOTS) if not recurrent and api.llama_model_n_swa(self._model) > 0 else (0,)
             # A recurrent model pays for each id in advance.
-            self._ids = SEQUENCE_IDS if self.can_rewind else placement.parallel + CACHED_STATES
+            self._ids = placement.parallel + self.cache.conversations if recurrent else SLOTS
             with runtime.loading, self.kernels.loading():
                 self._context = self._open_context()
             self.vocabulary = Vocabulary(self._model)

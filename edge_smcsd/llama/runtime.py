@@ -6,7 +6,6 @@ import logging
 import re
 import sys
 import threading
-from collections import deque
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +29,7 @@ loading = threading.RLock()
 # Through libllama's handle: opening libggml by its own name would load a second copy with its own registry.
 _library = ctypes.CDLL(str(_LIBRARY_PATH))
 _ERROR_LEVEL = 4
-_errors: deque[str] = deque(maxlen=20)
+_thread = threading.local()  # its `error`: llama.cpp logs on the thread that called it
 _verbose = False
 
 
@@ -39,7 +38,7 @@ def _on_log(level: int, text: bytes, _: c_void_p) -> None:
     if _verbose:
         sys.stderr.write(text.decode(errors="replace"))
     if level == _ERROR_LEVEL:
-        _errors.append(text.decode(errors="replace"))
+        vars(_thread).setdefault("error", text.decode(errors="replace"))
 
 
 api.llama_log_set(_on_log, None)
@@ -52,12 +51,12 @@ def set_verbose(verbose: bool) -> None:
 
 
 def forget_errors() -> None:
-    _errors.clear()
+    vars(_thread).clear()
 
 
 def first_error() -> str:
     """The cause that llama.cpp logged first; the later lines only pass it on."""
-    return re.sub(r"^\w+: ", "", " ".join(_errors[0].split()))[:300] if _errors else "no reason given"
+    return re.sub(r"^\w+: ", "", " ".join(getattr(_thread, "error", "no reason given").split()))[:300]
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from ..errors import ModelError
 from . import runtime
 from .runtime import api
 
+VERSION = 2  # of the verdicts
 _REFUSED = 3
 
 
@@ -40,7 +41,7 @@ def file_identity(path: Path) -> str:
 
 def vet(path: Path) -> None:
     """Raise unless llama.cpp can open this file and stay alive. Remembered for each file."""
-    key = hashlib.sha256(f"{file_identity(path)} {runtime.VERSION}".encode()).hexdigest()[:16]
+    key = hashlib.sha256(f"{file_identity(path)} {runtime.VERSION} {VERSION}".encode()).hexdigest()[:16]
     passed = files.cache_folder() / "vetted" / key
     if passed.exists():
         return
@@ -55,6 +56,8 @@ def vet(path: Path) -> None:
         )
     if done.returncode == _REFUSED:
         raise ModelError(f"llama.cpp cannot load {path}: {reason}")
+    if done.returncode:
+        raise ModelError(f"cannot check {path}: the child process ended with status {done.returncode} ({reason})")
     with contextlib.suppress(OSError):
         passed.parent.mkdir(parents=True, exist_ok=True)
         passed.touch()

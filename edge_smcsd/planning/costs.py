@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..smc.protocol import MAX_ROWS
+from ..caches.model import MAX_ROWS
 
 # A larger batch must measure this much cheaper before we pad to it, or noise would decide.
 PADDING_MARGIN = 0.92
@@ -44,7 +44,7 @@ class Costs:
         return self._padded[rows]
 
     def batch(self, rows: float, context: int = 0, replies: int = 1) -> float:
-        """One reply's share of a batch in which each of `replies` has this many rows."""
+        """One reply's share of a batch: matrices(rows·replies)/replies + context·(fetch + rows·attention)."""
         size, envelope = rows * replies, self._envelope
         whole = min(int(size), MAX_ROWS - 1)
         matrices = envelope[whole] + (size - whole) * (envelope[whole + 1] - envelope[whole])
@@ -55,4 +55,4 @@ class Costs:
 class Profile:
     target: Costs
     draft: Costs | None = None
-    steady: bool = False  # a GPU, which reuses a graph only while the batch's shape repeats
+    static_shapes: bool = False  # a GPU, which reuses a graph only while the batch's shape repeats

@@ -1,131 +1,134 @@
-"""Grow a round's trie, one level for all particles at a time.
+"""Grow one round's trie within a plan: whom to ask at each node, and which draws repay a row.
 
-Whether a node is drawn from never depends on what is drawn there, and every draw is tried. Only whether a draw gets
-a row, and so whether the trie goes on below it, may depend on its value.
+A node's reach is the estimated chance that the reply passes through it, which is the tokens that its row adds.
 """
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from ..engine.job import Job, Steps
-from ..proposers import lookup
-from ..smc import distribution
-from ..smc.sampler import Sampler
-from ..smc.trie import DRAFT, Fork, Node, Proposal, Trie
-from .acceptance import Survival, with_draws
+from ..smc import sampler
+from ..smc.node import Node
+from ..smc.round import Round, Steps
+from ..smc.state import State
+from ..smc.trie import Proposal, Trie
+from .acceptance import Acceptance, with_draws
 from .planner import Plan
+from .proposer import Offer, Proposer
+
+LOOK_AHEAD = 4  # levels
+MISS_TOKENS = 2.5  # a guess at what a miss loses, with the tokens that would have followed
 
 
-class Branch(NamedTuple):
-    particles: list[int]
-    reach: float  # the estimated chance that the reply passes through it
+class Choice(NamedTuple):
+    proposer: Proposer
+    offer: Offer
+    best: float  # the acceptance rate of its likeliest token
 
 
-class Guess(NamedTuple):
-    token: int
-    survival: float
+class Growth:
+    """The round's `Policy`."""
 
+    def __init__(self, state: State, plan: Plan, acceptance: Mapping[Proposer, Acceptance]) -> None:
+        self._state, self._plan, self._acceptance = state, plan, acceptance
+        live = [node for node in state.particles if not node.final]
+        self._reach = {root: live.count(root) / len(state.particles) for root in live}
+        self._frontier, self._levels = list(self._reach), 0
+        self._choices: dict[Node, Choice] = {}
+        self._predicted: dict[Node, list[float]] = {}  # for each draw
 
-class Grower:
-    def __init__(
-        self,
-        job: Job,
-        sampler: Sampler,
-        survival: Survival,
-        rng: np.random.Generator,
-        guarded: bool,
-        finished: Callable[[Node], bool],
-        last_position: int,
-    ) -> None:
-        self._job, self._sampler, self._survival, self._rng = job, sampler, survival, rng
-        self._guarded, self._finished, self._last_position = guarded, finished, last_position
-        self._lookup = lookup.Lookup(sampler.tokens, last_position)
-        self.draft_steps = 0
-
-    def grow(self, trie: Trie, plan: Plan) -> Steps[None]:
-        frontier = {
-            root: Branch(riders, len(riders) / len(trie.tips))
-            for root in trie.scored
-            if (riders := [i for i, tip in enumerate(trie.tips) if tip is root])
-        }
-        for _ in range(plan.depth):
-            # The last token of a reply comes from the target: drafting it would save nothing.
-            frontier = {node: branch for node, branch in frontier.items() if node.position + 1 < self._last_position}
-            if not frontier:
-                return
-            guesses = {node: self._guess(node) for node in frontier}
-            logits = yield from self._draft(trie, plan, frontier, guesses)
-            level, frontier = frontier, {}
-            for node, branch in level.items():
-                guess = guesses[node]
-                if node in logits and (
-                    proposal := self._sampler.draft(logits[node], node, self._guarded, plan.particles)
-                ):
-                    frontier |= self._draw(trie, plan, node, branch, proposal, None)
-                elif guess:
-                    frontier |= self._draw(trie, plan, node, branch, lookup.certain(guess.token), guess)
-
-    def _guess(self, node: Node) -> Guess | None:
-        if not self._guarded:
-            return None
-        token, matched = self._lookup.guess(node)
-        if not matched or token >= self._sampler.size:
-            return None
-        constraint = self._sampler.constraint(node)
-        if constraint and not constraint.allows(np.array([token], np.int32))[0]:
-            return None
-        return Guess(token, self._survival.of_context(matched))
-
-    def _draft(
-        self, trie: Trie, plan: Plan, frontier: dict[Node, Branch], guesses: dict[Node, Guess | None]
-    ) -> Steps[dict[Node, np.ndarray]]:
-        if not plan.drafts:
+    def propose(self, trie: Trie) -> Steps[dict[Node, Proposal]]:
+        plan, choices = self._plan, self._choices
+        # The last token of a reply comes from the target: drafting it would save nothing.
+        nodes = [node for node in self._frontier if node.position + 1 < self._state.last_position]
+        self._frontier, self._levels = [], self._levels + 1
+        if not nodes or self._levels > plan.depth:
             return {}
-        lane = self._job.lanes[DRAFT]
-        wanted = {
-            node: branch
-            for node, branch in frontier.items()
-            if lane.seen(node.position) < lane.model.window
-            and not ((guess := guesses[node]) and plan.context_suffices(branch.reach, guess.survival))
-        }
-        gain = sum(branch.reach * with_draws(plan.survival, len(branch.particles)) for branch in wanted.values())
-        first_level = not trie.forks  # the plan has counted this step already
-        if not wanted or not (first_level or plan.pays(gain, len(trie.scored), len(wanted), draft_step=True)):
-            return {}
-        self.draft_steps += 1
-        moving = [i for branch in wanted.values() for i in branch.particles]
-        return (yield from self._job.evaluate(DRAFT, trie.tips, moving, wanted))
+        for proposer in plan.free:
+            offers = yield from self._ask(proposer, trie, nodes)
+            choices |= {
+                node: new for node, new in offers.items() if node not in choices or new.best > choices[node].best
+            }
+        if plan.draft and (doubtful := self._worth_a_step(trie, nodes)):
+            choices |= yield from self._ask(plan.draft, trie, doubtful)
+        drawn = {node: choices[node] for node in nodes if node in choices and self._worth_drawing(trie, node)}
+        return {node: Proposal(c.offer.tokens, c.offer.probs, c.proposer.lenient) for node, c in drawn.items()}
 
-    def _draw(
-        self, trie: Trie, plan: Plan, node: Node, branch: Branch, proposal: Proposal, guess: Guess | None
-    ) -> dict[Node, Branch]:
-        """Draw once for each particle, unless even the likeliest token would not earn a row."""
-        count = len(branch.particles)
-        likeliest = int(proposal.probs.argmax())
-        best = guess.survival if guess else self._survival.of_draft(proposal.probs[likeliest])
-        onward = guess.survival if guess else 0.0  # a match that holds grows longer
-        if not plan.pays(branch.reach * with_draws(best, 1 if guess else count), len(trie.scored), onward=onward):
+    def worth_scoring(self, trie: Trie, node: Node) -> list[Node]:
+        fork, choice, kept = trie.forks[node], self._choices[node], list[Node]()
+        estimate = self._acceptance[choice.proposer]
+        self._predicted[node] = rates = [estimate.of(choice.offer.confidence[draw]) for draw in fork.draws]
+        # The chance that any draw is accepted, shared among the draws by their own rates.
+        share = self._reach[node] * with_draws(sum(rates) / len(rates), len(set(fork.children))) / sum(rates)
+        for child, rate in dict(zip(fork.children, rates)).items():
+            self._reach[child] = share * rate * fork.children.count(child)
+            if not child.final and self._pays(self._reach[child], len(trie.scored) + len(kept), choice):
+                kept.append(child)
+        self._frontier += kept
+        return kept
+
+    def learn(self, verified: Round) -> None:
+        for node, trial in verified.trials.items():
+            estimate = self._acceptance[self._choices[node].proposer]
+            for predicted, chance in zip(self._predicted[node], trial.chances):
+                estimate.observe(predicted, chance, trial.weight / len(trial.chances))
+
+    def _ask(self, proposer: Proposer, trie: Trie, nodes: list[Node]) -> Steps[dict[Node, Choice]]:
+        yield from proposer.read(trie.tips, nodes)
+        state, choices = self._state, {}
+        for node in nodes:
+            if (offer := proposer.propose(node)) and (kept := sampler.possible(state, node, offer.tokens)).any():
+                likeliest = int((offer.probs * kept).argmax())
+                best = self._acceptance[proposer].of(offer.confidence[likeliest])
+                if state.settings["temperature"] == 0 and state.method.guarded and len(trie.particles_at(node)) == 1:
+                    kept = np.arange(len(kept)) == likeliest  # one draw has no use for variety if p is greedy
+                if not kept.all():
+                    offer = Offer(
+                        offer.tokens[kept], offer.probs[kept] / offer.probs[kept].sum(), offer.confidence[kept]
+                    )
+                choices[node] = Choice(proposer, offer, best)
+        return choices
+
+    def _worth_a_step(self, trie: Trie, nodes: list[Node]) -> list[Node]:
+        """The nodes at which the draft should run, if together they repay its step."""
+        plan = self._plan
+
+        def doubtful(node: Node) -> bool:
+            # A draft recovers about half of a free guess's misses.
+            best = self._choices[node].best
+            recovered = max(plan.acceptance, (1 + best) / 2) - best
+            return self._reach[node] * recovered * MISS_TOKENS >= plan.rate * plan.costs.step(1)
+
+        nodes = [node for node in nodes if node not in self._choices or doubtful(node)]
+        gain = sum(self._reach[node] * with_draws(plan.acceptance, len(trie.particles_at(node))) for node in nodes)
+        # The plan has counted the first step already.
+        return nodes if nodes and (not trie.forks or self._pays(gain, len(trie.scored), None, len(nodes))) else []
+
+    def _worth_drawing(self, trie: Trie, node: Node) -> bool:
+        """Not if even the likeliest token would not repay a row."""
+        choice, reach = self._choices[node], self._reach[node]
+        draws = len(trie.particles_at(node)) if len(choice.offer.tokens) > 1 else 1
+        if not (pays := self._pays(reach * with_draws(choice.best, draws), len(trie.scored), choice)):
             # The estimate stands in for the draw, or a draft too poor to draw from would never be found out.
-            self._survival.observe(guess is not None, best, best, branch.reach)
-            return {}
-        if count == 1 and self._sampler.settings["temperature"] == 0 and self._guarded:
-            # One draw has no use for variety when the target is greedy.
-            proposal, draws, survivals = lookup.certain(proposal.tokens[likeliest]), [0], [best]
-        else:
-            draws = [distribution.draw(proposal.probs, self._rng.random()) for _ in range(count)]
-            survivals = [best if draw == likeliest else self._survival.of_draft(proposal.probs[draw]) for draw in draws]
-        children = [trie.child(node, int(proposal.tokens[draw]), drafted=True) for draw in draws]
-        trie.forks[node] = Fork(proposal, np.array(draws), children, branch.particles, guess is not None, survivals)
+            self._acceptance[choice.proposer].observe(choice.best, choice.best, reach)
+        return pays
 
-        share = branch.reach * with_draws(sum(survivals) / count, len(set(draws))) / sum(survivals)
-        grown = {}
-        for child, survival in dict(zip(children, survivals)).items():
-            riders = [i for i, drawn in zip(branch.particles, children) if drawn is child]
-            reach = share * survival * len(riders)
-            if not self._finished(child) and plan.pays(reach, len(trie.scored), onward=onward):
-                grown[child], trie.scored[child] = Branch(riders, reach), None
-                for i in riders:
-                    trie.tips[i] = child
-        return grown
+    def _pays(self, gain: float, rows: int, known: Choice | None, width: int = 1) -> bool:
+        """Whether `width` more rows, worth `gain` tokens, repay their time, by themselves or with a few levels more.
+
+        That is, gain·(1 + α + … + α^k−1) > rate·(the steps still to take + scoring(rows + k·width) − scoring(rows)).
+        """
+        plan, costs = self._plan, self._plan.costs
+        if not plan.rate:
+            return True
+        # A free proposer that is sure tends to stay so: a match that holds grows longer.
+        onward = max(plan.acceptance, known.best if known and known.proposer is not plan.draft else 0.0)
+        step, earned = costs.step(width), 0.0
+        spent = (0.0 if known and plan.draft else step) - costs.scoring(rows)
+        for levels in range(1, LOOK_AHEAD + 1):
+            earned += gain
+            if earned > plan.rate * (spent + costs.scoring(rows + levels * width)):
+                return True
+            gain, spent = gain * onward, spent + step
+        return False

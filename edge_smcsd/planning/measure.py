@@ -2,9 +2,11 @@
 
 import random
 import time
-from typing import Protocol
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
 
-from ..smc.protocol import Model, Row
+from ..caches.model import Model, Row
 from .costs import Costs
 
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32)
@@ -13,6 +15,7 @@ PROMPT_ROWS = 128
 CONTEXT = 2048  # enough to stand out from the noise, and to outgrow the CPU's caches
 ATTENTION_ROWS = 8
 MOST_SHARED = 0.75  # of what a context costs ATTENTION_ROWS rows
+Turn = Callable[[Callable[[], Any]], Any]  # runs one batch of ours between the rounds of other models
 
 
 class Measurable(Model, Protocol):
@@ -21,13 +24,14 @@ class Measurable(Model, Protocol):
 
 
 def _seconds(model: Model, sequence: int, start: int, tokens: list[int], logits: bool = True) -> float:
+    model.trim(sequence, start)
     batch = [Row(token, start + i, [sequence], logits) for i, token in enumerate(tokens)]
     started = time.perf_counter()
     model.run(batch)
     return time.perf_counter() - started
 
 
-def measure(model: Measurable, vocabulary_size: int, seconds: float, steady: bool) -> Costs:
+def measure(model: Measurable, vocabulary_size: int, seconds: float, static_shapes: bool, turn: Turn) -> Costs:
     """Takes about `seconds`, or two passes over the sizes if that is longer. The model's cache must be empty.
 
     Noise only ever adds time, so each figure is the least of its tries, which are spread over the whole run.
@@ -40,17 +44,14 @@ def measure(model: Measurable, vocabulary_size: int, seconds: float, steady: boo
 
     def timed(sequence: int, start: int, rows: int, logits: bool = True) -> float:
         # A GPU records its graph on the second pass of a shape.
-        tries = []
-        for _ in range(3 if steady else 1):
-            model.trim(sequence, start)
-            tries.append(_seconds(model, sequence, start, tokens(rows), logits))
-        return min(tries)
+        tries = range(3 if static_shapes else 1)
+        return float(turn(lambda: min(_seconds(model, sequence, start, tokens(rows), logits) for _ in tries)))
 
     deadline = time.perf_counter() + seconds
     prompt = min(PROMPT_ROWS, model.cells // 4)
     prompt_row = min(timed(1, 0, prompt, logits=False) for _ in range(2)) / prompt
-    context = prompt * (1 + model.replicate(1, min(CONTEXT, model.cells // 2) // prompt - 1, spare=0))
-    sizes = (size for size in (GPU_SIZES if steady else SIZES) if context + size + ATTENTION_ROWS <= model.cells)
+    context = prompt * (1 + turn(lambda: model.replicate(1, min(CONTEXT, model.cells // 2) // prompt - 1, spare=0)))
+    sizes = (size for size in (GPU_SIZES if static_shapes else SIZES) if context + size + ATTENTION_ROWS <= model.cells)
     best, deep = dict.fromkeys(sizes, float("inf")), dict.fromkeys((1, ATTENTION_ROWS), float("inf"))
     passes = 0
     while passes < 2 or (passes < 9 and time.perf_counter() < deadline):
@@ -61,7 +62,7 @@ def measure(model: Measurable, vocabulary_size: int, seconds: float, steady: boo
                     deep[rows] = min(deep[rows], timed(1, prompt, rows))
         passes += 1
     for sequence in (0, 1):
-        model.trim(sequence, 0)
+        turn(partial(model.trim, sequence, 0))
     one, several = (max(0.0, deep[rows] - best[rows]) / context for rows in deep)
     # Capped, because noise that made further rows look free would buy deep tries in long contexts.
     fetch = max(0.0, min((ATTENTION_ROWS * one - several) / (ATTENTION_ROWS - 1), MOST_SHARED * several))

@@ -1,1 +1,1 @@
-"""The algorithm. It knows models only through `protocol`, so it runs on toy models without llama.cpp."""
+"""The mathematics alone; start at `round`. p is the target's distribution, q a proposer's, π the taken token's."""

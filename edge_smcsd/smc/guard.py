@@ -1,68 +1,80 @@
-"""The guard, which decides how far a draft's token may be trusted. docs/algorithm.md derives it.
+"""The guard L, which decides how far a proposed token may be trusted. docs/algorithm.md derives it.
 
-Vectors span the draft's support only. Outside it every law here is a multiple of the target's, so one number,
-its mass there, stands for the rest of the vocabulary.
+Vectors span the S tokens of q. Outside them every distribution here is a multiple of p, so one number, its mass
+there, stands for the rest of the vocabulary.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from .jit import jit
 
+ROUNDING = 1e-6  # nats: p is in float32, so a divergence under this is noise
+
+
+class Verdict(NamedTuple):
+    chances: np.ndarray  # (n, n): that try j accepts draw i
+    residual: np.ndarray  # (S,): p_n+1, to draw from if all are refused
+    residual_outside: float
+    taken: np.ndarray  # (S,): π
+    taken_outside: float
+    error: float  # KL(π‖p)
+
+
+class Owed(NamedTuple):
+    weights: np.ndarray  # (S,)
+    outside: float
+    total: float
+
 
 @jit
-def judge(
-    target: np.ndarray, outside: float, draft: np.ndarray, draws: np.ndarray, guard: float
-) -> tuple[np.ndarray, np.ndarray, float, np.ndarray, float, float]:
-    """Work out the tries at one node; `draws` index the support.
-
-    Gives the chance that try j accepts draw i; the law to fall back on if all are refused, and its mass outside;
-    the law of the token really taken, and its mass outside; and that law's divergence from the target.
-    """
-    size, tries = len(draft), len(draws)
+def judge(p: np.ndarray, p_outside: float, q: np.ndarray, draws: np.ndarray, guard: float) -> Verdict:
+    """Work out the n tries at one node; `draws` index q's tokens. L = 1 gives π = p, and L = ∞ gives π = q."""
+    size, tries = len(q), len(draws)
     chances = np.ones((tries, tries))
-    residual, residual_outside = target.copy(), outside
-    law, law_outside = draft.copy(), 0.0
+    residual, residual_outside = p.copy(), p_outside  # p_j, which is still to be matched at try j
+    taken, taken_outside = q.copy(), 0.0
     if guard < np.inf:
-        law[:], left, accepted = 0, 1.0, np.empty(size)
+        taken[:], left, accepted = 0, 1.0, np.empty(size)  # left_j: the chance that try j takes place
         for j in range(tries):
             accepted_sum, surplus = 0.0, residual_outside
             for i in range(size):
-                accepted[i] = min(draft[i], guard * residual[i])
+                accepted[i] = min(q[i], guard * residual[i])  # m_j: no token gets over L times its due
                 accepted_sum += accepted[i]
-                surplus += max(residual[i] - draft[i], 0.0)
-            # Enough is refused that tokens which the draft neglects keep 1/guard of their chance.
+                surplus += max(residual[i] - q[i], 0.0)  # Σ r_j
+            # Σ m_j ≤ 1 − Σ r_j / L: enough is refused that the tokens which q neglects get 1/L of their due.
             scale = min(1.0, max(0.0, 1 - surplus / guard) / accepted_sum) if accepted_sum > 0 else 0.0
             for i in range(tries):
-                chances[j, i] = scale * accepted[draws[i]] / draft[draws[i]]
+                chances[j, i] = scale * accepted[draws[i]] / q[draws[i]]  # m_j(x) / q(x)
             for i in range(size):
-                law[i] += left * scale * accepted[i]
+                taken[i] += left * scale * accepted[i]  # π = Σ_j left_j·m_j + left_n+1·p_n+1
             left *= max(0.0, 1 - scale * accepted_sum)
             if surplus > 0:
                 for i in range(size):
-                    residual[i] = max(residual[i] - draft[i], 0.0) / surplus
+                    residual[i] = max(residual[i] - q[i], 0.0) / surplus  # p_j+1 = r_j / Σ r_j
                 residual_outside /= surplus
-        law += left * residual
-        law_outside = left * residual_outside
-    return chances, residual, residual_outside, law, law_outside, divergence(law, law_outside, target, outside)
+        taken += left * residual
+        taken_outside = left * residual_outside
+    error = divergence(taken, taken_outside, p, p_outside)
+    return Verdict(chances, residual, residual_outside, taken, taken_outside, error if error > ROUNDING else 0.0)
 
 
 @jit
-def divergence(law: np.ndarray, law_outside: float, target: np.ndarray, outside: float) -> float:
-    """KL(law ‖ target) over the target's support, so that it stays finite where an unguarded draft leaves it."""
+def divergence(taken: np.ndarray, taken_outside: float, p: np.ndarray, p_outside: float) -> float:
+    """Σ π log(π/p) with π normalised over p's support, so that it stays finite where an unguarded q leaves that."""
     result = mass = 0.0
-    if law_outside > 0 and outside > 0:
-        result, mass = law_outside * np.log(law_outside / outside), law_outside
-    for i in range(len(law)):
-        if law[i] > 1e-10 and target[i] > 0:
-            result += law[i] * np.log(law[i] / target[i])
-            mass += law[i]
-    return max(0.0, result / mass - np.log(mass)) if mass > 0 else 0.0
+    if taken_outside > 0 and p_outside > 0:
+        result, mass = taken_outside * np.log(taken_outside / p_outside), taken_outside
+    for i in range(len(taken)):
+        if taken[i] > 1e-10 and p[i] > 0:
+            result += taken[i] * np.log(taken[i] / p[i])
+            mass += taken[i]
+    return result / mass - np.log(mass) if mass > 0 else 0.0
 
 
 @jit
-def surplus_over(
-    law: np.ndarray, law_outside: float, draft: np.ndarray, reach: float
-) -> tuple[np.ndarray, float, float]:
-    """What a chain that survives with chance `reach` still owes to `law`: on the support, outside, and in all."""
-    owed = np.maximum(reach * law - draft, 0.0)
-    return owed, reach * law_outside, owed.sum() + reach * law_outside
+def owed(taken: np.ndarray, taken_outside: float, q: np.ndarray, prefix: float) -> Owed:
+    """max(a·π − q, 0): what the draw after a prefix that is accepted with chance a cannot supply."""
+    weights = np.maximum(prefix * taken - q, 0.0)
+    return Owed(weights, prefix * taken_outside, weights.sum() + prefix * taken_outside)

@@ -1,87 +1,50 @@
-"""The sampling settings, applied at a node with that node's own history. They define the target's law."""
+"""The sampling settings, applied at a node with that node's own history. They define p."""
 
 import math
 
 import numpy as np
 
 from ..errors import InputError, ModelError
-from ..settings import Settings
 from . import distribution
-from .protocol import Constraint
-from .trie import Node, Proposal
+from .node import Constraint, Node
+from .state import State
 
-# A guarded draft is sharper than the target and drops its tail. That offsets the sloppiness that it lets through.
-DRAFT_SHARPNESS = 0.6
-DRAFT_SPAN = 4.0  # nats
-GREEDY_DRAFT_TEMPERATURE = 0.5  # only to tell sure guesses from unsure ones, and to vary several particles
 # A grammar is asked only about tokens within this many nats of the likeliest one that it allows.
 GRAMMAR_SPAN = 14.0
 
 
-class Sampler:
-    def __init__(self, settings: Settings, prompt: list[int], size: int) -> None:
-        self.settings, self.size = settings, size
-        self.tokens, self.prompt_length = list(prompt), len(prompt)  # the prompt and all that is committed
-        self._biased = np.array(list(settings["logit_bias"]), np.int64)
-        self._biases = np.array(list(settings["logit_bias"].values()), np.float32)
-        self._penalises = (settings["repeat_penalty"], settings["presence_penalty"], settings["frequency_penalty"]) != (
-            1,
-            0,
-            0,
-        )
-        self._truncates = (settings["top_k"], settings["top_p"], settings["min_p"]) != (0, 1, 0) and settings[
-            "temperature"
-        ] > 0
+def adjusted(state: State, node: Node, logits: np.ndarray, span: float) -> np.ndarray | None:
+    """Logits after bias, penalties and grammar; None if the grammar allows nothing."""
+    settings, logits = state.settings, logits[: state.size]
+    if not math.isfinite(distribution.peak(logits)):
+        raise ModelError("the model produced logits that are not numbers; its file may be damaged")
+    penalties = (settings["repeat_penalty"], settings["presence_penalty"], settings["frequency_penalty"])
+    if len(state.biased) or penalties != (1, 0, 0):
+        logits, known = logits.copy(), state.biased < len(logits)
+        logits[state.biased[known]] += state.biases[known]
+    if penalties != (1, 0, 0):
+        window = settings["repeat_last_n"] if settings["repeat_last_n"] >= 0 else node.position + 1
+        recent = np.array(state.history(node, window), np.int64)
+        own = np.array(state.history(node, node.position + 1 - state.prompt_length), np.int64)
+        distribution.penalise(logits, recent, own, *penalties)
+    constraint = state.constraint(node)
+    return _constrained(logits, constraint, span) if constraint else logits
 
-    def history(self, node: Node, length: int) -> list[int]:
-        """The last `length` tokens up to a node that is, or descends from, the last committed one."""
-        undecided = [step.token for step in node.since(max(len(self.tokens), node.position + 1 - length))]
-        return self.tokens[max(0, len(self.tokens) - length + len(undecided)) :] + undecided
 
-    def _adjusted(self, logits: np.ndarray, node: Node, span: float) -> np.ndarray | None:
-        """Logits after bias, penalties and grammar; None if the grammar allows nothing."""
-        settings, logits = self.settings, logits[: self.size]
-        if not math.isfinite(distribution.peak(logits)):
-            raise ModelError("the model produced logits that are not numbers; its file may be damaged")
-        if len(self._biased) or self._penalises:
-            logits, known = logits.copy(), self._biased < len(logits)
-            logits[self._biased[known]] += self._biases[known]
-        if self._penalises:
-            window = settings["repeat_last_n"] if settings["repeat_last_n"] >= 0 else node.position + 1
-            recent = np.array(self.history(node, window), np.int64)
-            own = np.array(self.history(node, node.position + 1 - self.prompt_length), np.int64)
-            penalties = (settings["repeat_penalty"], settings["presence_penalty"], settings["frequency_penalty"])
-            distribution.penalise(logits, recent, own, *penalties)
-        constraint = self.constraint(node)
-        return _constrained(logits, constraint, span) if constraint else logits
+def target(state: State, node: Node, logits: np.ndarray) -> np.ndarray:
+    settings, temperature = state.settings, state.settings["temperature"]
+    if (allowed := adjusted(state, node, logits, GRAMMAR_SPAN * temperature)) is None:
+        raise InputError("no token of this model can continue the schema", "schema")
+    probs = distribution.softmax(allowed, temperature)
+    if (cuts := (settings["top_k"], settings["top_p"], settings["min_p"])) != (0, 1, 0) and temperature:
+        distribution.truncate(probs, *cuts)
+    return probs
 
-    def constraint(self, node: Node) -> Constraint | None:
-        if node.constraint is None and node.parent and node.position >= self.prompt_length:
-            before = node.parent.constraint
-            node.constraint = before.after(node.token) if before else None
-        return node.constraint
 
-    def target(self, logits: np.ndarray, node: Node) -> np.ndarray:
-        settings = self.settings
-        adjusted = self._adjusted(logits, node, GRAMMAR_SPAN * settings["temperature"])
-        if adjusted is None:
-            raise InputError("no token of this model can continue the schema", "schema")
-        probs = distribution.softmax(adjusted, settings["temperature"])
-        if self._truncates:
-            distribution.truncate(probs, settings["top_k"], settings["top_p"], settings["min_p"])
-        return probs
-
-    def draft(self, logits: np.ndarray, node: Node, guarded: bool, particles: int) -> Proposal | None:
-        """Without a guard nothing makes up for what the draft leaves out, so it is then neither cut nor sharpened."""
-        temperature, span = self.settings["temperature"], math.inf
-        if guarded:
-            # Many particles need variety, and their weights do the offsetting.
-            sharpness = 1 - (1 - DRAFT_SHARPNESS) / math.sqrt(particles)
-            temperature, span = temperature * sharpness or GREEDY_DRAFT_TEMPERATURE, DRAFT_SPAN + math.log(particles)
-        adjusted = self._adjusted(logits, node, min(span, 2 * GRAMMAR_SPAN) * temperature)
-        if adjusted is None:
-            return None
-        return Proposal(*distribution.propose(adjusted, temperature, span if temperature else 0.0))
+def possible(state: State, node: Node, tokens: np.ndarray) -> np.ndarray:
+    """Which of these tokens the vocabulary has and the grammar allows."""
+    constraint, known = state.constraint(node), tokens < state.size
+    return known & constraint.allows(tokens * known) if constraint else known
 
 
 def _constrained(logits: np.ndarray, constraint: Constraint, span: float) -> np.ndarray | None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..smc.protocol import Constraint
+from ..smc.node import Constraint
 from .protocol import Tokenizer
 
 

@@ -27,7 +27,7 @@ class Decoder:
     """Takes one token at a time, so the result does not depend on how many a round commits."""
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], shown_controls: Iterable[str] = ()) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
+        self._tokenizer, self._stops, self._stop_bytes = tokenizer, stops, [stop.encode() for stop in stops]
         shown = list(shown_controls)
         self._hidden = {
             token for word, token in tokenizer.controls.items() if not any(word in marker for marker in shown)
@@ -37,6 +37,18 @@ class Decoder:
         self._starts: deque[int] = deque()  # where each token that is held back begins in `_held`
         self.released_tokens = 0  # those that began in the text given out so far
         self.stopped = False
+
+    def would_stop(self, backwards: Iterable[int]) -> bool:
+        """Whether a branch's last token completes a stop string. It changes nothing, so any branch may ask."""
+        tail, needed = b"", 0
+        for token in backwards if self._stop_bytes else ():
+            piece = self._tokenizer.piece(token)
+            if token in self._hidden and not needed:
+                return piece in self._stop_bytes
+            tail = tail if token in self._hidden else piece + tail
+            if len(tail) >= (needed := needed or len(piece) + max(map(len, self._stop_bytes))):
+                break
+        return any(stop in tail for stop in self._stop_bytes)
 
     def push(self, token: int) -> str:
         piece = self._tokenizer.piece(token)

@@ -13,7 +13,7 @@ from rich.segment import Segment, SegmentLines
 from rich.table import Table
 from rich.text import Text
 
-from ...api.reply import Reply, Round, Stats
+from ...api.reply import Reply, Snapshot, Stats
 from ..output import printable
 
 FRAME_SECONDS = 0.1  # drawing takes a core from the models
@@ -46,7 +46,7 @@ def settled_length(text: str) -> int:
     return settled
 
 
-def particles(latest: Round, width: int) -> RenderableType:
+def particles(latest: Snapshot, width: int) -> RenderableType:
     """One line for each distinct branch. Text that it shares with the line above is dimmed."""
     weights: dict[str, float] = {}
     for text, weight in zip(latest.texts, latest.weights):

@@ -1,4 +1,4 @@
-"""What the algorithm needs from a model and from a grammar."""
+"""What the engine needs from a model."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -7,8 +7,7 @@ import numpy as np
 
 MAX_PARTICLES = 64
 CACHED_CONVERSATIONS = 8
-CACHED_STATES = 2  # a recurrent model holds a whole state for each conversation
-SEQUENCE_IDS = MAX_PARTICLES + CACHED_CONVERSATIONS + 8  # the last few carry padding rows
+SLOTS = MAX_PARTICLES + CACHED_CONVERSATIONS + 8  # llama.cpp's sequence ids; the last few carry padding rows
 MAX_ROWS = 1024
 
 
@@ -26,11 +25,10 @@ class CacheFull(Exception):
 
 
 class Model(Protocol):
-    """A model with one pool of KV cells, shared by `SEQUENCE_IDS` sequences."""
+    """A model with one pool of KV cells, shared by `SLOTS` sequences."""
 
     window: int  # positions that one sequence may use
     cells: int
-    can_rewind: bool  # false where the state cannot be trimmed or shared
 
     def run(self, rows: Sequence[Row]) -> np.ndarray:
         """The logits of the rows that want them, valid until the next call. Parents come before children."""
@@ -40,11 +38,3 @@ class Model(Protocol):
 
     def trim(self, sequence: int, start: int) -> None:
         """Drop the sequence's cells from `start` on."""
-
-
-class Constraint(Protocol):
-    """An immutable grammar state."""
-
-    def allows(self, tokens: np.ndarray) -> np.ndarray: ...
-
-    def after(self, token: int) -> "Constraint": ...

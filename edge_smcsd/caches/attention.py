@@ -1,0 +1,45 @@
+"""A KV cache has a cell for each token, which any slots may share. A fork or a rollback only changes tags."""
+
+from collections.abc import Sequence
+
+from ..smc.node import Node
+from .model import CACHED_CONVERSATIONS
+from .view import CacheView
+
+
+class AttentionView(CacheView):
+    speculates, conversations = True, CACHED_CONVERSATIONS
+
+    def reusable(self, kept: int, shared: int) -> int:
+        return shared
+
+    def place(self, tips: Sequence[Node]) -> None:
+        """Slots go to the deepest paths first, each preferring one that holds its path already.
+
+        So a cell that is still wanted always keeps a holder, and no cycle of copies can arise.
+        """
+        wanted = [self._deepest(tip) for tip in tips]
+        if wanted == [self._ends[slot] for slot in self.slots]:
+            return
+        idle, assigned = list(self._ends), {}
+        for i, node in sorted(enumerate(wanted), key=lambda item: -item[1].position if item[1] else 1):
+            if node and (slot := next((s for s in idle if self._holders[node] >> s & 1), None)) is not None:
+                idle.remove(slot)
+                assigned[i] = slot
+        for i, slot in assigned.items():
+            self._roll_back(slot, wanted[i])
+        for i, node in enumerate(wanted):
+            if i not in assigned:
+                assigned[i] = idle.pop() if idle else self.pool.take()
+                self._fork(assigned[i], node)
+        for slot in idle:
+            self._release(slot)
+        self.slots = [assigned[i] for i in range(len(tips))]
+
+    def _fork(self, slot: int, end: Node | None) -> None:
+        shared = self._deepest(end, 1 << slot)
+        self._roll_back(slot, shared)
+        if end and end is not shared:
+            start, source = shared.position + 1 if shared else 0, self._holders[end].bit_length() - 1
+            self.model.share(source, slot, self.seen(start), self.seen(end.position + 1))
+            self._hold(slot, self._path(end, start))

@@ -1,0 +1,25 @@
+"""Read a finished reply with the target alone, to score its tokens."""
+
+import numpy as np
+
+from ..caches.view import CacheView
+from ..smc import sampler
+from ..smc.round import Steps
+from ..smc.scoring import TokenScore, score_token
+from ..smc.state import State
+
+CHUNK = 64
+
+
+def rescore(state: State, view: CacheView, reply: list[int], scores: list[TokenScore]) -> Steps[None]:
+    view.resume(state.particles[0])
+    yield from view.prefill(state.particles[0])
+    for start in range(0, len(reply), CHUNK):
+        tokens, nodes = reply[start : start + CHUNK], state.particles[:1]
+        for token in tokens:
+            nodes.append(state.child(nodes[-1], token))
+        logits = yield from view.evaluate([nodes[-2]], set(nodes[:-1]))
+        for node, token in zip(nodes, tokens):
+            scores.append(score_token(logits[node], sampler.target(state, node, logits[node]), token, 0))
+        state.advance(nodes[-1:], np.zeros(1))
+        state.commit()

@@ -1,0 +1,82 @@
+"""A reply's figures."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..caches.view import CacheView
+from ..smc.round import Round
+
+
+@dataclass(frozen=True)
+class Stats:
+    """docs/usage.md describes each figure."""
+
+    mode: str
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    rounds: int
+    plain_rounds: int
+    draft_steps: int
+    target_rows: int
+    resamples: int
+    particles: float
+    ess: float
+    kl_per_token: float
+    draft_outrun: bool
+    prefill_seconds: float
+    decode_seconds: float
+    target_seconds: float
+    draft_seconds: float
+    tokens_per_second: float
+
+
+class Tally:
+    """Running counts. Particles and ESS are sums over the rounds."""
+
+    def __init__(self, target: CacheView, drafts: Sequence[CacheView]) -> None:
+        self._target, self._drafts, self.outrun = target, drafts, False
+        self.cached_tokens = self.rounds = self.plain_rounds = self.rows = self.resamples = self.particles = 0
+        self.ess = self._started = self._prefilled = 0.0
+
+    def start(self) -> None:
+        self.cached_tokens, self._started = self._target.cells, time.perf_counter()
+
+    def end_prefill(self) -> None:
+        self._prefilled = time.perf_counter()
+        for view in (self._target, *self._drafts):
+            view.seconds = 0.0
+
+    def learn(self, verified: Round) -> None:
+        self.rounds += 1
+        self.plain_rounds += not verified.drafted
+        self.rows += len(verified.rows)
+        self.resamples += verified.resampled
+        self.particles += len(verified.particles)
+        self.ess += verified.ess
+
+    def stats(self, mode: str, prompt_tokens: int, tokens: int, kl_per_token: float) -> Stats:
+        if not self._prefilled:
+            self.end_prefill()
+        seconds = time.perf_counter() - self._prefilled
+        return Stats(
+            mode=mode,
+            prompt_tokens=prompt_tokens,
+            cached_tokens=self.cached_tokens,
+            completion_tokens=tokens,
+            rounds=self.rounds,
+            plain_rounds=self.plain_rounds,
+            draft_steps=sum(view.steps for view in self._drafts),
+            target_rows=self.rows,
+            resamples=self.resamples,
+            particles=self.particles / max(1, self.rounds),
+            ess=self.ess / max(1, self.rounds),
+            kl_per_token=kl_per_token,
+            draft_outrun=self.outrun,
+            prefill_seconds=self._prefilled - (self._started or self._prefilled),
+            decode_seconds=seconds,
+            target_seconds=self._target.seconds,
+            draft_seconds=sum((view.seconds for view in self._drafts), 0.0),
+            tokens_per_second=tokens / seconds if tokens else 0.0,
+        )

@@ -1,0 +1,48 @@
+"""What a source of tokens implements. One is made from each reply's `State`; it needs `propose` and `log_odds`."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from ..caches.view import CacheView
+from ..smc.node import Node
+from ..smc.round import Round, Steps
+from .costs import Costs
+
+
+class Offer(NamedTuple):
+    """Any q is sound under a guard. Tokens that the vocabulary or the grammar rules out are dropped from it."""
+
+    tokens: np.ndarray  # (S,) int32, distinct
+    probs: np.ndarray  # (S,) float64, summing to 1
+    confidence: np.ndarray  # (S,) in the proposer's own terms, for its `log_odds`
+
+
+class Price(NamedTuple):
+    costs: Costs | None = None  # of a step, by rows; None if it is free, and so always asked
+    skipped: int = 0  # tokens of the context that its steps do not attend to
+    backlog: int = 0  # tokens that it must read before its next step
+
+
+class Proposer(Protocol):
+    lenient: bool = False  # whether its tokens may pass at a cost to the error budget, or with no guard at all
+    views: Sequence[CacheView] = ()  # of the models that it runs, for the engine to resume, place and retire
+
+    def propose(self, node: Node) -> Offer | None:
+        """What may follow a node that has just been `read`."""
+
+    def log_odds(self, confidence: float) -> float:
+        """Of a token's being accepted. Roughly will do: each reply learns an offset."""
+
+    def price(self) -> Price | None:
+        """What it costs in the coming round; None if the text has outrun it."""
+        return Price()
+
+    def read(self, tips: Sequence[Node], nodes: Collection[Node]) -> Steps[None]:
+        """One step of its model, at these of the particles' tips."""
+        yield from ()
+
+    def learn(self, verified: Round) -> None:
+        """See a round's outcome, with the target's logits at every row."""
+        return None

@@ -1,0 +1,64 @@
+"""Tokens as nodes of a tree. Particles with the same history share a node, and so a row in each model."""
+
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+import numpy as np
+
+from .scoring import TokenScore
+
+
+class Constraint(Protocol):
+    """An immutable grammar state."""
+
+    def allows(self, tokens: np.ndarray) -> np.ndarray: ...
+
+    def after(self, token: int) -> "Constraint": ...
+
+
+class Node:
+    """Only `State` writes to one."""
+
+    __slots__ = ("constraint", "credit", "error", "final", "parent", "position", "score", "token")
+
+    def __init__(self, token: int, parent: "Node | None") -> None:
+        self.token, self.parent = token, parent
+        self.position: int = parent.position + 1 if parent else 0
+        self.final = False  # a reply ends here
+        self.constraint: Constraint | None = None
+        self.error = 0.0  # KL(π‖p) summed over the reply up to here, once a particle has come this way
+        self.credit = 0.0  # what the reply has earned of its error budget up to here, and not spent
+        self.score: TokenScore | None = None
+
+    def back_to(self, position: int) -> "Iterator[Node]":
+        node: Node | None = self
+        while node and node.position >= position:
+            yield node
+            node = node.parent
+
+    def since(self, position: int) -> "list[Node]":
+        """The path from `position` down to this node."""
+        return list(self.back_to(position))[::-1]
+
+    def ancestor(self, position: float) -> "Node":
+        """The node at `position` on the path, or this one if it is shallower."""
+        node = self
+        while node.parent and node.position > position:
+            node = node.parent
+        return node
+
+
+def chain(tokens: Iterable[int]) -> Node:
+    node = None
+    for token in tokens:
+        node = Node(token, node)
+    assert node is not None, "a prompt has at least one token"
+    return node
+
+
+def common_ancestor(nodes: Iterable[Node]) -> Node:
+    level = set(nodes)
+    while len(level) > 1:
+        deepest = max(node.position for node in level)
+        level = {node.ancestor(deepest - 1) for node in level}
+    return level.pop()
