@@ -1,6 +1,6 @@
 """Make .venv, with llama-cpp-python compiled for this machine. Standard library only.
 
-environment.py install [EXTRAS]    the product and its dependencies
+environment.py install [EXTRA]     the product and its dependencies
 environment.py tool TARGET         build a program from the vendored llama.cpp and print its path
 """
 
@@ -24,6 +24,7 @@ TEGRA = Path("/etc/nv_tegra_release")
 JETSON_ARCHITECTURES = {"tegra194": "72", "tegra234": "87", "tegra264": "110"}
 # The name under which each backend registers in ggml.
 REGISTRY_NAMES = {"cpu": "CPU", "cuda": "CUDA", "jetson": "CUDA", "metal": "MTL"}
+EXTRAS = ("", "evaluate", "dev")  # each holds those before it
 LIST_BACKENDS = "from edge_smcsd.llama.runtime import backends; print(*backends())"
 
 
@@ -145,7 +146,7 @@ def install(extras: str = "") -> None:
     project = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest()
     state = f"{build_key(flags)} {project}"
     stamp = VENV / "edge-smcsd.stamp"
-    if stamp.exists() and stamp.read_text() in (f"{state} {extras}", f"{state} dev"):
+    if stamp.exists() and stamp.read_text() in [f"{state} {name}" for name in EXTRAS[EXTRAS.index(extras) :]]:
         return
     make_venv()
     wheel = llama_wheel(backend, flags)

@@ -1,9 +1,17 @@
 """The Python API on real llama.cpp, with tiny models."""
 
 import gc
+import inspect
 import json
 import math
+import pydoc
+import random
+import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -12,7 +20,9 @@ from conftest import user
 import edge_smcsd
 from edge_smcsd import ContextError, InputError, ModelError, machine
 from edge_smcsd.engine.thread import engine
+from edge_smcsd.llama.model import LlamaModel
 from edge_smcsd.smc.node import Node
+from edge_smcsd.text.stream import Decoder
 
 DAYS = ("Mon,", " Tue,", " Wed,", " Thu", ", Fri", ", Sat")
 
@@ -206,11 +216,75 @@ def test_cancelling_dropping_and_closing_end_a_reply(gguf, load):
         {"particles": 0}, {"particles": 5000}, {"particles": 1.5}, {"temperature": math.nan}, {"temperature": -1},
         {"guard": 0.5}, {"top_p": 2}, {"max_tokens": 0}, {"mode": "fast"}, {"stop": [1]}, {"logit_bias": {10**6: 1}},
         {"temprature": 1}, {"seed": True}, {"power": 2, "mode": "exact"}, {"draft_tokens": 32, "particles": 64},
+        {"logit_bias": {1: math.inf}}, {"stop": ["x" * 1025]}, {"cache": "maybe"}, {"ctx": 64}, {"top_k": 10**400},
     ],
 )  # fmt: skip
 def test_a_bad_setting_is_named(gguf, load, settings):
     with pytest.raises(InputError, match=next(iter(settings))):
         load(gguf()).complete("x", **settings)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"error_budget": 0, "draft_tokens": 3}, {"error_budget": 0}, {"error_budget": 0.1, "draft_tokens": 3}, {"guard": 2, "draft_tokens": 3}],
+)  # fmt: skip
+def test_power_is_refused_with_a_limit_that_it_would_break(gguf, load, given):
+    with pytest.raises(InputError, match=f"power .* {next(iter(given))}"):
+        load(gguf(), gguf()).complete("x", power=2, **given)
+
+
+@pytest.mark.parametrize("method", [{"mode": "paper"}, {"power": 2}, {"power": 2, "draft_tokens": 4}])
+def test_a_particle_is_finished_at_its_stop_string(gguf, load, method, monkeypatch):
+    llm, rows, run = load(gguf(), gguf(seed=1)), [], LlamaModel.run
+    monkeypatch.setattr(LlamaModel, "run", lambda model, batch: rows.extend(batch) or run(model, batch))
+    bias = {tiny.token_of(letter): 30 for letter in "abcd"}
+    for seed in range(10):
+        reply = llm.complete(
+            "x", stop="b", logit_bias=bias, temperature=5, top_k=4, max_tokens=200, seed=seed, **method
+        )
+        assert reply.finish_reason == "stop" and "b" not in reply.text
+    tokens = {row.token for row in rows}
+    assert tiny.token_of("a") in tokens and tiny.token_of("b") not in tokens
+
+
+def test_a_branch_stops_exactly_where_the_stream_would():
+    pieces = [b"a", b"b", b"ab", b"ba", b"\xc3", b"\xa9", b"", b"<s>"]
+    tokenizer, rng = SimpleNamespace(piece=pieces.__getitem__, controls={"<s>": 7}), random.Random(0)
+    for _ in range(500):
+        decoder, tokens = Decoder(tokenizer, rng.sample(["aab", "bé", "<s>", "babab", "é", "s"], 2)), []
+        while not decoder.stopped and len(tokens) < 30:
+            tokens.insert(0, rng.randrange(8))
+            decoder.push(tokens[0])
+            assert decoder.would_stop(tokens) == decoder.stopped
+
+
+def test_a_reply_without_the_cache_neither_uses_nor_changes_it(gguf, load):
+    llm, chat = load(gguf(), gguf(seed=1), max_tokens=4), user("A long chat " * 10)
+    length, cells = llm.chat(chat).stats.prompt_tokens, llm.kv_cells
+    assert (llm.chat(chat, cache=False).stats.cached_tokens, llm.kv_cells) == (0, cells)
+    assert llm.chat(chat).stats.cached_tokens == length - 1
+
+
+def test_a_hybrid_draft_is_left_out_and_says_so(gguf, load):
+    llm = load(gguf(), gguf(architecture="lfm2"))
+    assert "only the context drafts" in llm.info.notices[0]
+    assert (llm.info.draft, llm.complete("x", max_tokens=3, draft_tokens=2).stats.draft_steps) == (None, 0)
+
+
+def test_mypy_reads_the_arguments(tmp_path):
+    calls = ["load('m', threds=2)", "llm.chat([], temprature=1)", "llm.complete('x', mode='fast')", "llm.chat([]).txt"]
+    right = "llm = load('m', ctx=64, stop='x')\nllm.chat([], top_k=5, stop=['x'], think=True).stats.rounds + 1"
+    (tmp_path / "program.py").write_text("\n".join(["from edge_smcsd import load", right, *calls]))
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "program.py"]
+    found = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True).stdout
+    assert re.findall(r"program.py:(\d+): error", found) == ["4", "5", "6", "7"], found
+
+
+@pytest.mark.parametrize("function", [edge_smcsd.load, edge_smcsd.LLM.chat, edge_smcsd.LLM.complete])
+def test_help_explains_every_argument(function):
+    names, text = inspect.signature(function).parameters.keys() - {"self"}, pydoc.render_doc(function)
+    assert {"temperature", "particles"} < names and "temperature: 0 is greedy. [default: 0.7]" in text
+    assert all(re.search(rf"\b{name}(, \w+)?: [^\n]*\.", function.__doc__) for name in names)
 
 
 def test_a_missing_template_is_explained_and_can_be_given(gguf, load):

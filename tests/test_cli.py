@@ -1,6 +1,7 @@
 """The commands, as child processes."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -19,7 +20,7 @@ import sys
 from edge_smcsd.cli.main import commands
 for name in {list(commands.commands)}:
     commands([name, "--help"], standalone_mode=False)
-print("loaded:", sorted({{"llama_cpp", "numba", "numpy", "fastapi"}} & sys.modules.keys()))"""
+print("loaded:", sorted({{"llama_cpp", "numba", "numpy", "fastapi", "pydantic"}} & sys.modules.keys()))"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("loaded: []\n")
 
 
@@ -146,6 +147,13 @@ def test_bench_sweeps_the_context(gguf, tmp_path):
     for contexts, cause in [("400,1020", "do not fit in 1024"), ("4k", "'4k' is not a valid integer"), ("0", "range")]:
         done = cli(*options, "--contexts", contexts)
         assert (done.returncode, done.stdout) == (2, "") and cause in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("module", "command"), [("matplotlib", "bench --plot x.png"), ("langdetect", "eval ifeval")])
+def test_a_missing_extra_is_named_before_any_work(module, command):
+    code = f"import sys; sys.modules[{module!r}] = None; from edge_smcsd.cli.main import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, *command.split()], capture_output=True, text=True)
+    assert done.returncode == 1 and re.fullmatch(rf".* needs {module}; .*\[evaluate\].*\n", done.stderr)
 
 
 def test_doctor_reports_the_device():

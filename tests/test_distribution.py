@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from toy import DEAR_ROWS, Bench, ToyModel, distance, fits, frequencies
+from toy import DEAR_ROWS, FREE_ROWS, PROMPT, Bench, ToyModel, distance, fits, frequencies
 
 from edge_smcsd.proposers import draft_model
+from edge_smcsd.smc import guard as guarding
 from edge_smcsd.smc.state import State
 
 RUNS = 2500
@@ -62,6 +63,65 @@ def test_the_planner_and_the_context_keep_the_distribution(draft):
     jobs = bench.many(RUNS, mode="exact", max_tokens=6)
     assert sum(job.tally.rounds for job in jobs) < 5.5 * RUNS
     assert fits(jobs, bench.distribution(6))
+
+
+def softmax(logits):
+    weights = np.exp(logits.astype(float) - logits.max())
+    return weights / weights.sum()
+
+
+def within_budget(p, q, credit):
+    """π and its error for one draw, from the formulas of docs/algorithm.md."""
+    limit = min(16, 1 + credit / 0.1)
+    while limit > 1.01:
+        r, m = np.maximum(p - q, 0), np.minimum(q, limit * p)
+        m *= min(1, (1 - r.sum() / limit) / m.sum())
+        taken = m + (1 - m.sum()) * r / r.sum()
+        if (error := (taken * np.log(taken / p)).sum()) <= credit:
+            return taken, error
+        limit **= 0.5
+    return p, 0.0
+
+
+@pytest.mark.parametrize("given", [{}, {"error_budget": 0.2}], ids=["the default budget", "a larger one"])
+def test_smc_under_a_budget_samples_the_enumerated_distribution(given):
+    """With one particle and a chain as long as the reply, each token but the last follows π."""
+    bench, replies = Bench(), {(): (1.0, 0.0)}
+    for drafted in (True, True, True, False):
+        earlier, replies = replies, {}
+        for reply, (probability, credit) in earlier.items():
+            p, q = (
+                softmax(model.logits([*PROMPT, *reply]) / t) for model, t in ((bench.target, 1), (bench.draft, 0.6))
+            )
+            q[q < q.max() * math.exp(-4)] = 0
+            credit += given.get("error_budget", 0.03)
+            taken, error = within_budget(p, q / q.sum(), credit) if drafted else (p, 0.0)
+            replies |= {(*reply, token): (probability * taken[token], credit - error) for token in range(3)}
+    jobs = bench.many(RUNS, particles=1, draft_tokens=3, max_tokens=4, **given)
+    assert fits(jobs, {reply: probability for reply, (probability, _) in replies.items()})
+    assert not fits(jobs, bench.distribution(4))
+
+
+@pytest.mark.parametrize("profile", [DEAR_ROWS, FREE_ROWS], ids=["one particle", "many"])
+def test_the_default_mode_as_planned_stays_within_its_budget_of_the_target(profile):
+    bench = Bench(ToyModel(1, size=2), ToyModel(2, size=2), profile=profile)
+    jobs, due = bench.many(RUNS, max_tokens=4), bench.distribution(4)
+    assert (np.mean([job.tally.stats("smc", 2, 4, 0.0).particles for job in jobs]) > 2) == (profile is FREE_ROWS)
+    divergence = sum(share * math.log(share / due[reply]) for reply, share in frequencies(jobs).items())
+    reported = np.mean([job.tip.error for job in jobs])
+    assert 0.01 < reported <= 3 * 0.03
+    assert divergence < reported + len(due) / RUNS  # twice what sampling alone adds
+    assert mean_weight_is_one(jobs) and distance(frequencies(jobs, weighted=True), due) < 0.05
+
+
+def test_the_error_of_exact_is_computed_and_would_show_a_broken_guard(monkeypatch):
+    def error():
+        return Bench().one(mode="exact", draft_tokens=3, max_tokens=40, seed=0).tip.error
+
+    assert error() == 0
+    judge = guarding.judge
+    monkeypatch.setattr(guarding, "judge", lambda *given: judge(*given[:-1], 1.05 * given[-1]))
+    assert error() > 0.001
 
 
 @pytest.mark.parametrize("method", [{"guard": 2.0}, {"mode": "paper"}], ids=["finite", "infinite"])

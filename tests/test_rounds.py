@@ -48,7 +48,7 @@ def test_nothing_is_drawn_or_scored_after_an_end_token_or_the_limit(mode):
 def test_a_perfect_draft_keeps_the_weights_equal():
     job = Bench(ToyModel(1), ToyModel(1)).one(mode="paper", draft_tokens=2, max_tokens=9, temperature=0.6, seed=0)
     assert (job.tally.rounds, job.tally.resamples) == (3, 0)
-    assert job.tally.ess == pytest.approx(3 * 8)
+    assert job.tally.stats("paper", 2, 9, 0.0).ess == pytest.approx(8)
 
 
 def test_paper_resamples_and_shares_rows():
@@ -56,7 +56,7 @@ def test_paper_resamples_and_shares_rows():
     job = bench.one(mode="paper", max_tokens=36, seed=0)
     assert job.tally.rounds == 4
     assert job.tally.resamples > 0
-    assert job.tally.rows < 4 * 8 * 9
+    assert job.tally.target_rows < 4 * 8 * 9
 
 
 @pytest.mark.parametrize("lag", [0, 2, 5])

@@ -51,6 +51,15 @@ class Terminal:
         return [message["content"] for message in messages if message["role"] == "user"]
 
 
+def test_a_conversation_whose_settings_clash_still_opens(gguf, tmp_path):
+    Conversation(settings={"power": 2.0, "error_budget": 0.0}).save(tmp_path / "conversations/.latest.json")
+    terminal = Terminal(tmp_path, "-m", gguf(script=SCRIPT), "-c")
+    terminal.say("first", "drop one of them")
+    terminal.say("/set power default", "power 1")
+    terminal.say("second")
+    terminal.leave()
+
+
 def test_a_whole_chat(gguf, tmp_path):
     terminal = Terminal(tmp_path, "-m", gguf(script=SCRIPT))
     shown = terminal.say("first")

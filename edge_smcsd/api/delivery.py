@@ -58,17 +58,14 @@ class Delivery:
         self._publish(*self._parser.push(text))
         return not self._decoder.stopped
 
+    def _logprob(self, token: int, logprob: float, top: Sequence[tuple[int, float]] = ()) -> Logprob:
+        return Logprob(token, self._vocabulary.piece(token), logprob, tuple(self._logprob(*other) for other in top))
+
     def _publish(self, reasoning: str, text: str) -> None:
-        channel, piece = self.channel, self._vocabulary.piece
+        channel = self.channel
         released = self._nodes[len(channel.tokens) : self._decoder.released_tokens]
         channel.tokens += [node.token for node in released]
-        logprobs = [
-            Logprob(
-                score.token, piece(score.token), score.logprob, tuple(Logprob(t, piece(t), p) for t, p in score.top)
-            )
-            for node in released
-            if (score := node.score)
-        ]
+        logprobs = [self._logprob(score.token, score.logprob, score.top) for node in released if (score := node.score)]
         if text or reasoning or logprobs:
             with channel.changed:
                 channel.chunks.append(Chunk(text, reasoning, logprobs))

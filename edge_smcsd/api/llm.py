@@ -62,10 +62,8 @@ class LLM:
         self._models = models
         self._vocabulary = vocabulary = models[0].vocabulary
         self._prompter = Prompter(vocabulary, info.chat_template, info.system, info.ctx, vocabulary.longest_token)
-        tables = filter(None, [profile.target, profile.draft])
-        target, *drafts = (
-            Runner(model, model.cache, costs, profile.static_shapes) for model, costs in zip(models, tables)
-        )
+        pairs = zip(models, filter(None, [profile.target, profile.draft]))
+        target, *drafts = (Runner(model, model.cache, costs, profile.static_shapes) for model, costs in pairs)
         self._scheduler = Scheduler(target, drafts, info.parallel)
         self._proposers: list[Callable[[State], Proposer]] = [Lookup]
         self._proposers += [partial(DraftModel, draft.view, draft.costs) for draft in drafts]
@@ -111,8 +109,9 @@ class LLM:
         watch: bool = False,
         **settings: Unpack[Settings],
     ) -> Reply:
-        """Continue raw text, in which control spellings are control tokens.
+        """Continue raw text, with no chat template.
 
+        prompt: The text, in which control spellings are control tokens.
         suffix: The text that follows, to fill in the middle.
         schema, watch: As for `chat`.
         """
@@ -161,10 +160,8 @@ class LLM:
 
     def _settings(self, given: Settings) -> Settings:
         settings = resolve(self.defaults | parse(Settings, given))
-        if unknown := [token for token in settings["logit_bias"] if token >= self._vocabulary.size]:
-            raise InputError(
-                f"logit_bias names token {unknown[0]}, and the last is {self._vocabulary.size - 1}", "logit_bias"
-            )
+        if (token := max(settings["logit_bias"], default=0)) > (last := self._vocabulary.size - 1):
+            raise InputError(f"logit_bias names token {token}, and the last is {last}", "logit_bias")
         if not self.info.speculates:
             if settings["power"] != 1 and settings["mode"] != "plain":
                 raise InputError("power needs particles, which a recurrent or hybrid model cannot share", "power")

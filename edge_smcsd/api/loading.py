@@ -68,7 +68,12 @@ def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **o
         chosen["parallel"],
     )
     with ExitStack() as undo:
-        models = _open(layout, placement, remote, notices, undo)
+        models = _open(layout, placement, remote, undo)
+        if not models[-1].cache.speculates:
+            outcome = "only the context drafts" if models[1:] else "it runs plain"
+            notices.append(f"{models[-1].header.path.name} is recurrent or hybrid and cannot go back, so {outcome}.")
+            if models[1:]:
+                models.pop().close()
         for notice in notices:
             runtime.log.warning("%s", notice)
         warm_up()
@@ -116,9 +121,8 @@ def _usable(found: Found) -> Header:
         vet(header.path)
     except ModelError as error:
         if found.owner == "Ollama":
-            raise ModelError(
-                f"{error}. Some of Ollama's files run only there; pull a GGUF of {found.name} from the Hub"
-            ) from None
+            advice = f"Some of Ollama's files run only there; pull a GGUF of {found.name} from the Hub"
+            raise ModelError(f"{error}. {advice}") from None
         raise
     return header
 
@@ -135,23 +139,10 @@ def _draft_for(target: Header, given: Found | None, choose: bool, notices: list[
     return header
 
 
-def _open(
-    layout: fit.Layout, placement: Placement, remote: list[runtime.Device], notices: list[str], undo: ExitStack
-) -> list[LlamaModel]:
+def _open(layout: fit.Layout, placement: Placement, remote: list[runtime.Device], undo: ExitStack) -> list[LlamaModel]:
     models = [LlamaModel(layout.target, replace(placement, devices=(*remote, *placement.devices)))]
     undo.callback(engine.call, models[0].close)  # the engine may be measuring it
-    if not models[0].cache.speculates:
-        notices.append(
-            f"{layout.target.path.name} is recurrent or hybrid and cannot take back tokens, so it runs plain."
-        )
-    elif layout.draft:
-        draft = LlamaModel(layout.draft, replace(placement, window=fit.window_of(layout.draft, layout.window)))
-        undo.callback(engine.call, draft.close)
-        if draft.cache.speculates:
-            models.append(draft)
-        else:
-            draft.close()
-            notices.append(
-                f"{layout.draft.path.name} is recurrent or hybrid and cannot draft; drafting from the context."
-            )
+    if layout.draft and models[0].cache.speculates:
+        models.append(LlamaModel(layout.draft, replace(placement, window=fit.window_of(layout.draft, layout.window))))
+        undo.callback(engine.call, models[1].close)
     return models

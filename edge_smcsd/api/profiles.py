@@ -17,7 +17,7 @@ from ..planning.costs import Costs, Profile
 from ..planning.measure import measure
 
 VERSION = 2
-TARGET_SECONDS, DRAFT_SECONDS = 5.0, 1.5
+SECONDS = (5.0, 1.5)  # to measure the target, and the draft
 # Cores that other programs take from our threads. A machine must be quieter to be measured again than to count as busy.
 BUSY_CORES, QUIET_CORES = 0.4, 0.2
 LOOK_SECONDS = 0.25
@@ -79,8 +79,6 @@ def _costs(model: LlamaModel, seconds: float, again: bool, static_shapes: bool) 
 def profile_of(models: list[LlamaModel], again: bool = False) -> Profile:
     """For a target and, if there is one, its draft. Their caches must be empty."""
     placement = models[0].placement
-    static_shapes = placement.offloaded and not any(device.name.startswith("RPC") for device in placement.devices)
-    tables = [
-        _costs(model, seconds, again, static_shapes) for model, seconds in zip(models, (TARGET_SECONDS, DRAFT_SECONDS))
-    ]
-    return Profile(tables[0], tables[1] if len(tables) > 1 else None, static_shapes)
+    static = placement.offloaded and not any(device.name.startswith("RPC") for device in placement.devices)
+    target, *draft = (_costs(model, seconds, again, static) for model, seconds in zip(models, SECONDS))
+    return Profile(target, draft[0] if draft else None, static)

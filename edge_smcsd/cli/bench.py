@@ -135,6 +135,8 @@ def bench(
 
     if plot and (plot.suffix not in plotting.FORMATS or clients):
         raise InputError(f"--plot takes a file that ends in {', '.join(plotting.FORMATS)}, and does not draw --clients")
+    if plot:
+        options.require("matplotlib", "--plot")
     if schema:
         settings["schema"] = options.read_schema(schema)
     usual = f"plain,{settings['mode']}" if "mode" in settings else "plain,smc" if clients else "plain,exact,smc"

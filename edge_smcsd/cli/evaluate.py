@@ -11,13 +11,6 @@ from . import options
 from .output import note, print_json, print_table, with_error
 
 
-def parse_modes(text: str, choices: tuple[str, ...]) -> list[str]:
-    modes = list(dict.fromkeys(mode.strip() for mode in text.split(",")))
-    if unknown := [mode for mode in modes if mode not in choices]:
-        raise InputError(f"each of --modes must be one of {', '.join(choices)}, not {unknown[0]!r:.40}")
-    return modes
-
-
 @click.command("eval")
 @click.argument("task", type=click.Choice(["gsm8k", "humaneval", "ifeval"]))
 @click.option("--data", type=click.Path(path_type=Path), help="The problems, as JSON Lines. [default: downloaded once]")
@@ -30,7 +23,11 @@ def parse_modes(text: str, choices: tuple[str, ...]) -> list[str]:
 def evaluate(task: str, data: Path | None, limit: int | None, modes: str | None, as_json: bool, **given: Any) -> None:
     """Measure answer quality, mode beside mode. Replies are saved, so an interrupted run resumes."""
     loading, settings = options.split(given)
-    chosen = parse_modes(modes or settings.get("mode") or "exact,smc", (*MODES, "draft"))
+    chosen = list(dict.fromkeys(mode.strip() for mode in (modes or settings.get("mode") or "exact,smc").split(",")))
+    if unknown := [mode for mode in chosen if mode not in (*MODES, "draft")]:
+        raise InputError(f"each of --modes must be one of {', '.join(MODES)}, draft, not {unknown[0]!r:.40}")
+    if task == "ifeval":
+        options.require("langdetect", "eval ifeval")
     from .. import load
     from ..evaluate import execution
     from ..evaluate.quality import Evaluation

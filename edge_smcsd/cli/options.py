@@ -1,21 +1,19 @@
 """Options that several commands share: a flag for each setting."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
 
 from .. import files
+from ..errors import EdgeError
 from ..settings import ABOUT, DEFAULT_MODEL, Loading, Settings, main_type, parse, pick, resolve
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 _PYTHON_ONLY = ("logit_bias", "logprobs", "download", "remeasure")
-_SPELLING: dict[str, dict[str, Any]] = {
-    "rpc": {"metavar": "HOST:PORT,..."},
-    "chat_template": {"metavar": "FILE"},
-    "stop": {"multiple": True},
-}
+_SPELLING: dict[str, Any] = {"rpc": {"metavar": "HOST:PORT,..."}, "stop": {"multiple": True}}
 
 
 def _flag_types(group: type) -> dict[str, Any]:
@@ -61,6 +59,11 @@ def checked(settings: dict[str, Any]) -> dict[str, Any]:
     """A conversation's settings, each by itself: one that clashes with another can still be loaded and changed."""
     parse(Settings, {name: value for name, value in settings.items() if name != "think"})
     return {name: value for name, value in settings.items() if value is not None}
+
+
+def require(module: str, feature: str) -> None:
+    if not find_spec(module):
+        raise EdgeError(f"{feature} needs {module}; install the evaluate extra, as with pip install '.[evaluate]'")
 
 
 def read_schema(text: str) -> Any:

@@ -34,6 +34,7 @@ def _plans(llm: "LLM") -> list[dict[str, Any]]:
 
 def _compare_drafts(loading: dict[str, Any], target: Any) -> dict[str, float]:
     from .. import load
+    from ..evaluate.samples import asking
     from ..evaluate.speed import own_prompts
     from ..llama.header import read_header
     from ..models.drafts import candidates
@@ -43,9 +44,7 @@ def _compare_drafts(loading: dict[str, Any], target: Any) -> dict[str, float]:
     for name, path in {**drafts, "none": "none"}.items():
         loading = {**loading, "draft": path}
         with load(**loading) as llm:
-            stats = [
-                llm.chat([{"role": "user", "content": text}], max_tokens=96, seed=0).stats for text in own_prompts()[:4]
-            ]
+            stats = [llm.chat(asking(text), max_tokens=96, seed=0).stats for text in own_prompts()[:4]]
         speeds[name] = sum(one.completion_tokens for one in stats) / sum(one.decode_seconds for one in stats)
     return dict(sorted(speeds.items(), key=lambda item: -item[1]))
 

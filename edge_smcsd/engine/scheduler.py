@@ -51,20 +51,17 @@ class Scheduler:
             self._end(job, error)
 
     def _asking(self, runner: Runner, prefill: bool = False) -> list[Job]:
-        return [
-            j for j in self.running if (r := j.request) and r.view.pool is runner.pool and bool(r.wanted) != prefill
-        ]
+        requests = ((job, job.request) for job in self.running if job.request)
+        return [job for job, asked in requests if asked.view.pool is runner.pool and bool(asked.wanted) != prefill]
 
     def _fits(self, job: Job) -> bool:
         cells = sum(other.state.length + GROWTH_CELLS for other in (job, *self.running))
         return not self._crowded and cells <= job.target.model.cells and self._free_slots(job) >= job.least_slots
 
     def _free_slots(self, job: Job) -> int:
-        return MAX_PARTICLES - sum(
-            max(other.least_slots, len(other.state.particles), *(len(view.slots) for view in other.views))
-            for other in self.running
-            if other is not job
-        )
+        others = (other for other in self.running if other is not job)
+        held = (max(o.least_slots, len(o.state.particles), *(len(view.slots) for view in o.views)) for o in others)
+        return MAX_PARTICLES - sum(held)
 
     def _advance(self, job: Job, logits: np.ndarray | None) -> None:
         job.replies = len(self.running)

@@ -33,12 +33,10 @@ class Stats:
 
 
 class Tally:
-    """Running counts. Particles and ESS are sums over the rounds."""
-
     def __init__(self, target: CacheView, drafts: Sequence[CacheView]) -> None:
         self._target, self._drafts, self.outrun = target, drafts, False
-        self.cached_tokens = self.rounds = self.plain_rounds = self.rows = self.resamples = self.particles = 0
-        self.ess = self._started = self._prefilled = 0.0
+        self.rounds = self.cached_tokens = self.plain_rounds = self.target_rows = self.resamples = 0
+        self._particles = self._ess = self._started = self._prefilled = 0.0
 
     def start(self) -> None:
         self.cached_tokens, self._started = self._target.cells, time.perf_counter()
@@ -51,10 +49,10 @@ class Tally:
     def learn(self, verified: Round) -> None:
         self.rounds += 1
         self.plain_rounds += not verified.drafted
-        self.rows += len(verified.rows)
+        self.target_rows += len(verified.rows)
         self.resamples += verified.resampled
-        self.particles += len(verified.particles)
-        self.ess += verified.ess
+        self._particles += len(verified.particles)
+        self._ess += verified.ess
 
     def stats(self, mode: str, prompt_tokens: int, tokens: int, kl_per_token: float) -> Stats:
         if not self._prefilled:
@@ -68,10 +66,10 @@ class Tally:
             rounds=self.rounds,
             plain_rounds=self.plain_rounds,
             draft_steps=sum(view.steps for view in self._drafts),
-            target_rows=self.rows,
+            target_rows=self.target_rows,
             resamples=self.resamples,
-            particles=self.particles / max(1, self.rounds),
-            ess=self.ess / max(1, self.rounds),
+            particles=self._particles / max(1, self.rounds),
+            ess=self._ess / max(1, self.rounds),
             kl_per_token=kl_per_token,
             draft_outrun=self.outrun,
             prefill_seconds=self._prefilled - (self._started or self._prefilled),

@@ -55,34 +55,22 @@ class Benchmark:
         with ExitStack() as closing:
             llm = closing.enter_context(load(**self.loading))
             stock = closing.enter_context(load(**without_kernels)) if any(off for _, off in parsed.values()) else llm
-            contenders = {
-                entry: ours(stock if off else llm, self.settings | given) for entry, (given, off) in parsed.items()
-            }
+            models = {False: llm, True: stock}
+            contenders = {entry: ours(models[off], self.settings | given) for entry, (given, off) in parsed.items()}
             # Before anything is timed, since a context may be refused.
             sweep = {length: self._in_context(llm, seed, length, clients) for length in contexts}
             if self.peer_program and llm.info.draft and self.peer_drafting is None:
                 with progress_bar("Finding the peer's best draft setting"):
                     short: Settings = {**self._sampler(llm), "max_tokens": min(96, self.settings["max_tokens"])}
                     self.peer_drafting = best_drafting(self.peer_program, llm.info, short, self.prompts[:4])
+            timing, info = self._long_crowd if clients else self._long_race, llm.info
             if sweep:
-                timing = self._long_crowd if clients else self._long_race
-                results = {
-                    "contexts": {length: timing(llm, contenders, requests) for length, requests in sweep.items()}
-                }
+                results = {"contexts": {length: timing(llm, contenders, asked) for length, asked in sweep.items()}}
             else:
                 results = self._crowds(llm, contenders, seed, clients) if clients else self._race(llm, contenders, seed)
-            info = llm.info
-            set_up = {
-                "model": info.name,
-                "cpu": machine.cpu_name(),
-                "threads": info.threads,
-                "gpu_layers": info.gpu_layers,
-            }
-            set_up |= {
-                "kernels": info.kernels,
-                "prompts": len(self.prompts),
-                "peer_draft": " ".join(self.peer_drafting or ()) or None,
-            }
+            set_up = {"model": info.name, "cpu": machine.cpu_name(), "prompts": len(self.prompts)}
+            set_up |= {name: getattr(info, name) for name in ("threads", "gpu_layers", "kernels")}
+            set_up["peer_draft"] = " ".join(self.peer_drafting or ()) or None
             costs = {"ours": llm.profile.target} | ({} if stock is llm else {"llama.cpp's": stock.profile.target})
             return set_up | results | {"costs": {name: dataclasses.asdict(table) for name, table in costs.items()}}
 
@@ -94,7 +82,7 @@ class Benchmark:
         return [Request(asking(text, llm.info.system), seed + i, self.cached) for i, text in enumerate(questions)]
 
     def _in_context(self, llm: LLM, seed: int, length: int, clients: int | None) -> list[Request]:
-        """Each question after one background, which the first reads; or for each client, its own."""
+        """Each question after one background, which the first is timed reading; or for each client, its own."""
         max_tokens, requests = self.settings["max_tokens"], []
         if length + max_tokens > llm.info.ctx:
             raise InputError(f"a context of {length} tokens and a reply of {max_tokens} do not fit in {llm.info.ctx}")

@@ -50,10 +50,8 @@ def _ask(client: httpx.Client, request: dict[str, Any]) -> Sample:
             for line in response.raise_for_status().iter_lines():
                 event = json.loads(line[6:]) if line.startswith("data: {") else {}
                 timings = event.get("timings", timings)
-                if any(
-                    choice["delta"].get("content") or choice["delta"].get("reasoning_content")
-                    for choice in event.get("choices", ())
-                ):
+                deltas = [choice["delta"] for choice in event.get("choices", ())]
+                if any(delta.get("content") or delta.get("reasoning_content") for delta in deltas):
                     arrivals.append(time.perf_counter() - started)
     except httpx.HTTPError as error:
         raise ModelError(f"the peer failed: {str(error).splitlines()[0]}") from None
@@ -73,17 +71,15 @@ def peer(
     sampler = pick(Sampling, settings) | {"max_tokens": settings["max_tokens"], "stream": True}
 
     def answer(request: Request) -> Sample:
-        return _ask(
-            client, sampler | {"messages": request.messages, "seed": request.seed, "cache_prompt": request.cached}
-        )
+        own = {"messages": request.messages, "seed": request.seed, "cache_prompt": request.cached}
+        return _ask(client, sampler | own)
 
     with (
         tempfile.TemporaryFile() as log,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=3600, trust_env=False) as client,
     ):
-        server = subprocess.Popen(
-            _command(program, info, port, slots, drafting, flash), stdin=subprocess.DEVNULL, stdout=log, stderr=log
-        )
+        command = _command(program, info, port, slots, drafting, flash)
+        server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + START_SECONDS
             while not _healthy(client):

@@ -45,10 +45,8 @@ class Evaluation:
     def _settings_for(self, mode: str) -> dict[str, Any]:
         settings = {**self._settings, "mode": "plain" if mode == DRAFT_ALONE else mode}
         # The baselines stay baselines, and their saved replies stay valid, whatever smc is asked to do.
-        used = {"plain": ("mode",), "exact": ("mode", "particles", "draft_tokens")}.get(settings["mode"], settings)
-        return {
-            name: value for name, value in settings.items() if name in used or name not in Speculation.__annotations__
-        }
+        used = {"plain": {"mode"}, "exact": {"mode", "particles", "draft_tokens"}}.get(settings["mode"], settings)
+        return {name: settings[name] for name in settings if name in used or name not in Speculation.__annotations__}
 
     def _folder(self, mode: str) -> Path:
         """Everything that shapes a reply is in the name, so replies made under other settings are never mixed in."""
@@ -65,14 +63,10 @@ class Evaluation:
         settings["seed"] = int(_digest([settings["seed"], number, mode]), 16)
         messages = [{"role": "user", "content": self._task.question.format(**problem)}]
         if mode == DRAFT_ALONE:
-            assert self._llm.info.draft
-            options: dict[str, Any] = {
-                **self._load_options,
-                "model": self._llm.info.draft,
-                "draft": "none",
-                "rpc": None,
-            }
-            options |= {"chat_template": self._llm.info.chat_template, "system": self._llm.info.system}
+            info, options = self._llm.info, self._load_options.copy()
+            options.update(
+                model=info.draft, draft="none", rpc=None, chat_template=info.chat_template, system=info.system
+            )
             self._draft = self._draft or closing.enter_context(load(**options))
             reply = self._draft.chat(messages, **settings)
         else:
@@ -100,9 +94,7 @@ class Evaluation:
                     else:
                         files.write_versioned(path, VERSION, record := self._answer(mode, number, problem, closing))
                     records[mode].append(record)
-        summaries = {
-            mode: {**summarise(records[mode], records[modes[0]]), "saved_in": str(folders[mode])} for mode in modes
-        }
+        summaries = {m: {**summarise(records[m], records[modes[0]]), "saved_in": str(folders[m])} for m in modes}
         return {"task": self._task.name, "model": self._llm.info.name, "resumed": resumed, "modes": summaries}
 
 

@@ -20,14 +20,9 @@ def ratio_of_sums(numerators: Sequence[float], denominators: Sequence[float]) ->
 
 def error_summary(surprises: Sequence[Surprise]) -> dict[str, float | None]:
     tokens = [one.tokens for one in surprises]
-    excess, excess_error = ratio_of_sums([one.excess for one in surprises], tokens)
-    tail, tail_error = ratio_of_sums([one.in_tail for one in surprises], tokens)
-    return {
-        "excess_surprise": excess,
-        "excess_surprise_se": excess_error,
-        "tail_rate": tail,
-        "tail_rate_se": tail_error,
-    }
+    excess, excess_se = ratio_of_sums([one.excess for one in surprises], tokens)
+    tail, tail_se = ratio_of_sums([one.in_tail for one in surprises], tokens)
+    return {"excess_surprise": excess, "excess_surprise_se": excess_se, "tail_rate": tail, "tail_rate_se": tail_se}
 
 
 def paired_difference(first: Sequence[bool], second: Sequence[bool]) -> tuple[float, float, float]:

@@ -1,7 +1,6 @@
 """The usual ways in which a device is set up to be slow, each with the command that mends it."""
 
 import re
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -37,11 +36,7 @@ class Facts:
 
 def _output(*command: str) -> str:
     try:
-        return (
-            subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
-            if shutil.which(command[0])
-            else ""
-        )
+        return subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
     except (OSError, subprocess.TimeoutExpired):
         return ""
 
@@ -63,27 +58,20 @@ def _rebuild(flags: str) -> str:
 
 
 def traps(facts: Facts) -> Iterator[tuple[str, str]]:
-    gpu_flags = {
-        "cuda": "-DGGML_CUDA=ON",
-        "jetson": "-DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native",
-        "metal": "-DGGML_METAL=ON",
-    }
+    cuda = "-DGGML_CUDA=ON"
+    gpu_flags = {"cuda": cuda, "jetson": f"{cuda} -DCMAKE_CUDA_ARCHITECTURES=native", "metal": "-DGGML_METAL=ON"}
     flags = gpu_flags.get(facts.gpu_hardware or "", "")
     if flags and not facts.sees_gpu:
         if "CUDA" in facts.backends:
-            yield (
-                "llama.cpp has CUDA but sees no GPU: it is hidden, or the driver is too old.",
-                "unset CUDA_VISIBLE_DEVICES; nvidia-smi",
-            )
+            problem = "llama.cpp has CUDA but sees no GPU: it is hidden, or the driver is too old."
+            yield problem, "unset CUDA_VISIBLE_DEVICES; nvidia-smi"
         else:
             yield "This machine has a GPU, but llama.cpp was built for the CPU only.", _rebuild(flags)
     built = set(re.findall(r"(\w+) = 1", facts.build))
     unused = [name for feature, name in VECTOR_FEATURES.items() if feature in facts.cpu_features and name not in built]
     if unused := [name for name in unused if not (name == "AVX_VNNI" and "AVX512_VNNI" in built)]:
-        yield (
-            f"llama.cpp was built without this CPU's {', '.join(unused)}.",
-            _rebuild(f"{flags} -DGGML_NATIVE=ON".strip()),
-        )
+        command = _rebuild(f"{flags} -DGGML_NATIVE=ON".strip())
+        yield f"llama.cpp was built without this CPU's {', '.join(unused)}.", command
     modes = {
         name: number for number, name in re.findall(r"^<\s*POWER_MODEL ID=(\d+) NAME=(\S+)", facts.power_modes, re.M)
     }
@@ -91,7 +79,5 @@ def traps(facts: Facts) -> Iterator[tuple[str, str]]:
     by_watts = sorted(modes, key=lambda name: -int((re.findall(r"(\d+)W", name) or [0])[0]))
     best = next((name for name in (*_ROOMIEST_MODES, *by_watts) if name in modes), None)
     if current and best and current[1] != best:
-        yield (
-            f"This Jetson is in power mode {current[1]}, not {best}.",
-            f"sudo nvpmodel -m {modes[best]} && sudo jetson_clocks",
-        )
+        command = f"sudo nvpmodel -m {modes[best]} && sudo jetson_clocks"
+        yield f"This Jetson is in power mode {current[1]}, not {best}.", command

@@ -31,11 +31,8 @@ class Grammar:
         handle = api.llama_sampler_init_grammar(vocabulary.handle, gbnf.encode(), b"root")
         if not handle:
             raise InputError("the schema is too large, or refers to itself before any text", "schema")
-        return cls(
-            vocabulary,
-            handle,
-            np.array([t for t in vocabulary.controls.values() if t not in vocabulary.ends], np.int64),
-        )
+        controls = [token for token in vocabulary.controls.values() if token not in vocabulary.ends]
+        return cls(vocabulary, handle, np.array(controls, np.int64))
 
     def allows(self, tokens: np.ndarray) -> np.ndarray:
         unknown = tokens[self._mask[tokens] == _UNKNOWN]

@@ -74,10 +74,8 @@ def build_id() -> str:
 
 
 def backends() -> list[str]:
-    get, name = (
-        function("ggml_backend_reg_get", c_void_p, c_size_t),
-        function("ggml_backend_reg_name", c_char_p, c_void_p),
-    )
+    get = function("ggml_backend_reg_get", c_void_p, c_size_t)
+    name = function("ggml_backend_reg_name", c_char_p, c_void_p)
     return [name(get(i)).decode() for i in range(function("ggml_backend_reg_count", c_size_t)())]
 
 

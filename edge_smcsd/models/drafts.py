@@ -38,12 +38,9 @@ def candidates(target: Header) -> list[Found]:
             smaller = header.size <= LARGEST_SHARE * target.size and header.parameters < target.parameters
             if smaller and not (header.other_purpose or _recurrent(header) or mismatch(target, header)):
                 # A chat model is drafted best by a chat model.
-                unlike = ("tokenizer.chat_template" in header.metadata) != (
-                    "tokenizer.chat_template" in target.metadata
-                )
-                ranked.setdefault(
-                    model.path.resolve(), (unlike, abs(math.log(header.size / target.size / BEST_SHARE)), model)
-                )
+                unlike = len({"tokenizer.chat_template" in one.metadata for one in (header, target)}) > 1
+                distance = abs(math.log(header.size / target.size / BEST_SHARE))
+                ranked.setdefault(model.path.resolve(), (unlike, distance, model))
         except (ModelError, OSError):
             continue
     return [model for *_, model in sorted(ranked.values(), key=lambda entry: entry[:2])]

@@ -40,10 +40,8 @@ def _by_publisher(root: Path, owner: str) -> Iterator[Found]:
 
 def _hub_cache(root: Path, owner: str) -> Iterator[Found]:
     for repository in sorted(root.glob("models--*")) if os.access(root, os.R_OK) else ():
-        name, current = (
-            repository.name.removeprefix("models--").replace("--", "/"),
-            machine.read_system_file(repository / "refs/main"),
-        )
+        name = repository.name.removeprefix("models--").replace("--", "/")
+        current = machine.read_system_file(repository / "refs/main")
         for path in sorted(_files(repository / "snapshots"), key=lambda path: current not in path.parts):
             yield Found(f"{name}:{tag_of(path.name)}", path, owner)
 

@@ -46,10 +46,8 @@ class Growth:
         if not nodes or self._levels > plan.depth:
             return {}
         for proposer in plan.free:
-            offers = yield from self._ask(proposer, trie, nodes)
-            choices |= {
-                node: new for node, new in offers.items() if node not in choices or new.best > choices[node].best
-            }
+            for node, choice in (yield from self._ask(proposer, trie, nodes)).items():
+                choices[node] = max(choices.get(node, choice), choice, key=lambda either: either.best)
         if plan.draft and (doubtful := self._worth_a_step(trie, nodes)):
             choices |= yield from self._ask(plan.draft, trie, doubtful)
         drawn = {node: choices[node] for node in nodes if node in choices and self._worth_drawing(trie, node)}
@@ -84,9 +82,8 @@ class Growth:
                 if state.settings["temperature"] == 0 and state.method.guarded and len(trie.particles_at(node)) == 1:
                     kept = np.arange(len(kept)) == likeliest  # one draw has no use for variety if p is greedy
                 if not kept.all():
-                    offer = Offer(
-                        offer.tokens[kept], offer.probs[kept] / offer.probs[kept].sum(), offer.confidence[kept]
-                    )
+                    tokens, probs, confidence = (values[kept] for values in offer)
+                    offer = Offer(tokens, probs / probs.sum(), confidence)
                 choices[node] = Choice(proposer, offer, best)
         return choices
 

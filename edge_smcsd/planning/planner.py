@@ -57,10 +57,8 @@ class Planner:
         most = -math.inf if self._particles or self._depth else 0.0
         for draft, price in prices.items():
             if price.costs:
-                priced, acceptance = (
-                    costs._replace(draft=price.costs, skipped=price.skipped),
-                    self.acceptance[draft].mean,
-                )
+                priced = costs._replace(draft=price.costs, skipped=price.skipped)
+                acceptance = self.acceptance[draft].mean
                 shape = self.shape(priced, acceptance, slots)
                 saving = (plain - LEAST_GAIN / shape.rate) * min(remaining, EXPECTED_TOKENS + produced)
                 if (saving := saving - priced.catching_up(max(0, price.backlog - DEEPEST))) > most:

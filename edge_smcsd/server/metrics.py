@@ -1,5 +1,6 @@
 """What /metrics reports."""
 
+import functools
 from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
@@ -21,13 +22,10 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self._counters = {
-            name: Counter(f"edge_smcsd_{name}", text, registry=self.registry) for name, text in _COUNTED.items()
-        }
-        self._replies = Counter("edge_smcsd_replies", "Replies, by how they ended", ["reason"], registry=self.registry)
-        self.refusals = Counter(
-            "edge_smcsd_refusals", "Requests refused, by status", ["status"], registry=self.registry
-        )
+        counter = functools.partial(Counter, namespace="edge_smcsd", registry=self.registry)
+        self._counters = {name: counter(name, text) for name, text in _COUNTED.items()}
+        self._replies = counter("replies", "Replies, by how they ended", ["reason"])
+        self.refusals = counter("refusals", "Requests refused, by status", ["status"])
 
     def watch(self, name: str, text: str, read: Callable[[], float]) -> None:
         Gauge(f"edge_smcsd_{name}", text, registry=self.registry).set_function(read)

@@ -16,7 +16,7 @@ from ..models.inventory import Entry, describe, inventory
 from ..settings import DEFAULT_MODEL
 from .wire import Refusal
 
-_FIRST_MODEL_ONLY = ("model", "draft", "rpc", "chat_template")
+_FIRST_MODEL_ONLY = {"model", "draft", "rpc", "chat_template"}
 
 
 @dataclass(eq=False)
@@ -92,9 +92,7 @@ class ModelRegistry:
                     self._unload(idle)
             options = self._options
             if entry is not self._first:
-                options = {key: value for key, value in options.items() if key not in _FIRST_MODEL_ONLY} | {
-                    "model": entry.name
-                }
+                options = {key: options[key] for key in options.keys() - _FIRST_MODEL_ONLY} | {"model": entry.name}
             loaded = Loaded(entry, load(**options, download=False), users=1)
             with self._state:
                 self._loaded[entry.name] = loaded

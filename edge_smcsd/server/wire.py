@@ -11,6 +11,7 @@ from ..api.reply import Logprob
 from ..errors import ContextError, InputError, ModelError
 
 MOST_BODY_BYTES = 8 << 20
+Json = dict[str, Any]
 
 
 class Refusal(Exception):
@@ -26,6 +27,10 @@ class Body(pydantic.BaseModel, extra="allow"):
     @classmethod
     def _without_nulls(cls, data: Any) -> Any:
         return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+    def refuse(self, **features: object) -> None:
+        if name := next((name for name, asked in features.items() if asked), None):
+            raise InputError(f"{name} is not supported", name)
 
 
 Parsed = TypeVar("Parsed", bound=Body)

@@ -64,10 +64,8 @@ class Weigher:
                 return self._replace(walk, verdict.residual, verdict.residual_outside)
             if not self._target(walk.end).probs[fork.children[chosen].token]:
                 return walk._replace(alive=False)
-            walk, particle = (
-                self._take(walk, fork.children[chosen], verdict.taken[fork.draws[chosen]]),
-                fork.particles[chosen],
-            )
+            walk = self._take(walk, fork.children[chosen], verdict.taken[fork.draws[chosen]])
+            particle = fork.particles[chosen]
         return self._bonus(walk)
 
     def _walk_block(self, root: Node) -> Walk:
@@ -129,12 +127,8 @@ class Weigher:
 
     def _target(self, node: Node) -> Target:
         if node not in self._targets:
-            probs, power, log_scale = (
-                sampler.target(self._state, node, self._logits[node]),
-                self._state.method.power,
-                0.0,
-            )
-            if power != 1:
+            probs, log_scale = sampler.target(self._state, node, self._logits[node]), 0.0
+            if (power := self._state.method.power) != 1:
                 with np.errstate(divide="ignore"):
                     raised = distribution.softmax(np.log(probs), 1 / power)
                 log_scale = power * math.log(distribution.peak(probs)) - math.log(distribution.peak(raised))

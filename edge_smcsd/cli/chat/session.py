@@ -152,19 +152,13 @@ class Session:
             raise InputError(f"There is no setting {name}; there are {', '.join(kinds)}.")
         if value:
             try:
-                changed = self._conversation.settings | {
-                    name: None if value == "default" else click.types.convert_type(kinds[name])(value)
-                }
+                parsed = None if value == "default" else click.types.convert_type(kinds[name])(value)
             except click.BadParameter as error:
                 raise InputError(f"{name}: {error.message}") from None
-            resolve(pick(Settings, changed))
+            resolve(pick(Settings, changed := self._conversation.settings | {name: parsed}))
             self._conversation.settings = options.checked(changed)
-        self._say(
-            "\n".join(
-                f"{key} {self._setting(key) if self._setting(key) not in (None, ()) else 'default'}"
-                for key in ([name] if name else kinds)
-            )
-        )
+        values = {key: self._setting(key) for key in ([name] if name else kinds)}
+        self._say("\n".join(f"{key} {'default' if now in (None, ()) else now}" for key, now in values.items()))
 
     def _retry(self, _: str) -> None:
         asked = [i for i, message in enumerate(self._conversation.messages) if message["role"] == "user"]
@@ -195,21 +189,16 @@ class Session:
                 f"Give the name of a saved conversation: {', '.join(saved_names()) or 'there are none yet'}."
             )
         loaded = Conversation.read(path_of(name))
-        self._conversation = dataclasses.replace(
-            loaded, model=self._conversation.model, settings=options.checked(loaded.settings)
-        )
+        loaded.model, loaded.settings = self._conversation.model, options.checked(loaded.settings)
+        self._conversation = loaded
         self._first_kept = 0
         self._recap()
 
     def _show_stats(self, _: str) -> None:
         if not self._stats:
             raise InputError("There is no reply yet.")
-        figures = {
-            name: round(v, 3) if isinstance(v, float) else v for name, v in dataclasses.asdict(self._stats).items()
-        }
-        self._say(
-            "\n".join(f"{name:<18} {value}" for name, value in (figures | {"kernels": self._llm.info.kernels}).items())
-        )
+        figures = dataclasses.asdict(self._stats) | {"kernels": self._llm.info.kernels}
+        self._say("\n".join(f"{name:<18} {round(v, 3) if isinstance(v, float) else v}" for name, v in figures.items()))
 
 
 def _leave(_: str) -> None:

@@ -18,11 +18,11 @@ from ...api.llm import LLM
 from ...api.reply import Chunk, Reply
 from ...errors import InputError
 from ...models.inventory import Entry
-from ...settings import Speculation, from_ollama
+from ...settings import Settings, Speculation, from_ollama, pick
 from ...text.reasoning import block_of
 from ..registry import ModelRegistry
 from ..service import Exchange, Service, Stream
-from ..wire import Body, Dialect, Refusal, describe_logprob, encode, json_response, read_body
+from ..wire import Body, Dialect, Json, Refusal, describe_logprob, encode, json_response, read_body
 
 API_VERSION = "0.12.11"  # clients switch features on by Ollama's version, so this is the one whose routes we speak
 CENTURY = 100 * 365 * 86400
@@ -45,18 +45,16 @@ def duration(value: float | str | None) -> float | None:
 class Common(Body):
     model: str | None = None
     stream: bool = True
-    options: dict[str, Any] = {}
-    format: Literal["", "json"] | dict[str, Any] = ""
+    options: Json = {}
+    format: Literal["", "json"] | Json = ""
     keep_alive: float | str | None = None
     think: bool | Literal["low", "medium", "high", "max"] | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
 
-    def settings(self, defaults: dict[str, Any]) -> dict[str, Any]:
-        given = self.options | (self.model_extra or {})
-        settings = (
-            defaults | from_ollama(self.options) | {n: given[n] for n in OWN_SETTINGS if given.get(n) is not None}
-        )
+    def settings(self, defaults: Json) -> Json:
+        own = {name: value for name, value in (self.options | (self.model_extra or {})).items() if name in OWN_SETTINGS}
+        settings = defaults | from_ollama(self.options) | pick(Settings, own)
         settings |= {"schema": self.format or None, "logprobs": self.top_logprobs if self.logprobs else None}
         return settings if self.think is None else {**settings, "think": bool(self.think)}
 
@@ -64,16 +62,16 @@ class Common(Body):
 class Chat(Common):
     messages: list[Any] = []
     tools: list[Any] | None = None
-    tool_choice: str | dict[str, Any] | None = None
+    tool_choice: str | Json | None = None
 
     @property
     def empty(self) -> bool:
         return not self.messages
 
-    def start(self, llm: LLM, settings: dict[str, Any]) -> Reply:
+    def start(self, llm: LLM, settings: Json) -> Reply:
         return llm.chat(self.messages, tools=self.tools, tool_choice=self.tool_choice, **settings)
 
-    def content(self, text: str, **extras: Any) -> dict[str, Any]:
+    def content(self, text: str, **extras: Any) -> Json:
         return {"message": {"role": "assistant", "content": text, **extras}}
 
 
@@ -90,20 +88,17 @@ class Generate(Common):
     def empty(self) -> bool:
         return not (self.prompt or self.suffix)
 
-    def start(self, llm: LLM, settings: dict[str, Any]) -> Reply:
-        if name := next((name for name in ("images", "template", "context") if getattr(self, name)), None):
-            raise InputError(f"{name} is not supported", name)
+    def start(self, llm: LLM, settings: Json) -> Reply:
+        self.refuse(images=self.images, template=self.template, context=self.context)
         if self.raw or self.suffix or not llm.info.chat_template:
             return llm.complete(self.prompt, suffix=self.suffix, **{k: v for k, v in settings.items() if k != "think"})
         return llm.chat([{"role": "user", "content": self.prompt}], system=self.system or None, **settings)
 
-    def content(self, text: str, **extras: Any) -> dict[str, Any]:
+    def content(self, text: str, **extras: Any) -> Json:
         return {"response": text, **extras}
 
 
-def _line(
-    body: Chat | Generate, chunk: Chunk, calls: list[dict[str, Any]] | None = None, **ending: Any
-) -> dict[str, Any]:
+def _line(body: Chat | Generate, chunk: Chunk, calls: list[Json] | None = None, **ending: Any) -> Json:
     extras = {key: value for key, value in (("thinking", chunk.reasoning), ("tool_calls", calls)) if value}
     logprobs = {"logprobs": list(map(describe_logprob, chunk.logprobs))} if chunk.logprobs else {}
     head = {"model": body.model, "created_at": timestamp(time.time())}
@@ -114,14 +109,12 @@ def _frame(event: Any) -> str:
     return encode(event) + "\n"
 
 
-def _calls(reply: Reply) -> list[dict[str, Any]]:
-    return [
-        {"id": c.id, "function": {"index": i, "name": c.name, "arguments": c.arguments}}
-        for i, c in enumerate(reply.tool_calls)
-    ]
+def _calls(reply: Reply) -> list[Json]:
+    calls = enumerate(reply.tool_calls)
+    return [{"id": c.id, "function": {"index": i, "name": c.name, "arguments": c.arguments}} for i, c in calls]
 
 
-def _ending(exchange: Exchange, reply: Reply) -> dict[str, Any]:
+def _ending(exchange: Exchange, reply: Reply) -> Json:
     stats = reply.stats
     seconds = {
         "total": time.perf_counter() - exchange.started,
@@ -171,12 +164,12 @@ async def _answer(request: Request, body: Chat | Generate) -> Response:
         return await exchange.whole(lambda: status("load"))
     if body.stream:
         return Stream(exchange, _lines(body, exchange), DIALECT)
-    reply = exchange.replies[0]
-    return await exchange.whole(
-        lambda: json_response(
-            _line(body, Chunk(reply.text, reply.reasoning, reply.logprobs), _calls(reply), **_ending(exchange, reply))
-        )
-    )
+
+    def whole(reply: Reply) -> Json:
+        chunk = Chunk(reply.text, reply.reasoning, reply.logprobs)
+        return _line(body, chunk, _calls(reply), **_ending(exchange, reply))
+
+    return await exchange.whole(lambda: json_response(whole(exchange.replies[0])))
 
 
 @router.post("/chat")
@@ -193,20 +186,14 @@ def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
-def _details(entry: Entry) -> dict[str, Any]:
+def _details(entry: Entry) -> Json:
     target = entry.headers[0]
     size = f"{target.parameters / 1e9:.1f}B" if target.parameters >= 1e9 else f"{target.parameters / 1e6:.0f}M"
-    family = {"family": target.architecture, "families": [target.architecture]}
-    return {
-        "parent_model": "",
-        "format": "gguf",
-        **family,
-        "parameter_size": size,
-        "quantization_level": target.quantization,
-    }
+    details = {"parent_model": "", "format": "gguf", "family": target.architecture, "families": [target.architecture]}
+    return {**details, "parameter_size": size, "quantization_level": target.quantization}
 
 
-def _summary(name: str, entry: Entry) -> dict[str, Any]:
+def _summary(name: str, entry: Entry) -> Json:
     tagged = name if ":" in name else f"{name}:latest"
     digest = hashlib.sha256(ascii((entry.name, entry.size, entry.modified)).encode()).hexdigest()
     facts = {"modified_at": timestamp(entry.modified), "size": entry.size, "digest": digest, "details": _details(entry)}
@@ -242,7 +229,7 @@ class Show(Body):
     name: str | None = None
 
 
-def _show(registry: ModelRegistry, name: str | None) -> dict[str, Any]:
+def _show(registry: ModelRegistry, name: str | None) -> Json:
     entry = registry.find(name)
     target, window = entry.headers[0], registry.window(entry)
     template, fills = str(target.metadata.get("tokenizer.chat_template", "")), entry.fills_in_the_middle()

@@ -17,7 +17,7 @@ from ...errors import InputError
 from ...models.inventory import Entry
 from ...settings import Settings, parse, pick
 from ..service import Exchange, Service, Stream
-from ..wire import Body, Dialect, Refusal, describe_logprob, encode, json_response, read_body
+from ..wire import Body, Dialect, Json, Refusal, describe_logprob, encode, json_response, read_body
 
 MOST_CHOICES = 16
 SILENCE_SECONDS = 5  # then a comment keeps the connection alive
@@ -30,15 +30,14 @@ class StreamOptions(Body):
 
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: dict[str, Any] = {}
-    inline: dict[str, Any] | None = Field(default=None, alias="schema")
+    json_schema: Json = {}
+    inline: Json | None = Field(default=None, alias="schema")
 
     def wanted(self) -> Any:
         if self.type == "json_schema" and not isinstance(self.json_schema.get("schema"), dict):
             raise InputError("response_format.json_schema.schema must be an object", "response_format")
-        return {"text": None, "json_object": self.inline or "json", "json_schema": self.json_schema.get("schema")}[
-            self.type
-        ]
+        schemas = {"json_object": self.inline or "json", "json_schema": self.json_schema.get("schema")}
+        return schemas.get(self.type)
 
 
 class Common(Body):
@@ -50,7 +49,7 @@ class Common(Body):
     max_completion_tokens: int | None = Field(None, ge=1)
     repetition_penalty: float | None = None
 
-    def choices(self, defaults: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    def choices(self, defaults: Json) -> Iterator[Json]:
         """The arguments of each of the `n` replies."""
         renamed = {"max_tokens": self.max_completion_tokens, "repeat_penalty": self.repetition_penalty}
         given = pick(Settings, self.model_extra or {}) | pick(Settings, renamed)
@@ -61,73 +60,56 @@ class Common(Body):
         for i in range(self.n):
             yield settings if seed == -1 else {**settings, "seed": seed + i}
 
-    def refuse(self, **features: object) -> None:
-        if name := next((name for name, asked in features.items() if asked), None):
-            raise InputError(f"{name} is not supported", name)
-
 
 class Chat(Common):
     messages: list[Any]
     tools: list[Any] | None = None
-    tool_choice: str | dict[str, Any] | None = None
+    tool_choice: str | Json | None = None
     parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     think: bool | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: Json = {}
     modalities: list[str] = []
     functions: Any = None
     audio: Any = None
     web_search_options: Any = None
 
-    def start(self, llm: LLM, defaults: dict[str, Any]) -> Iterator[Reply]:
+    def start(self, llm: LLM, defaults: Json) -> Iterator[Reply]:
         self.refuse(functions=self.functions, audio=self.audio, modalities="audio" in self.modalities)
         self.refuse(web_search_options=self.web_search_options is not None)
         effort = self.reasoning_effort and self.reasoning_effort not in ("none", "minimal")
         switches = (self.think, self.chat_template_kwargs.get("enable_thinking"), effort, defaults.get("think"))
-        for settings in self.choices(defaults):
-            settings["think"] = next((switch for switch in switches if switch is not None), None)
-            yield llm.chat(
-                self.messages,
-                tools=self.tools,
-                tool_choice=self.tool_choice,
-                chat_template_kwargs=self.chat_template_kwargs,
-                logprobs=self.top_logprobs if self.logprobs else None,
-                **settings,
-            )
+        think = next((switch for switch in switches if switch is not None), None)
+        asked: Json = {"think": think, "logprobs": self.top_logprobs if self.logprobs else None}
+        asked |= {name: getattr(self, name) for name in ("tools", "tool_choice", "chat_template_kwargs")}
+        return (llm.chat(self.messages, **settings | asked) for settings in self.choices(defaults))
 
-    def _calls(self, reply: Reply) -> list[dict[str, Any]]:
-        return [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
-            }
-            for call in reply.tool_calls[: None if self.parallel_tool_calls else 1]
-        ]
+    def _calls(self, reply: Reply) -> list[Json]:
+        calls = reply.tool_calls[: None if self.parallel_tool_calls else 1]
+        functions = ({"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)} for call in calls)
+        return [{"id": call.id, "type": "function", "function": function} for call, function in zip(calls, functions)]
 
-    def _choice(self, logprobs: list[Logprob], **fields: Any) -> dict[str, Any]:
+    def _choice(self, logprobs: list[Logprob], **fields: Any) -> Json:
         return {**fields, "logprobs": {"content": list(map(describe_logprob, logprobs))} if self.logprobs else None}
 
-    def whole(self, index: int, reply: Reply) -> dict[str, Any]:
+    def whole(self, index: int, reply: Reply) -> Json:
         calls = self._calls(reply)
         message = {"role": "assistant", "content": reply.text or (None if calls else "")}
         extras = {key: value for key, value in (("reasoning_content", reply.reasoning), ("tool_calls", calls)) if value}
         return self._choice(reply.logprobs, message=message | extras)
 
-    def opening(self, index: int) -> list[dict[str, Any]]:
+    def opening(self, index: int) -> list[Json]:
         return [{"delta": {"role": "assistant", "content": ""}}]
 
-    def piece(self, chunk: Chunk, offset: int) -> dict[str, Any]:
+    def piece(self, chunk: Chunk, offset: int) -> Json:
         delta = {"content": chunk.text} | ({"reasoning_content": chunk.reasoning} if chunk.reasoning else {})
         return self._choice(chunk.logprobs, delta=delta)
 
-    def closing(self, reply: Reply) -> list[dict[str, Any]]:
-        return [
-            *({"delta": {"tool_calls": [{"index": i, **call}]}} for i, call in enumerate(self._calls(reply))),
-            {"delta": {}},
-        ]
+    def closing(self, reply: Reply) -> list[Json]:
+        calls = [{"delta": {"tool_calls": [{"index": i, **call}]}} for i, call in enumerate(self._calls(reply))]
+        return [*calls, {"delta": {}}]
 
 
 class Completion(Common):
@@ -141,7 +123,7 @@ class Completion(Common):
     def prompts(self) -> list[str]:
         return [self.prompt] if isinstance(self.prompt, str) else self.prompt
 
-    def start(self, llm: LLM, defaults: dict[str, Any]) -> Iterator[Reply]:
+    def start(self, llm: LLM, defaults: Json) -> Iterator[Reply]:
         self.refuse(best_of=self.best_of > self.n, echo=self.echo and self.logprobs is not None)
         if not 0 < len(self.prompts) * self.n <= MOST_CHOICES:
             raise InputError(f"prompt and n must ask for 1 to {MOST_CHOICES} replies", "prompt")
@@ -149,13 +131,13 @@ class Completion(Common):
             arguments = {name: value for name, value in settings.items() if name != "think"}
             yield llm.complete(prompt, suffix=self.suffix, logprobs=self.logprobs, **arguments)
 
-    def whole(self, index: int, reply: Reply) -> dict[str, Any]:
+    def whole(self, index: int, reply: Reply) -> Json:
         return self.piece(Chunk(self.prompts[index // self.n] * self.echo + reply.text, "", reply.logprobs), 0)
 
-    def opening(self, index: int) -> list[dict[str, Any]]:
+    def opening(self, index: int) -> list[Json]:
         return [{"text": self.prompts[index // self.n]}] * self.echo
 
-    def piece(self, chunk: Chunk, offset: int) -> dict[str, Any]:
+    def piece(self, chunk: Chunk, offset: int) -> Json:
         tokens = [_text(entry) for entry in chunk.logprobs]
         logprobs = {
             "tokens": tokens,
@@ -165,7 +147,7 @@ class Completion(Common):
         }
         return {"text": chunk.text, "logprobs": None if self.logprobs is None else logprobs}
 
-    def closing(self, reply: Reply) -> list[dict[str, Any]]:
+    def closing(self, reply: Reply) -> list[Json]:
         return [{"text": ""}]
 
 
@@ -173,7 +155,7 @@ def _text(entry: Logprob) -> str:
     return entry.piece.decode(errors="replace")
 
 
-def _totals(body: Common, replies: list[Reply]) -> dict[str, Any]:
+def _totals(body: Common, replies: list[Reply]) -> Json:
     prompts = [reply.stats for reply in replies[:: body.n]]
     prompt, completion = sum(stats.prompt_tokens for stats in prompts), sum(len(reply.tokens) for reply in replies)
     usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
@@ -184,11 +166,10 @@ def _event(value: Any) -> str:
     return f"data: {encode(value)}\n\n"
 
 
-async def _events(body: Chat | Completion, exchange: Exchange, head: dict[str, Any]) -> AsyncIterator[str]:
-    def event(index: int, choice: dict[str, Any], **extras: Any) -> str:
-        return _event(
-            {**head, "choices": [{"index": index, "logprobs": None, "finish_reason": None, **choice}], **extras}
-        )
+async def _events(body: Chat | Completion, exchange: Exchange, head: Json) -> AsyncIterator[str]:
+    def event(index: int, choice: Json, **extras: Any) -> str:
+        choice = {"index": index, "logprobs": None, "finish_reason": None, **choice}
+        return _event({**head, "choices": [choice], **extras})
 
     for index, reply in enumerate(exchange.replies):
         for choice in body.opening(index):
@@ -217,14 +198,9 @@ async def _answer(request: Request, body: Chat | Completion, prefix: str, kind: 
         return Stream(exchange, _events(body, exchange, head), DIALECT)
 
     def build() -> Response:
-        replies = exchange.replies
-        choices = [
-            {"index": i, **body.whole(i, reply), "finish_reason": reply.finish_reason}
-            for i, reply in enumerate(replies)
-        ]
-        return json_response(
-            {**head, "choices": choices, "usage": _totals(body, replies), "stats": dataclasses.asdict(replies[0].stats)}
-        )
+        replies, stats = exchange.replies, dataclasses.asdict(exchange.replies[0].stats)
+        choices = [{"index": i, **body.whole(i, r), "finish_reason": r.finish_reason} for i, r in enumerate(replies)]
+        return json_response({**head, "choices": choices, "usage": _totals(body, replies), "stats": stats})
 
     return await exchange.whole(build)
 
@@ -240,7 +216,7 @@ async def completions(request: Request) -> Response:
     return await _answer(request, await read_body(request, Completion), "cmpl", "text_completion")
 
 
-def _describe(name: str, entry: Entry) -> dict[str, Any]:
+def _describe(name: str, entry: Entry) -> Json:
     return {"id": name, "object": "model", "created": int(entry.modified), "owned_by": "edge-smcsd"}
 
 
@@ -255,7 +231,7 @@ def model(request: Request, name: str) -> Response:
     return json_response(_describe(name, request.app.state.service.registry.find(name)))
 
 
-def _error(refusal: Refusal) -> dict[str, Any]:
+def _error(refusal: Refusal) -> Json:
     kind = "authentication" if refusal.status == 401 else "server" if refusal.status >= 500 else "invalid_request"
     return {"error": {"message": str(refusal), "type": f"{kind}_error", "param": refusal.field, "code": refusal.code}}
 

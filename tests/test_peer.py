@@ -1,0 +1,70 @@
+"""`bench --peer`, against a stand-in that speaks as llama-server does and notes what it is given."""
+
+import json
+import sys
+
+import psutil
+import pytest
+from conftest import cli
+
+STAND_IN = """
+import http.server, json, os, sys
+flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
+if FAULT == "start":
+    sys.exit("unknown argument: --cache-ram")
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def answer(self, status, events):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write("".join(f"data: {event}\\n\\n" for event in events).encode())
+
+    def do_GET(self):
+        self.answer(200, [])
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with open(sys.argv[0] + ".log", "a") as log:
+            print(json.dumps({"pid": os.getpid(), "flags": flags, "request": request}), file=log)
+        milliseconds = 500 if flags.get("--spec-draft-n-max") == "5" else 1000
+        timings = {} if FAULT == "timings" else {"timings": {"predicted_n": 11, "predicted_ms": milliseconds}}
+        events = [{"choices": [{"delta": {"content": "Hi"}}]}, {"choices": [], **timings}]
+        self.answer(500 if FAULT == "status" else 200, [*map(json.dumps, events), "[DONE]"])
+
+http.server.HTTPServer((flags["--host"], int(flags["--port"])), Handler).serve_forever()
+"""
+
+
+@pytest.fixture
+def race(gguf, tmp_path):
+    def run(*options, fault=None):
+        program = tmp_path / "server"
+        program.write_text(f"#!{sys.executable}\nFAULT = {fault!r}\n{STAND_IN}")
+        program.chmod(0o755)
+        models = ["-m", gguf(), "--draft", gguf(seed=1), "--threads", 1, "--modes", "plain", "--max-tokens", 8]
+        return cli("bench", *models, "--limit", 2, "--json", "--peer", program, *options)
+
+    return run
+
+
+def test_the_peer_runs_at_its_best_draft_setting_under_our_files_and_sampler(race, gguf, tmp_path):
+    report = json.loads(race("--top-k", 7).stdout)
+    assert report["peer_draft"].startswith("--spec-draft-n-max 5 ")
+    ours, alone, drafting = report["modes"].values()
+    assert (alone["tokens_per_second"], drafting["tokens_per_second"]) == (10, 20)
+    assert ours["against_peer"] == pytest.approx(ours["tokens_per_second"] / 20)
+    seen = [json.loads(line) for line in (tmp_path / "server.log").read_text().splitlines()]
+    assert {(one["flags"]["-m"], one["flags"]["-t"]) for one in seen} == {(str(gguf()), "1")}
+    assert {one["flags"].get("-md") for one in seen} == {None, str(gguf(seed=1))}
+    sampler = {"top_k": 7, "temperature": 0.7, "min_p": 0, "max_tokens": 8, "cache_prompt": False}
+    assert all(one["request"].items() >= sampler.items() for one in seen)
+    assert not any(psutil.pid_exists(one["pid"]) for one in seen)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("start", "did not start: unknown argument"), ("status", "the peer failed"), ("timings", "sent no timings")],
+)
+def test_a_failing_peer_gets_one_line(race, fault, cause):
+    done = race("--peer-draft", "none", fault=fault)
+    assert (done.returncode, done.stdout) == (1, "") and cause in done.stderr.splitlines()[-1]
