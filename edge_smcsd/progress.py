@@ -17,15 +17,9 @@ def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Callable[[int, 
     from rich import progress
     from rich.console import Console
 
-    amounts = (
-        (progress.DownloadColumn(), progress.TransferSpeedColumn()) if in_bytes else (progress.MofNCompleteColumn(),)
-    )
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        *amounts,
-        progress.TimeRemainingColumn(),
-    )
+    columns = [progress.TextColumn("{task.description}", markup=False), progress.BarColumn()]
+    sizes = [progress.DownloadColumn(), progress.TransferSpeedColumn()]
+    columns += [*(sizes if in_bytes else [progress.MofNCompleteColumn()]), progress.TimeRemainingColumn()]
     with progress.Progress(
         *columns, console=Console(stderr=True), transient=True, refresh_per_second=2, redirect_stdout=False
     ) as bar:

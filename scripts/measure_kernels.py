@@ -50,7 +50,7 @@ def opened(path: Path, variant: str, context: int) -> LlamaModel:
     return model
 
 
-def laws(model: LlamaModel) -> np.ndarray:
+def distributions(model: LlamaModel) -> np.ndarray:
     found, template = [], ChatTemplate(model.header.metadata.get("tokenizer.chat_template", CHATML), model.vocabulary)
     for text in own_prompts():
         model.trim(0, 0)
@@ -92,8 +92,8 @@ def main(model: Path, rows: str, contexts: str, variants: str, repeats: int, ref
                 f"{length:7} {count:5}", *(f"{1e3 * t:9.1f} {gain:4.2f}×" for t, gain in zip(times, gains)), flush=True
             )
     if reference:
-        exact = laws(opened(reference, "f16:off", 0))
-        errors = {variant: (exact * np.log(exact / laws(one))).sum(axis=1) for variant, one in models.items()}
+        exact = distributions(opened(reference, "f16:off", 0))
+        errors = {variant: (exact * np.log(exact / distributions(one))).sum(axis=1) for variant, one in models.items()}
         for variant, error in errors.items():
             noise = (error - next(iter(errors.values()))).std() / len(error) ** 0.5
             print(f"KL from {reference.name}, {variant}: {error.mean():.4f} (± {noise:.4f} against the first)")

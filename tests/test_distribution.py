@@ -1,11 +1,14 @@
 """What each mode samples, against the enumerated distribution of a toy target."""
 
 import math
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 from toy import DEAR_ROWS, FREE_ROWS, PROMPT, Bench, ToyModel, distance, fits, frequencies
 
+from edge_smcsd.planning.proposer import Offer, Proposer
 from edge_smcsd.proposers import draft_model
 from edge_smcsd.smc import guard as guarding
 from edge_smcsd.smc.state import State
@@ -39,6 +42,39 @@ def test_guard_one_is_exact_for_every_particle_count(particles):
 def test_lossless_settings_keep_the_distribution(ends, sampling, method):
     bench = Bench(ends=ends)
     assert fits(bench.many(RUNS, **sampling, **method), bench.distribution(**sampling))
+
+
+def documented_proposer():
+    page, scope = (Path(__file__).parents[1] / "docs/development.md").read_text("utf-8"), {}
+    exec(re.search("```python(.*?)```", page, re.S)[1], scope)
+    return scope["LastPrediction"]
+
+
+class Reckless(Proposer):
+    """It offers tokens that the grammar forbids, and one that the vocabulary lacks."""
+
+    def __init__(self, state):
+        pass
+
+    def propose(self, node):
+        return Offer(np.array([0, 1, 9], np.int32), np.array([0.5, 0.2, 0.3]), np.ones(3))
+
+    def log_odds(self, confidence):
+        return 5.0
+
+
+@pytest.mark.parametrize(
+    ("kind", "particles"), [(documented_proposer, 1), (lambda: Reckless, 2)], ids=["docs", "reckless"]
+)
+def test_a_new_proposer_saves_rounds_and_keeps_the_distribution(kind, particles):
+    def run(*proposers):
+        bench = Bench(ToyModel(1, spread=2.0, memory=1), draft=False)
+        bench.proposers = proposers
+        return bench, bench.many(RUNS if proposers else 1, max_tokens=6, particles=particles, constraint=NoRepeats())
+
+    (bench, jobs), (_, [alone]) = run(kind()), run()
+    assert np.mean([job.tally.rounds for job in jobs]) < 5.5 < alone.tally.rounds
+    assert fits(jobs, bench.distribution(6, allowed=lambda reply, token: reply[-1:] != (token,)))
 
 
 @pytest.mark.parametrize("particles", [1, 3])
@@ -157,7 +193,9 @@ def test_the_mean_weight_is_one_and_weighting_restores_the_distribution(ends, sa
 )
 def test_these_checks_notice_broken_weights(damage, monkeypatch):
     advance = State.advance
-    monkeypatch.setattr(State, "advance", lambda state, tips, increments: advance(state, tips, damage(increments)))
+    monkeypatch.setattr(
+        State, "advance", lambda state, tips, increments: advance(state, tips, list(map(damage, increments)))
+    )
     bench = Bench()
     jobs = bench.many(1000, guard=3.0, particles=4, draft_tokens=2)
     assert not mean_weight_is_one(jobs) or distance(frequencies(jobs, weighted=True), bench.distribution()) > 0.12

@@ -13,6 +13,7 @@ from edge_smcsd.planning.cost_model import CostModel
 from edge_smcsd.planning.costs import Profile
 from edge_smcsd.planning.planner import Planner
 from edge_smcsd.planning.proposer import Price, Proposer
+from edge_smcsd.smc.weigh import Walk
 
 # llama.cpp's own x86 kernels: groups of four rows are cheap, and each row left over is dear.
 STOCK_CPU = Profile(costs(lambda n: 20 + 55 * (n // 4) + 28 * (n % 4), 8e-6), costs(lambda n: 2 + 5 * n, 2e-6, 1e-3))
@@ -110,7 +111,7 @@ def test_collapsing_weights_ask_for_more_particles_where_rows_are_cheap():
     def particles(profile, variance):
         planner = Planner([])
         for _ in range(30):
-            planner.learn(SimpleNamespace(weight_spread=variance))
+            planner.learn(SimpleNamespace(walks=[Walk(None, variance**0.5)]))
         return planner.shape(CostModel(profile.target, 200, draft=profile.draft), 0.75).particles
 
     assert particles(JETSON, 3.0) > particles(JETSON, 0.0)

@@ -44,7 +44,7 @@ class Delivery:
     def deliver(self, verified: Round) -> bool:
         """Returns whether to go on."""
         if self._watch:
-            paths = (node.since(len(self.channel.prompt_tokens) + len(self._nodes)) for node in verified.particles)
+            paths = (walk.end.since(len(self.channel.prompt_tokens) + len(self._nodes)) for walk in verified.walks)
             texts = [b"".join(self._vocabulary.piece(n.token) for n in path).decode(errors="replace") for path in paths]
             shares = weights.normalised(verified.log_weights).tolist()
             self.channel.latest_round = Snapshot(texts, shares, verified.ess, verified.resampled)

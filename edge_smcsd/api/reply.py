@@ -77,7 +77,8 @@ class Reply:
 
     def read(self, timeout: float | None = None) -> list[Chunk] | None:
         """The chunks not read yet; an empty list if none came in time; None after the last."""
-        channel = self._here()
+        if not (channel := self._channel).done:
+            engine.check()
         with channel.changed:
             channel.changed.wait_for(lambda: channel.done or len(channel.chunks) > self._position, timeout)
             chunks, self._position = channel.chunks[self._position :], len(channel.chunks)
@@ -91,15 +92,11 @@ class Reply:
             if text := "".join(chunk.text for chunk in chunks):
                 yield text
 
-    def _here(self) -> Channel:
-        if not self._channel.done:
-            engine.check()
-        return self._channel
-
     def _finished(self) -> Channel:
-        channel = self._here()
-        with channel.changed:
-            channel.changed.wait_for(lambda: channel.done)
+        if not (channel := self._channel).done:
+            engine.check()
+            with channel.changed:
+                channel.changed.wait_for(lambda: channel.done)
         if channel.error:
             raise channel.error
         return channel

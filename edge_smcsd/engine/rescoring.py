@@ -1,7 +1,5 @@
 """Read a finished reply with the target alone, to score its tokens."""
 
-import numpy as np
-
 from ..caches.view import CacheView
 from ..smc import sampler
 from ..smc.round import Steps
@@ -21,5 +19,5 @@ def rescore(state: State, view: CacheView, reply: list[int], scores: list[TokenS
         logits = yield from view.evaluate([nodes[-2]], set(nodes[:-1]))
         for node, token in zip(nodes, tokens):
             scores.append(score_token(logits[node], sampler.target(state, node, logits[node]), token, 0))
-        state.advance(nodes[-1:], np.zeros(1))
+        state.advance(nodes[-1:], [0.0])
         state.commit()

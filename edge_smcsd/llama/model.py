@@ -110,9 +110,8 @@ class LlamaModel:
         self._tokens, self._positions, self._counts = np.zeros((3, MAX_ROWS), np.int32)
         self._wanted = np.zeros(MAX_ROWS, np.int8)
         self._sequences = np.zeros((MAX_ROWS, self._ids * len(self._twins)), np.int32)
-        self._sequence_rows = self._sequences.ctypes.data + self._sequences.strides[0] * np.arange(
-            MAX_ROWS, dtype=np.uintp
-        )
+        offsets = self._sequences.strides[0] * np.arange(MAX_ROWS, dtype=np.uintp)
+        self._sequence_rows = self._sequences.ctypes.data + offsets
         self._batch = api.llama_batch()
         arrays: tuple[Any, ...] = (self._tokens, self._positions, self._counts, self._sequence_rows, self._wanted)
         for name, array in zip(("token", "pos", "n_seq_id", "seq_id", "logits"), arrays):

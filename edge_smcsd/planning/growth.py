@@ -6,8 +6,6 @@ A node's reach is the estimated chance that the reply passes through it, which i
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from ..smc import sampler
 from ..smc.node import Node
 from ..smc.round import Round, Steps
@@ -75,15 +73,15 @@ class Growth:
     def _ask(self, proposer: Proposer, trie: Trie, nodes: list[Node]) -> Steps[dict[Node, Choice]]:
         yield from proposer.read(trie.tips, nodes)
         state, choices = self._state, {}
+        greedy = state.settings["temperature"] == 0 and state.method.guarded
         for node in nodes:
-            if (offer := proposer.propose(node)) and (kept := sampler.possible(state, node, offer.tokens)).any():
-                likeliest = int((offer.probs * kept).argmax())
-                best = self._acceptance[proposer].of(offer.confidence[likeliest])
-                if state.settings["temperature"] == 0 and state.method.guarded and len(trie.particles_at(node)) == 1:
-                    kept = np.arange(len(kept)) == likeliest  # one draw has no use for variety if p is greedy
-                if not kept.all():
-                    tokens, probs, confidence = (values[kept] for values in offer)
-                    offer = Offer(tokens, probs / probs.sum(), confidence)
+            offer = proposer.propose(node)
+            if offer and (state.constrained or offer.tokens[offer.tokens.argmax()] >= state.size):
+                offer = offer.among(sampler.possible(state, node, offer.tokens))
+            if offer and greedy and len(trie.particles_at(node)) == 1:  # one draw then has no use for variety
+                offer = offer.among([offer.probs.argmax()])
+            if offer:
+                best = self._acceptance[proposer].of(offer.confidence[offer.probs.argmax()])
                 choices[node] = Choice(proposer, offer, best)
         return choices
 

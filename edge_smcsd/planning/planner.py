@@ -35,7 +35,8 @@ class Planner:
         self._particles, self._depth, self.weight_variance = particles, depth, 0.0
 
     def learn(self, verified: Round) -> None:
-        self.weight_variance += 0.2 * (min(verified.weight_spread, 10.0) - self.weight_variance)
+        mean_square = sum(walk.log_weight**2 for walk in verified.walks) / len(verified.walks)
+        self.weight_variance += 0.2 * (min(mean_square, 10.0) - self.weight_variance)
 
     def shape(self, costs: CostModel, acceptance: float, slots: int = WIDTHS[-1]) -> Shape:
         """The best trie that uses the draft."""

@@ -1,7 +1,7 @@
 """What a source of tokens implements. One is made from each reply's `State`; it needs `propose` and `log_odds`."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,6 +17,10 @@ class Offer(NamedTuple):
     tokens: np.ndarray  # (S,) int32, distinct
     probs: np.ndarray  # (S,) float64, summing to 1
     confidence: np.ndarray  # (S,) in the proposer's own terms, for its `log_odds`
+
+    def among(self, kept: Any) -> "Offer | None":
+        tokens, probs, confidence = (values[kept] for values in self)
+        return Offer(tokens, probs / probs.sum(), confidence) if len(tokens) else None
 
 
 class Price(NamedTuple):

@@ -30,9 +30,8 @@ def create_app(service: Service, access: Access) -> FastAPI:
 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            error = Refusal(
-                error.status_code, f"edge-smcsd does not offer {request.method} {request.scope['path']:.200}"
-            )
+            route = f"{request.method} {request.scope['path']:.200}"
+            error = Refusal(error.status_code, f"edge-smcsd does not offer {route}")
         elif isinstance(error, ClientDisconnect):
             error = Refusal(499, "the client has gone")
         response = error_response(error, request.scope["path"])

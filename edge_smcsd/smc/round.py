@@ -8,7 +8,7 @@ import numpy as np
 from .node import Node
 from .state import State
 from .trie import Proposal, Trie
-from .weigh import Trial, Weigher
+from .weigh import Trial, Walk, Weigher
 from .weights import effective_size
 
 Result = TypeVar("Result")
@@ -28,14 +28,13 @@ class Policy(Protocol):
 
 class Round(NamedTuple):
     committed: list[Node]
-    particles: list[Node]  # N, before resampling
-    log_weights: np.ndarray  # (N,), likewise
+    walks: list[Walk]  # one for each particle
+    log_weights: np.ndarray  # (N,), before resampling
     ess: float
     resampled: bool
     rows: Logits  # the target's
     drafted: bool
     trials: dict[Node, Trial]  # at each fork that a particle reached
-    weight_spread: float  # the mean of log(p/π)² over the particles' walks
 
 
 def smc_round(
@@ -53,14 +52,14 @@ def smc_round(
 
     # Weigh: each particle walks down, takes a last token from the target, and has w ×= Π p(x)/π(x).
     weigher = Weigher(state, trie, logits)
-    tips, log_increments, spread = weigher.walk_all()
-    state.advance(tips, log_increments)
+    walks = weigher.walk_all()
+    state.advance([walk.end for walk in walks], [walk.log_weight if walk.alive else -np.inf for walk in walks])
 
     # Resample when ESS = (Σw)²/Σw² is under N/2, or a particle has died.
     log_weights, ess = state.log_weights, effective_size(state.log_weights)
-    if resampled := bool(ess < len(tips) / 2 or log_weights.min() == -np.inf):
-        state.resample(len(tips))
+    if resampled := bool(ess < len(walks) / 2 or -np.inf in log_weights.tolist()):
+        state.resample(len(walks))
 
     # Commit what all particles share, after deciding by weight what has been open for longer than the lag.
     state.enforce_lag()
-    return Round(state.commit(), tips, log_weights, ess, resampled, logits, bool(trie.forks), weigher.trials, spread)
+    return Round(state.commit(), walks, log_weights, ess, resampled, logits, bool(trie.forks), weigher.trials)

@@ -57,9 +57,9 @@ class State:
         assert node.parent
         node.error, node.credit, node.score = node.parent.error + error, node.parent.credit + earned - error, score
 
-    def advance(self, tips: list[Node], log_increments: np.ndarray) -> None:
+    def advance(self, tips: list[Node], log_increments: list[float]) -> None:
         self.particles = tips
-        if log_increments.max() == -math.inf:  # all died, and go on from one rescued tip
+        if max(log_increments) == -math.inf:  # all died, and go on from one rescued tip
             self.log_evidence = -math.inf
         else:
             self.log_weights = self.log_weights + log_increments

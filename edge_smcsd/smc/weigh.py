@@ -40,18 +40,16 @@ class Weigher:
         self._verdicts: dict[Node, Verdict] = {}
         self.trials: dict[Node, Trial] = {}
 
-    def walk_all(self) -> tuple[list[Node], np.ndarray, float]:
-        """Each particle's new tip and log p/π, and the mean square of those. If all die, the longest is rescued."""
+    def walk_all(self) -> list[Walk]:
+        """If all particles die, they go on from the longest live prefix, with a token from p."""
         roots = self._state.particles
         if len(roots) == 1 and self._state.method.guarded:
-            walks = [self._walk_block(roots[0])]
-        else:
-            walks = [self._walk(root, particle) for particle, root in enumerate(roots)]
-        increments = np.array([walk.log_weight if walk.alive else -math.inf for walk in walks])
-        if not any(walk.alive for walk in walks):
-            longest = max(walks, key=lambda walk: (walk.end.position, walk.log_weight))
-            walks = [self._bonus(Walk(longest.end))] * len(walks)
-        return [walk.end for walk in walks], increments, sum(walk.log_weight**2 for walk in walks) / len(walks)
+            return [self._walk_block(roots[0])]
+        walks = [self._walk(root, particle) for particle, root in enumerate(roots)]
+        if any(walk.alive for walk in walks):
+            return walks
+        longest = max(walks, key=lambda walk: (walk.end.position, walk.log_weight))
+        return [self._bonus(Walk(longest.end))._replace(alive=False)] * len(walks)
 
     def _walk(self, root: Node, particle: int) -> Walk:
         """At each fork, try the particle's own draw and then the others, and go on as whoever drew the one taken."""
