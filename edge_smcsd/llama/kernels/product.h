@@ -93,6 +93,8 @@ template <class F, int T, int R> INLINE void add_part(const uint8_t * tiles, int
 template <class F, int R>
 void strip(const uint8_t * tiles, int64_t blocks, const Input * x, float * const * y, int64_t at, Ahead & later) {
     constexpr int LINES = (STRIP * F::BYTES / F::PARTS + 63) / 64, TOGETHER = R <= PAIRED_ROWS ? TILES : 1;
+    // A fetch to L1 holds one of the core's few miss buffers, which stalls the arithmetic of several rows.
+    constexpr int LOCALITY = R > 1 ? 2 : 3;
     const uint8_t * ahead = later.next;
     const int step = later.step;
     Floats sum[TILES][R] = {};
@@ -100,7 +102,7 @@ void strip(const uint8_t * tiles, int64_t blocks, const Input * x, float * const
 #pragma GCC unroll 1
         for (int part = 0; part < F::PARTS; part++, x += R, ahead += step) {
 #pragma GCC unroll 16
-            for (int line = 0; line < LINES; line++) __builtin_prefetch(ahead + 64 * line);
+            for (int line = 0; line < LINES; line++) __builtin_prefetch(ahead + 64 * line, 0, LOCALITY);
 #pragma GCC unroll 1
             for (int t = 0; t < TILES; t += TOGETHER) {
                 const Input * again = x;
