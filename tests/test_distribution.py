@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from toy import DEAR_ROWS, FREE_ROWS, PROMPT, Bench, ToyModel, distance, fits, frequencies
 
-from edge_smcsd.planning.proposer import Offer, Proposer
+from edge_smcsd.planning.proposer import Proposer
 from edge_smcsd.proposers import draft_model
+from edge_smcsd.proposers.tables import Tables
 from edge_smcsd.smc import guard as guarding
 from edge_smcsd.smc.state import State
 
@@ -56,11 +57,8 @@ class Reckless(Proposer):
     def __init__(self, state):
         pass
 
-    def propose(self, node):
-        return Offer(np.array([0, 1, 9], np.int32), np.array([0.5, 0.2, 0.3]), np.ones(3))
-
-    def log_odds(self, confidence):
-        return 5.0
+    def guess(self, node):
+        return [(0, 50.0), (1, 20.0), (9, 30.0)]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +67,7 @@ class Reckless(Proposer):
 def test_a_new_proposer_saves_rounds_and_keeps_the_distribution(kind, particles):
     def run(*proposers):
         bench = Bench(ToyModel(1, spread=2.0, memory=1), draft=False)
-        bench.proposers = proposers
+        bench.guessers = lambda _: proposers
         return bench, bench.many(RUNS if proposers else 1, max_tokens=6, particles=particles, constraint=NoRepeats())
 
     (bench, jobs), (_, [alone]) = run(kind()), run()
@@ -79,7 +77,7 @@ def test_a_new_proposer_saves_rounds_and_keeps_the_distribution(kind, particles)
 
 @pytest.mark.parametrize("particles", [1, 3])
 def test_a_draft_cut_to_one_token_keeps_the_distribution(particles, monkeypatch):
-    monkeypatch.setattr(draft_model, "SPAN", -math.log(particles))
+    monkeypatch.setattr(draft_model, "SPAN", 0.0)
     bench = Bench()
     assert fits(bench.many(RUNS, mode="exact", particles=particles, draft_tokens=2), bench.distribution())
 
@@ -92,10 +90,13 @@ def test_a_draft_that_sees_only_a_window_keeps_the_distribution(particles):
     assert fits(jobs, bench.distribution(6))
 
 
-@pytest.mark.parametrize("draft", [None, False], ids=["draft", "context alone"])
-def test_the_planner_and_the_context_keep_the_distribution(draft):
+@pytest.mark.parametrize("profile", [DEAR_ROWS, FREE_ROWS], ids=["few rows", "many"])
+@pytest.mark.parametrize("draft", [None, False], ids=["draft", "guesses alone"])
+def test_the_planner_and_the_guesses_keep_the_distribution(draft, profile):
     target = ToyModel(1, size=2)
-    bench = Bench(target, ToyModel(2, 2, 0.7, like=target) if draft is None else False, profile=DEAR_ROWS)
+    bench = Bench(target, ToyModel(2, 2, 0.7, like=target) if draft is None else False, profile=profile)
+    warm = Tables().proposers
+    bench.guessers = lambda _: warm
     jobs = bench.many(RUNS, mode="exact", max_tokens=6)
     assert sum(job.tally.rounds for job in jobs) < 5.5 * RUNS
     assert fits(jobs, bench.distribution(6))
@@ -123,13 +124,14 @@ def within_budget(p, q, credit):
 def test_smc_under_a_budget_samples_the_enumerated_distribution(given):
     """With one particle and a chain as long as the reply, each token but the last follows π."""
     bench, replies = Bench(), {(): (1.0, 0.0)}
+    bench.guessers = lambda _: []
     for drafted in (True, True, True, False):
         earlier, replies = replies, {}
         for reply, (probability, credit) in earlier.items():
             p, q = (
                 softmax(model.logits([*PROMPT, *reply]) / t) for model, t in ((bench.target, 1), (bench.draft, 0.6))
             )
-            q[q < q.max() * math.exp(-4)] = 0
+            q[q < q.max() * math.exp(-6 / 0.6)] = 0
             credit += given.get("error_budget", 0.03)
             taken, error = within_budget(p, q / q.sum(), credit) if drafted else (p, 0.0)
             replies |= {(*reply, token): (probability * taken[token], credit - error) for token in range(3)}
@@ -138,11 +140,11 @@ def test_smc_under_a_budget_samples_the_enumerated_distribution(given):
     assert not fits(jobs, bench.distribution(4))
 
 
-@pytest.mark.parametrize("profile", [DEAR_ROWS, FREE_ROWS], ids=["one particle", "many"])
+@pytest.mark.parametrize("profile", [DEAR_ROWS, FREE_ROWS], ids=["few branches", "many"])
 def test_the_default_mode_as_planned_stays_within_its_budget_of_the_target(profile):
     bench = Bench(ToyModel(1, size=2), ToyModel(2, size=2), profile=profile)
     jobs, due = bench.many(RUNS, max_tokens=4), bench.distribution(4)
-    assert (np.mean([job.tally.stats("smc", 2, 4, 0.0).particles for job in jobs]) > 2) == (profile is FREE_ROWS)
+    assert (np.mean([job.tally.stats("smc", 2, 4, 0.0).particles for job in jobs]) > 3) == (profile is FREE_ROWS)
     divergence = sum(share * math.log(share / due[reply]) for reply, share in frequencies(jobs).items())
     reported = np.mean([job.tip.error for job in jobs])
     assert 0.01 < reported <= 3 * 0.03

@@ -62,13 +62,11 @@ def test_penalties():
 def test_the_guards_distribution_sums_to_one_and_stays_within_its_bounds(seed):
     rng = np.random.default_rng(seed)
     p, q, limit = rng.dirichlet(np.full(8, 0.5)), rng.dirichlet(np.full(5, 0.5)), float(rng.choice([1, 1.5, 4]))
-    for draws in (1, 4):
-        *_, taken, outside, error = guard.judge(p[:5].copy(), p[5:].sum(), q, np.zeros(draws, np.int64), limit)
-        taken = np.append(taken, outside * p[5:] / p[5:].sum())
-        assert taken.sum() == pytest.approx(1)
-        assert error == pytest.approx((taken * np.log(taken / p)).sum(), abs=guard.ROUNDING)
-        if draws == 1 or limit == 1:
-            assert (p / limit - 1e-12 <= taken).all() and (taken <= p * limit + 1e-12).all()
+    taken, outside, error = guard.judge(p[:5].copy(), p[5:].sum(), q, limit)
+    taken = np.append(taken, outside * p[5:] / p[5:].sum())
+    assert taken.sum() == pytest.approx(1)
+    assert error == pytest.approx((taken * np.log(taken / p)).sum(), abs=guard.ROUNDING)
+    assert (p / limit - 1e-12 <= taken).all() and (taken <= p * limit + 1e-12).all()
 
 
 @pytest.mark.parametrize("uniform", [0.0, 0.3, 1 - 1e-16])

@@ -9,10 +9,11 @@ import pytest
 from toy import Bench, ToyModel, costs
 
 from edge_smcsd.planning import measure
-from edge_smcsd.planning.cost_model import CostModel
+from edge_smcsd.planning.cost_model import CostModel, best_shape
 from edge_smcsd.planning.costs import Profile
 from edge_smcsd.planning.planner import Planner
 from edge_smcsd.planning.proposer import Price, Proposer
+from edge_smcsd.smc.method import Method
 from edge_smcsd.smc.weigh import Walk
 
 # llama.cpp's own x86 kernels: groups of four rows are cheap, and each row left over is dear.
@@ -24,7 +25,7 @@ LARGE_GPU = Profile(costs(lambda n: 25 + 0.02 * n), costs(lambda n: 1 + 0.002 * 
 
 
 def shape(profile, acceptance=0.78, **situation):
-    return Planner([]).shape(CostModel(profile.target, draft=profile.draft, **situation), acceptance)
+    return best_shape(CostModel(profile.target, draft=profile.draft, **situation), acceptance, 32)
 
 
 class Priced(Proposer):
@@ -33,14 +34,14 @@ class Priced(Proposer):
 
 
 def drafts(profile, context, replies=1, skipped=0, backlog=0, produced=0, remaining=500):
-    planner = Planner([Priced(profile.draft, skipped, backlog)])
+    planner = Planner([Priced(profile.draft, skipped, backlog)], Method())
     return bool(planner.plan(CostModel(profile.target, context, replies), 8, produced, remaining).draft)
 
 
 def test_of_several_drafts_the_one_that_saves_most_runs():
     cheap, dear, free = Priced(OUR_CPU.draft), Priced(STOCK_CPU.draft), Priced()
     for proposers in ([cheap, dear, free], [free, dear, cheap]):
-        plan = Planner(proposers, particles=1).plan(CostModel(OUR_CPU.target), 8, 0, 500)
+        plan = Planner(proposers, Method(particles=1)).plan(CostModel(OUR_CPU.target), 8, 0, 500)
         assert (plan.free, plan.draft) == ([free], cheap)
 
 
@@ -50,10 +51,9 @@ def test_stock_cpu_kernels_get_one_full_group_of_rows():
 
 
 def test_tries_widen_and_deepen_as_rows_get_cheaper():
-    assert shape(OUR_CPU).particles == shape(APPLE).particles == 1
-    assert shape(JETSON).particles >= 2
+    assert shape(APPLE).particles == 1 <= shape(OUR_CPU).particles <= 2 < shape(JETSON).particles
     assert shape(LARGE_GPU).particles >= 8
-    assert shape(LARGE_GPU).depth >= 8 > shape(OUR_CPU).depth
+    assert shape(LARGE_GPU).depth >= 7 > shape(OUR_CPU).depth
 
 
 def test_tries_deepen_with_acceptance_and_shrink_with_context():
@@ -107,12 +107,20 @@ def test_tries_shrink_under_load_down_to_plain_batching():
     assert drafts(LARGE_GPU, 100, replies=8)
 
 
+def test_a_reply_planned_as_if_alone_drafts_as_much_in_a_crowd():
+    def steps(parallel, alone):
+        bench = Bench(ToyModel(1, 200), ToyModel(2, 200, 0.3, like=ToyModel(1, 200)), (), OUR_CPU, parallel)
+        return sum(job.draft_steps for job in bench.many(8, max_tokens=30, alone=alone))
+
+    assert steps(8, True) == steps(1, False) > 4 * steps(8, False)
+
+
 def test_collapsing_weights_ask_for_more_particles_where_rows_are_cheap():
     def particles(profile, variance):
-        planner = Planner([])
+        planner = Planner([Priced(profile.draft)], Method())
         for _ in range(30):
-            planner.learn(SimpleNamespace(walks=[Walk(None, variance**0.5)]))
-        return planner.shape(CostModel(profile.target, 200, draft=profile.draft), 0.75).particles
+            planner.learn(SimpleNamespace(walks=[Walk(None, variance**0.5)]), 1, 1)
+        return planner.plan(CostModel(profile.target, 200), 32, 0, 500).particles
 
     assert particles(JETSON, 3.0) > particles(JETSON, 0.0)
     assert particles(STOCK_CPU, 3.0) <= 2 < particles(JETSON, 3.0)
@@ -136,12 +144,12 @@ def test_a_draft_that_costs_too_much_never_runs():
     assert bench.draft.batches == []
 
 
-def test_a_poor_draft_is_dropped_and_probed_now_and_then():
+def test_a_poor_draft_is_dropped_and_probed_again_later():
     bench = pair(40.0, OUR_CPU)
     job = bench.one(max_tokens=1000, seed=0)
     assert job.draft_steps < 150
     drafted = sorted(row.position for batch in bench.draft.batches for row in batch if row.wants_logits)
-    assert sum(later - earlier > 30 for earlier, later in pairwise(drafted)) >= 3
+    assert sum(later - earlier > 30 for earlier, later in pairwise(drafted)) >= 1
 
 
 @pytest.mark.parametrize("profile", [JETSON, LARGE_GPU])

@@ -100,6 +100,7 @@ def test_an_unguarded_reply_goes_on_where_the_draft_cannot_follow(prompt_length)
 @pytest.mark.parametrize("mode", MODES[:3])
 def test_a_guarded_draft_slides_past_the_end_of_its_own_context(mode, prompt_length):
     bench = Bench(ToyModel(1, window=900), ToyModel(1, window=64))
+    bench.guessers = lambda _: []
     prompt = np.random.default_rng(0).integers(0, 3, prompt_length).tolist()
     job = bench.one(prompt=prompt, max_tokens=300, temperature=0.0, seed=0, **mode | {"draft_tokens": 4})
     # The draft is the target, and both heed the last 8 tokens alone: with the right ones in view it is seldom wrong.
@@ -189,11 +190,11 @@ def test_one_replys_failure_leaves_the_others_alone():
 
 @pytest.mark.parametrize("draft", [None, FREE_ROWS.target], ids=["no draft", "an idle draft"])
 @pytest.mark.parametrize("given", [{}, {"error_budget": 1.0}, {"guard": 4.0}])
-def test_under_a_budget_guesses_from_the_context_are_lossless(draft, given):
+def test_guesses_are_lossless_whatever_the_guard(draft, given):
     bench = Bench(draft=None if draft else False, profile=Profile(FREE_ROWS.target, draft))
     job = bench.one(max_tokens=40, seed=0, **given)
     assert job.draft_steps == 0 < job.tally.rounds - job.tally.plain_rounds
-    assert (job.tip.error > 0) == ("guard" in given)
+    assert job.tip.error == 0
 
 
 def draft_only_while(job, condition):

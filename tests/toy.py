@@ -14,7 +14,7 @@ from edge_smcsd.engine.runner import Runner
 from edge_smcsd.engine.scheduler import Scheduler
 from edge_smcsd.planning.costs import Costs, Profile
 from edge_smcsd.proposers.draft_model import DraftModel
-from edge_smcsd.proposers.lookup import Lookup
+from edge_smcsd.proposers.tables import Tables
 from edge_smcsd.settings import resolve
 from edge_smcsd.smc.state import State
 
@@ -98,14 +98,16 @@ class Bench:
         tables = [(self.target, profile.target), (self.draft, profile.draft)]
         self.runners = [Runner(model, cache, table, profile.static_shapes) for model, table in tables if model]
         self.scheduler = Scheduler(self.runners[0], self.runners[1:], parallel)
-        self.proposers = [Lookup, *(functools.partial(DraftModel, one.view, one.costs) for one in self.runners[1:])]
+        self.drafts = [functools.partial(DraftModel, one.view, one.costs) for one in self.runners[1:]]
+        tables = Tables()
+        self.guessers = lambda settings: tables.shared_with(settings).proposers
 
-    def submit(self, prompt=PROMPT, constraint=None, **settings):
+    def submit(self, prompt=PROMPT, constraint=None, alone=False, **settings):
         settings = resolve({"temperature": 1.0, "max_tokens": 3, **settings})
         state = State(
             prompt, settings, self.target.size, self.target.window, lambda n: n.token in self.ends, constraint
         )
-        job = Recorded(state, self.runners[0], self.proposers, lambda _: True)
+        job = Recorded(state, self.runners[0], [*self.guessers(settings), *self.drafts], lambda _: True, alone)
         self.scheduler.waiting.append(job)
         return job
 

@@ -1,5 +1,6 @@
 """A loaded pair."""
 
+import copy
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,7 +23,7 @@ from ..llama.model import LlamaModel
 from ..planning.costs import Profile
 from ..planning.proposer import Proposer
 from ..proposers.draft_model import DraftModel
-from ..proposers.lookup import Lookup
+from ..proposers.tables import Tables
 from ..settings import Settings, parse, resolve
 from ..smc.scoring import TokenScore
 from ..smc.state import State
@@ -65,8 +66,9 @@ class LLM:
         pairs = zip(models, filter(None, [profile.target, profile.draft]))
         target, *drafts = (Runner(model, model.cache, costs, profile.static_shapes) for model, costs in pairs)
         self._scheduler = Scheduler(target, drafts, info.parallel)
-        self._proposers: list[Callable[[State], Proposer]] = [Lookup]
-        self._proposers += [partial(DraftModel, draft.view, draft.costs) for draft in drafts]
+        self._drafts = [partial(DraftModel, draft.view, draft.costs) for draft in drafts]
+        self._tables: Callable[[Settings], Tables] = Tables().shared_with
+        self._alone = False
         self._lock = threading.RLock()
         self._finalizer = weakref.finalize(self, engine.post, partial(_free, self._scheduler, models))
 
@@ -174,7 +176,8 @@ class LLM:
         vocabulary, delivery = self._vocabulary, Delivery(prompt, settings, self._vocabulary, watch)
         constraint = constraint_of(prompt, vocabulary)
         state = State(prompt.tokens, settings, vocabulary.size, self.info.ctx, delivery.ends, constraint)
-        job = Generation(state, self._scheduler.target, self._proposers, delivery.deliver)
+        proposers: list[Callable[[State], Proposer]] = [*self._tables(settings).proposers, *self._drafts]
+        job = Generation(state, self._scheduler.target, proposers, delivery.deliver, self._alone)
         job.done.add_done_callback(partial(delivery.end, job.tally))
         delivery.channel.cells = partial(getattr, job.target, "cells")
         engine.submit(self._scheduler, job)
@@ -194,6 +197,16 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def apart(llm: LLM, alone: bool = False) -> LLM:
+    """For measurements: the same models, while `llm` is open, with new tables that even seeded replies share.
+
+    With `alone`, each reply is planned as if no other shared its batches.
+    """
+    view, tables = copy.copy(llm), Tables()
+    view._tables, view._alone = lambda _: tables, alone
+    return view
 
 
 def _free(scheduler: Scheduler, models: list[LlamaModel]) -> None:

@@ -19,7 +19,9 @@ class AttentionView(CacheView):
         So a cell that is still wanted always keeps a holder, and no cycle of copies can arise.
         """
         wanted = [self._deepest(tip) for tip in tips]
-        if wanted == [self._ends[slot] for slot in self.slots]:
+        if wanted == [self._ends[slot] for slot in self.slots] and self.held <= max(
+            len(tips), self.most_slots * bool(tips)
+        ):
             return
         idle, assigned = list(self._ends), {}
         for i, node in sorted(enumerate(wanted), key=lambda item: -item[1].position if item[1] else 1):
@@ -30,9 +32,13 @@ class AttentionView(CacheView):
             self._roll_back(slot, wanted[i])
         for i, node in enumerate(wanted):
             if i not in assigned:
-                assigned[i] = idle.pop() if idle else self.pool.take()
+                assigned[i] = idle.pop(0) if idle else self.pool.take()
                 self._fork(assigned[i], node)
-        for slot in idle:
+        # A new slot would have to be tagged on the whole context, so spare ones keep what they share with a live one.
+        spare = max(0, self.most_slots - len(tips)) if tips else 0
+        for slot in idle[:spare]:
+            self._roll_back(slot, self._deepest(wanted[0], 1 << slot))
+        for slot in idle[spare:]:
             self._release(slot)
         self.slots = [assigned[i] for i in range(len(tips))]
 

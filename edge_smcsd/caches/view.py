@@ -40,7 +40,8 @@ class CacheView(ABC):
 
     def __init__(self, pool: SlotPool) -> None:
         self.pool, self.model = pool, pool.model
-        self.slots: list[int] = []  # by particle
+        self.slots: list[int] = []  # by branch
+        self.most_slots = 1  # that it may keep in all, when fewer are in use
         self.steps, self.seconds = 0, 0.0  # batches that gave logits, and the time in all batches
         self._holders: dict[Node, int] = {}  # a node has one cell at most: a bit for each slot that holds it
         self._ends: dict[int, Node | None] = {}  # the last node that each slot holds
@@ -49,6 +50,10 @@ class CacheView(ABC):
     @property
     def cells(self) -> int:
         return len(self._holders)
+
+    @property
+    def held(self) -> int:
+        return len(self._ends)
 
     def skip(self, positions: range) -> None:
         """Hide these positions, which all particles must share. The later ones close up, so they are read again."""
@@ -74,6 +79,7 @@ class CacheView(ABC):
 
     def retire(self, tip: Node) -> None:
         """Hand the path to `tip` to the pool, for a later turn, and free the rest."""
+        self.most_slots = 1
         self.place([tip] if self.cells else [])
         for slot, end in self._ends.items():
             tokens = [node.token for node in self._path(end)] if end else []

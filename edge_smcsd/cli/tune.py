@@ -17,8 +17,8 @@ MOST_CANDIDATES = 6
 
 def _plans(llm: "LLM") -> list[dict[str, Any]]:
     """What the planner would choose for each kind of text, and the gain that it expects."""
-    from ..planning.cost_model import CostModel, Shape
-    from ..planning.planner import LEAST_GAIN, Planner
+    from ..planning.cost_model import CostModel, Shape, best_shape
+    from ..planning.planner import LEAST_GAIN, MOST_BRANCHES
     from ..proposers.draft_model import skipped
 
     plans = []
@@ -26,7 +26,7 @@ def _plans(llm: "LLM") -> list[dict[str, Any]]:
         costs = CostModel(llm.profile.target, context, draft=llm.profile.draft, skipped=len(skipped(context)))
         plain = Shape(1, 0, 1.0, costs.scoring(1))
         for text, acceptance in TEXTS.items():
-            shape = Planner([]).shape(costs, acceptance) if costs.draft else plain
+            shape = best_shape(costs, acceptance, MOST_BRANCHES) if costs.draft else plain
             shape = shape if shape.rate > LEAST_GAIN * plain.rate else plain
             plans.append({"text": text, "context": context, **shape._asdict(), "gain": shape.rate / plain.rate})
     return plans

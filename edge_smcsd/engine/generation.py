@@ -1,15 +1,16 @@
 """One reply: prefill, then rounds. Statistics, planning, the proposers and the caller all read each round's record."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from ..planning.cost_model import CostModel
 from ..planning.growth import Growth
 from ..planning.planner import Plan, Planner
-from ..planning.proposer import Proposer
-from ..settings import MOST_ROWS
-from ..smc.node import common_ancestor
-from ..smc.round import Round, Steps, smc_round
+from ..planning.proposer import Proposer, offers
+from ..smc.node import Node, common_ancestor
+from ..smc.round import Round, Steps, draw_independently, smc_round
 from ..smc.state import State
+from ..smc.trie import Proposal
 from .job import Job
 from .runner import Runner
 from .statistics import Tally
@@ -22,26 +23,41 @@ class Generation(Job):
         runner: Runner,
         kinds: Iterable[Callable[[State], Proposer]],
         deliver: Callable[[Round], bool],
+        alone: bool = False,
     ) -> None:
-        """`deliver` says whether to go on."""
-        method, self._runner, self._deliver = state.method, runner, deliver
+        """`deliver` says whether to go on. With `alone` it plans as if it shared no batch."""
+        method, self._runner, self._deliver, self._alone = state.method, runner, deliver, alone
         made = [make(state) for make in kinds if method.depth != 0]
         self.proposers = [proposer for proposer in made if proposer.lenient or method.guarded]
         super().__init__(state, runner.view(), (view for one in self.proposers for view in one.views), self._steps())
-        self.planner = Planner(self.proposers, method.particles, method.depth)
+        self.planner = Planner(self.proposers, method)
         self.tally = Tally(self.target, self.views[1:])
 
     def _steps(self) -> Steps[None]:
         yield from self._prefill()
         while True:
-            growth = Growth(self.state, self._fitted(self._plan()), self.planner.acceptance)
+            plan, state = self._fitted(self._plan()), self.state
             for view in self.views:
-                view.place(self.state.particles)
-            verified = yield from smc_round(self.state, growth, self.target.evaluate)
-            for learn in (self.tally.learn, growth.learn, self.planner.learn, *(one.learn for one in self.proposers)):
+                view.most_slots = plan.branches
+                view.place(list(dict.fromkeys(state.particles)))
+            if state.method.guarded:
+                growth = Growth(state, plan, self.planner.acceptance)
+                verified = yield from smc_round(state, growth.grow, self.target.evaluate)
+                growth.learn(verified)
+                self.planner.learn(verified, growth.tokens, growth.seconds / plan.costs.scoring(1))
+            else:
+                grow = partial(draw_independently, state, plan.depth, partial(self._unguarded, plan.draft))
+                verified = yield from smc_round(state, grow, self.target.evaluate)
+            for learn in (self.tally.learn, *(proposer.learn for proposer in self.proposers)):
                 learn(verified)
             if not self._deliver(verified) or any(node.final for node in verified.committed):
                 return
+
+    def _unguarded(self, draft: Proposer | None, tips: list[Node]) -> Steps[dict[Node, Proposal]]:
+        # The last token of a reply comes from the target: drafting it would save nothing.
+        nodes = {tip: None for tip in tips if not tip.final and tip.position + 1 < self.state.last_position}
+        found = (yield from offers(draft, self.state, list(dict.fromkeys(tips)), nodes)) if draft and nodes else {}
+        return {node: Proposal(offer.tokens, offer.probs, True) for node, offer in found.items()}
 
     def _prefill(self) -> Steps[None]:
         tip = self.state.particles[0]
@@ -58,7 +74,7 @@ class Generation(Job):
         self.tally.outrun |= not all(proposer.price() for proposer in self.proposers)
         # A chain keeps its cells in order, so on a CPU its greedy text is plain decoding's to the last bit.
         slots = self.slots if state.settings["temperature"] or self._runner.static_shapes else 1
-        costs = CostModel(self._runner.costs, length, self.replies, state.constrained)
+        costs = CostModel(self._runner.costs, length, 1 if self._alone else self.replies, state.constrained)
         return self.planner.plan(costs, slots, length - state.prompt_length, state.last_position + 1 - length)
 
     def _fitted(self, plan: Plan) -> Plan:
@@ -67,7 +83,8 @@ class Generation(Job):
             self.state.decide()
         if plan.particles != len(self.state.particles):
             self.state.resample(plan.particles)
-        return plan._replace(depth=max(0, min(plan.depth, min(MOST_ROWS, self._room(plan)) // plan.particles - 1)))
+        rows = min(plan.rows, self._room(plan))
+        return plan._replace(rows=rows, depth=max(0, min(plan.depth, rows // plan.particles - 1)))
 
     def _room(self, plan: Plan) -> int:
         trunk = common_ancestor(self.state.particles).position + 1

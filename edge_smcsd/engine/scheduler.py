@@ -60,7 +60,7 @@ class Scheduler:
 
     def _free_slots(self, job: Job) -> int:
         others = (other for other in self.running if other is not job)
-        held = (max(o.least_slots, len(o.state.particles), *(len(view.slots) for view in o.views)) for o in others)
+        held = (max(o.least_slots, *(max(view.held, view.most_slots) for view in o.views)) for o in others)
         return MAX_PARTICLES - sum(held)
 
     def _advance(self, job: Job, logits: np.ndarray | None) -> None:

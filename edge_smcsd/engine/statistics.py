@@ -51,7 +51,7 @@ class Tally:
         self.plain_rounds += not verified.drafted
         self.target_rows += len(verified.rows)
         self.resamples += verified.resampled
-        self._particles += len(verified.walks)
+        self._particles += max(len(verified.walks), verified.branches)
         self._ess += verified.ess
 
     def stats(self, mode: str, prompt_tokens: int, tokens: int, kl_per_token: float) -> Stats:

@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
-from ..proposers import lookup
-from ..smc import distribution, guard, weights
+from ..proposers import recycling, suffix_store
+from ..smc import distribution, guard, verify, weights
 
 
 @functools.cache
@@ -17,6 +17,8 @@ def warm_up() -> None:
     distribution.truncate(probs, 0, 1.0, 0.0)
     distribution.peak(logits), distribution.entropy(probs), distribution.draw(probs, 0.5), distribution.draw(draft, 0.5)
     distribution.draw_reshaped(probs, tokens, draft, distribution.mass_outside(probs, tokens), 0.5)
-    guard.judge(draft, 0.0, draft, counts, 1.0), guard.owed(draft, 0.0, draft, 1.0)
+    guard.judge(draft, 0.0, draft, 1.0), verify.support(tokens, draft, counts)
+    verify.tries(draft, 0.0, draft, counts, 0, 1, 1.0)
     weights.effective_size(draft), weights.log_mean(draft), weights.systematic(draft, 1, 0.5)
-    lookup.continuation(tokens)
+    suffix_store.continuations(tokens, tokens)
+    recycling.remember(table := recycling.empty_table(), 0, 0, tokens, draft), recycling.recall(table, 0, 0)

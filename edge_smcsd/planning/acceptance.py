@@ -1,31 +1,41 @@
-"""A proposer's acceptance rate, learnt during a reply. The constants are guesses that served on SmolLM2."""
+"""A proposer's acceptance rate, learnt during a reply."""
 
 import math
-from collections.abc import Callable
 
-PRIOR_MEAN = 0.75
-OFFSET_STEP, MEAN_STEP, FORGETTING = 0.2, 0.04, 0.001
-DISTINCT_DRAWS = 0.15  # n draws from a sharp q are often equal, and count as n^this independent ones
+PRIOR_MEAN = 0.72
+FITTED_MEAN = 0.55  # about that of prose, the hardest text in the fit of `later_odds`
+SCALE_STEP, MEAN_STEP, FORGETTING = 0.08, 0.04, 0.001
 
 
-def with_draws(rate: float, draws: float) -> float:
-    """The chance that any of several draws is accepted."""
-    return 1 - (1 - rate) ** draws**DISTINCT_DRAWS
+def odds_of(probability: float) -> float:
+    clipped = min(max(probability, 1e-4), 1 - 1e-4)
+    return clipped / (1 - clipped)
+
+
+def later_odds(rank: int, share: float = 0.6) -> float:
+    """Of a draw's being accepted once `rank` others are refused, by its share of the rest of q. Fitted on SmolLM2."""
+    return float(0.4 * rank**-0.6 * odds_of(share) ** 0.25)
+
+
+def typical_later_odds(rank: int, acceptance: float) -> float:
+    """Before any draw is seen. A draft whose first draws miss has no better second ones."""
+    return later_odds(rank) * min(1.0, odds_of(acceptance) / odds_of(FITTED_MEAN))
 
 
 class Acceptance:
-    def __init__(self, log_odds: Callable[[float], float]) -> None:
-        self.mean, self._log_odds, self._offset = PRIOR_MEAN, log_odds, 0.0
+    def __init__(self) -> None:
+        self.mean = PRIOR_MEAN  # of a node's first draw
+        self.scale = 1.0  # corrects the odds that the proposer states
 
-    def of(self, confidence: float) -> float:
-        return 1 / (1 + math.exp(-self._log_odds(confidence) - self._offset))
-
-    def observe(self, predicted: float, chance: float, weight: float) -> None:
+    def correct(self, residual: float) -> None:
         """A gradient step of logistic regression, on the intercept alone."""
-        self._offset += OFFSET_STEP * weight * (chance - predicted)
-        self.mean += MEAN_STEP * weight * (chance - self.mean)
+        self.scale *= math.exp(SCALE_STEP * residual)
+
+    def observe(self, predicted: float, accepted: bool) -> None:
+        self.correct(accepted - predicted)
+        self.mean += MEAN_STEP * (accepted - self.mean)
 
     def forget_a_little(self) -> None:
-        """Called in rounds without a draft: hope returns slowly, until it is worth another probe."""
+        """Hope returns slowly, until an idle draft is worth another probe."""
         self.mean += FORGETTING * (PRIOR_MEAN - self.mean)
-        self._offset *= 1 - FORGETTING
+        self.scale **= 1 - FORGETTING

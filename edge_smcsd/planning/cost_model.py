@@ -1,15 +1,19 @@
-"""The tokens and seconds to expect of a trie. The constants are guesses that served on SmolLM2."""
+"""The tokens and seconds to expect of a trie."""
 
 import functools
+import heapq
 from typing import NamedTuple
 
-from .acceptance import with_draws
+from .acceptance import typical_later_odds
 from .costs import Costs
 
-DEEPEST = 16
-BLOCK_GAIN = 0.16  # how often a later token redeems a miss, when a single chain is judged as a block
-PARTING = 0.55  # the chance that two particles draw different tokens, as a share of the chance of a miss
+DEEPEST = 16  # levels of a draft
+LOOK_AHEAD = 4  # rows
+LEAST_REACH = 1e-3
+# Guesses that served on SmolLM2.
+ADAPTING = 0.2  # the share of misses that is saved by judging a path whole, and by growing where the draft is sure
 STEP_SECONDS = 3e-4  # our own work for a level of the trie
+ROW_SECONDS = 1.5e-4  # and for a row
 GRAMMAR_SECONDS = 3e-4  # a node's mask
 
 
@@ -24,7 +28,8 @@ class CostModel(NamedTuple):
     skipped: int = 0  # tokens of the context that the draft does not see
 
     def scoring(self, rows: float) -> float:
-        return self.target.batch(rows, self.context, self.replies) + rows * self.constrained * GRAMMAR_SECONDS
+        own = ROW_SECONDS + self.constrained * GRAMMAR_SECONDS
+        return self.target.batch(rows, self.context, self.replies) + rows * own
 
     def step(self, rows: float) -> float:
         seen = max(0, self.context - self.skipped)
@@ -36,32 +41,60 @@ class CostModel(NamedTuple):
         return tokens * (self.draft.prompt_row + seen * self.draft.attention / 4) if self.draft else 0.0
 
 
+@functools.lru_cache(maxsize=4096)
+def next_row(costs: CostModel, rows: int) -> float:
+    """The seconds that one more row costs, at the best price for the next few."""
+    return min((costs.scoring(rows + more) - costs.scoring(rows)) / more for more in range(1, LOOK_AHEAD + 1))
+
+
 class Shape(NamedTuple):
-    particles: int
+    particles: int  # branches
     depth: int
     tokens: float  # expected in a round
     seconds: float
+    rows: int = 1
+    weakest: float = 0.0  # the reach of its last row
+    refused: float = 0.0  # the reach of the best fork that the limit on branches kept out
 
     @property
     def rate(self) -> float:
         return self.tokens / self.seconds
 
 
-@functools.lru_cache(maxsize=4096)
-def best_depth(costs: CostModel, acceptance: float, particles: int, depth: int | None = None) -> Shape:
-    """The fastest trie of this many particles.
+@functools.lru_cache(maxsize=512)
+def _typical_tries(acceptance: float, branches: int, depth: int) -> list[Shape]:
+    """Row by row, the best-first trie of a draft that is equally good everywhere. tokens = Σ reach."""
+    shares, left = [1 - (1 - acceptance) * (1 - ADAPTING * acceptance)], 1 - acceptance
+    for rank in range(1, branches + 1):
+        odds = typical_later_odds(rank, acceptance)
+        shares.append(left * odds / (1 + odds))
+        left -= shares[-1]
+    tries, refused, heap = [Shape(1, 0, 1.0, 0.0)], 0.0, [(-shares[0], 1, 0, 1.0)]
+    while heap and -heap[0][0] > LEAST_REACH:
+        (loss, level, rank, above), last = heapq.heappop(heap), tries[-1]
+        if rank and last.particles == branches:
+            refused = max(refused, -loss)
+            continue
+        tries.append(
+            Shape(last.particles + bool(rank), max(last.depth, level), last.tokens - loss, 0.0, len(tries) + 1, -loss)
+        )
+        heapq.heappush(heap, (-above * shares[rank + 1], level, rank + 1, above))
+        if level < depth:
+            heapq.heappush(heap, (loss * shares[0], level + 1, 0, -loss))
+    return [shape._replace(refused=refused) for shape in tries[1:]]
 
-    Level k has width_k nodes, and the reply gets there with chance reach_k. With width_0 = reach_0 = 1,
-    tokens = Σ reach_k and seconds = Σ step(width_k−1) + scoring(Σ width_k).
-    """
-    shapes = []
-    tokens = rows = reach = width = 1.0
-    together, drafting = float(particles), 0.0  # `together`: the particles, and so the draws, at the reply's node
-    for level in range(1, (depth or DEEPEST) + 1):
-        drafting += costs.step(width)
-        reach *= with_draws(acceptance, together) if particles > 1 else acceptance * (1 + BLOCK_GAIN * (1 - acceptance))
-        together = 1 + (together - 1) * acceptance
-        width += (particles - width) * PARTING * (1 - acceptance)  # the worse the draft, the sooner they part
-        tokens, rows = tokens + reach, rows + width
-        shapes.append(Shape(particles, level, tokens, drafting + costs.scoring(rows)))
-    return shapes[-1] if depth else max(shapes, key=lambda shape: shape.rate)
+
+@functools.lru_cache(maxsize=4096)
+def best_shape(costs: CostModel, acceptance: float, branches: int, depth: int | None = None) -> Shape:
+    """The fastest trie of at most this many branches: seconds = depth·step(inner nodes a level) + scoring(rows)."""
+    best = Shape(1, 0, 0.0, 1.0)
+    for levels in [depth] if depth else range(1, DEEPEST + 1):
+        tries, before = _typical_tries(acceptance, branches, levels), best
+        sizes = {*range(1, 9), *costs.target.rows, len(tries) + 1}
+        for shape in (shape for shape in tries if shape.rows in sizes):
+            seconds = levels * costs.step(max(1, (shape.rows - shape.particles) / levels)) + costs.scoring(shape.rows)
+            if shape.tokens / seconds > best.rate:
+                best = shape._replace(seconds=seconds)
+        if best is before and levels > best.depth + LOOK_AHEAD // 2:
+            break
+    return best

@@ -1,129 +1,132 @@
-"""Grow one round's trie within a plan: whom to ask at each node, and which draws repay a row.
+"""Grow one round's trie best first, within a plan.
 
-A node's reach is the estimated chance that the reply passes through it, which is the tokens that its row adds.
+A node's reach is the estimated chance that the reply passes through it, which is the tokens that its row adds. A node
+that the draft draws from keeps its row, since no draw is taken back. All other rows are settled last.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple
+import heapq
+import itertools
+from collections.abc import Iterator, Mapping
 
-from ..smc import sampler
+import numpy as np
+
 from ..smc.node import Node
 from ..smc.round import Round, Steps
 from ..smc.state import State
 from ..smc.trie import Proposal, Trie
-from .acceptance import Acceptance, with_draws
+from .acceptance import Acceptance, later_odds, odds_of, typical_later_odds
+from .odds import Odds
 from .planner import Plan
-from .proposer import Offer, Proposer
+from .proposer import Offer, Proposer, offers
 
-LOOK_AHEAD = 4  # levels
-MISS_TOKENS = 2.5  # a guess at what a miss loses, with the tokens that would have followed
-
-
-class Choice(NamedTuple):
-    proposer: Proposer
-    offer: Offer
-    best: float  # the acceptance rate of its likeliest token
+ONWARD = 1.5  # a step's worth, with the steps that it makes possible, over that of its own draws
+SPARE_DRAWS = 0.6  # a draw needs no row, so it is made at this share of a row's price
 
 
 class Growth:
-    """The round's `Policy`."""
-
-    def __init__(self, state: State, plan: Plan, acceptance: Mapping[Proposer, Acceptance]) -> None:
-        self._state, self._plan, self._acceptance = state, plan, acceptance
+    def __init__(self, state: State, plan: Plan, rates: Mapping[Proposer, Acceptance]) -> None:
+        self._state, self._plan, self._rates = state, plan, rates
         live = [node for node in state.particles if not node.final]
         self._reach = {root: live.count(root) / len(state.particles) for root in live}
-        self._frontier, self._levels = list(self._reach), 0
-        self._choices: dict[Node, Choice] = {}
-        self._predicted: dict[Node, list[float]] = {}  # for each draw
-
-    def propose(self, trie: Trie) -> Steps[dict[Node, Proposal]]:
-        plan, choices = self._plan, self._choices
         # The last token of a reply comes from the target: drafting it would save nothing.
-        nodes = [node for node in self._frontier if node.position + 1 < self._state.last_position]
-        self._frontier, self._levels = [], self._levels + 1
-        if not nodes or self._levels > plan.depth:
-            return {}
-        for proposer in plan.free:
-            for node, choice in (yield from self._ask(proposer, trie, nodes)).items():
-                choices[node] = max(choices.get(node, choice), choice, key=lambda either: either.best)
-        if plan.draft and (doubtful := self._worth_a_step(trie, nodes)):
-            choices |= yield from self._ask(plan.draft, trie, doubtful)
-        drawn = {node: choices[node] for node in nodes if node in choices and self._worth_drawing(trie, node)}
-        return {node: Proposal(c.offer.tokens, c.offer.probs, c.proposer.lenient) for node, c in drawn.items()}
+        self._deepest = min(state.length - 1 + plan.depth, state.last_position - 1)
+        self._likeliest = not state.settings["temperature"]  # take q's likeliest tokens as guesses, and draw none
+        self._odds: dict[Node, Odds] = {}
+        self._read: dict[Node, None] = {}  # by the draft
+        self._first: dict[Node, tuple[int, float]] = {}  # its first token there, and that one's predicted chance
+        self.tokens = self.seconds = 0.0  # what the round should bring, and cost
 
-    def worth_scoring(self, trie: Trie, node: Node) -> list[Node]:
-        fork, choice, kept = trie.forks[node], self._choices[node], list[Node]()
-        estimate = self._acceptance[choice.proposer]
-        self._predicted[node] = rates = [estimate.of(choice.offer.confidence[draw]) for draw in fork.draws]
-        # The chance that any draw is accepted, shared among the draws by their own rates.
-        share = self._reach[node] * with_draws(sum(rates) / len(rates), len(set(fork.children))) / sum(rates)
-        for child, rate in dict(zip(fork.children, rates)).items():
-            self._reach[child] = share * rate * fork.children.count(child)
-            if not child.final and self._pays(self._reach[child], len(trie.scored) + len(kept), choice):
-                kept.append(child)
-        self._frontier += kept
-        return kept
+    def grow(self, trie: Trie) -> Steps[None]:
+        plan, offered = self._plan, dict[Node, Offer]()
+        while plan.draft and (nodes := self._worth_reading([*trie.scored, *self._best_first(trie, offered)], trie)):
+            self._read |= dict.fromkeys(nodes)
+            self.seconds += plan.costs.step(len(nodes))
+            inner = {node.parent for node in self._read}
+            tips = [node for node in reversed(self._read) if node not in inner][: plan.branches]
+            offered = yield from offers(plan.draft, self._state, tips, nodes)
+        for node in self._worth_scoring(trie):
+            trie.score(node)
+        self.tokens = sum(self._reach[node] for node in trie.scored)
+        self.seconds += plan.costs.scoring(len(trie.scored))
 
     def learn(self, verified: Round) -> None:
-        for node, trial in verified.trials.items():
-            estimate = self._acceptance[self._choices[node].proposer]
-            for predicted, chance in zip(self._predicted[node], trial.chances):
-                estimate.observe(predicted, chance, trial.weight / len(trial.chances))
+        for node in verified.walks[0].end.back_to(0):
+            if node.parent not in self._odds:
+                break
+            self._odds[node.parent].learn(node.token)
+            if self._plan.draft and (first := self._first.get(node.parent)):
+                self._rates[self._plan.draft].observe(first[1], node.token == first[0])
 
-    def _ask(self, proposer: Proposer, trie: Trie, nodes: list[Node]) -> Steps[dict[Node, Choice]]:
-        yield from proposer.read(trie.tips, nodes)
-        state, choices = self._state, {}
-        greedy = state.settings["temperature"] == 0 and state.method.guarded
-        for node in nodes:
-            offer = proposer.propose(node)
-            if offer and (state.constrained or offer.tokens[offer.tokens.argmax()] >= state.size):
-                offer = offer.among(sampler.possible(state, node, offer.tokens))
-            if offer and greedy and len(trie.particles_at(node)) == 1:  # one draw then has no use for variety
-                offer = offer.among([offer.probs.argmax()])
-            if offer:
-                best = self._acceptance[proposer].of(offer.confidence[offer.probs.argmax()])
-                choices[node] = Choice(proposer, offer, best)
-        return choices
+    def _at(self, node: Node) -> Odds:
+        if node not in self._odds:
+            self._odds[node] = Odds(self._state, node, self._plan.free, self._rates)
+        return self._odds[node]
 
-    def _worth_a_step(self, trie: Trie, nodes: list[Node]) -> list[Node]:
-        """The nodes at which the draft should run, if together they repay its step."""
-        plan = self._plan
+    def _best_first(self, trie: Trie, offered: dict[Node, Offer], last: bool = False) -> Iterator[Node]:
+        """The nodes that may repay a row, by falling reach. The draft's offers are drawn from on the way."""
+        plan, reach, order = self._plan, self._reach, itertools.count()
+        tips, rows, heap = set(trie.tips), len(trie.scored), list[tuple[float, int, Node, int]]()
 
-        def doubtful(node: Node) -> bool:
-            # A draft recovers about half of a free guess's misses.
-            best = self._choices[node].best
-            recovered = max(plan.acceptance, (1 + best) / 2) - best
-            return self._reach[node] * recovered * MISS_TOKENS >= plan.rate * plan.costs.step(1)
+        def branch_out(node: Node) -> None:
+            if node in offered:
+                self._draw(trie, node, offered[node], plan.least_fork(rows))
+            for token, chance in self._at(node).children().items() if node.position < self._deepest else ():
+                heapq.heappush(heap, (-reach[node] * chance, next(order), node, token))
 
-        nodes = [node for node in nodes if node not in self._choices or doubtful(node)]
-        gain = sum(self._reach[node] * with_draws(plan.acceptance, len(trie.particles_at(node))) for node in nodes)
-        # The plan has counted the first step already.
-        return nodes if nodes and (not trie.forks or self._pays(gain, len(trie.scored), None, len(nodes))) else []
+        for node in list(trie.scored):
+            branch_out(node)
+        while heap and rows < plan.rows:
+            loss, _, parent, token = heapq.heappop(heap)
+            forks = parent not in tips
+            if -loss < plan.least_reach(rows, forks, last):
+                if plan.fixed_depth or plan.fixed_width:
+                    continue
+                return
+            if not (forks and len(tips) >= plan.branches):
+                child = trie.child(parent, token)
+                if not child.final and child not in trie.scored:
+                    tips, rows, reach[child] = tips - {parent} | {child}, rows + 1, -loss
+                    yield child
+                    branch_out(child)
 
-    def _worth_drawing(self, trie: Trie, node: Node) -> bool:
-        """Not if even the likeliest token would not repay a row."""
-        choice, reach = self._choices[node], self._reach[node]
-        draws = len(trie.particles_at(node)) if len(choice.offer.tokens) > 1 else 1
-        if not (pays := self._pays(reach * with_draws(choice.best, draws), len(trie.scored), choice)):
-            # The estimate stands in for the draw, or a draft too poor to draw from would never be found out.
-            self._acceptance[choice.proposer].observe(choice.best, choice.best, reach)
-        return pays
+    def _draw(self, trie: Trie, node: Node, offer: Offer, price: float) -> None:
+        """Whether to draw again is settled before each draw, by what it is expected to add."""
+        assert self._plan.draft
+        draft, odds, left = self._plan.draft, self._at(node), offer.probs.copy()
+        proposal, scale = Proposal(offer.tokens, offer.probs, draft.lenient), self._rates[draft].scale
+        if not self._likeliest:
+            trie.score(node)
+        for rank in range(min(self._plan.branches, int(np.count_nonzero(left)))):
+            if rank and self._reach[node] * odds.left * odds.chance(-1, scale * later_odds(rank)) < SPARE_DRAWS * price:
+                break
+            place = int(left.argmax()) if self._likeliest else trie.draw(node, proposal, left)
+            stated = later_odds(rank, left[place] / left.sum()) if rank else draft.odds(offer.confidence[place])
+            token, left[place] = int(offer.tokens[place]), 0
+            self._first.setdefault(node, (token, odds.add_draw(token, scale * stated)))
 
-    def _pays(self, gain: float, rows: int, known: Choice | None, width: int = 1) -> bool:
-        """Whether `width` more rows, worth `gain` tokens, repay their time, by themselves or with a few levels more.
+    def _worth_reading(self, nodes: list[Node], trie: Trie) -> list[Node]:
+        """Those at which the draft should run next, with the guesses that lead to them, if they repay its step."""
+        plan, price = self._plan, self._plan.least_reach(len(trie.scored))
+        unread = [node for node in dict.fromkeys(nodes) if node not in self._read and node.position < self._deepest]
+        if plan.fixed_depth:
+            return unread
+        wanted, gain, drafted = set[Node | None](), 0.0, odds_of(plan.acceptance)
+        for node in reversed(unread):
+            # What a better first child adds, over the price of its row, and what a second one does.
+            reach, guess = self._reach[node], self._at(node).best_guess()
+            pooled = 1 - 1 / (1 + drafted + guess / (1 - guess))
+            own = max(reach * pooled, price) - max(reach * guess, price)
+            own += max(0.0, reach * (1 - pooled) * typical_later_odds(1, plan.acceptance) - price) * (plan.branches > 1)
+            if node in wanted or ONWARD * own > plan.draft_row:
+                wanted, gain = wanted | {node, node.parent}, gain + own
+        unread = [node for node in unread if node in wanted]
+        return unread if unread and ONWARD * gain > plan.rate * plan.costs.step(len(unread)) else []
 
-        That is, gain·(1 + α + … + α^k−1) > rate·(the steps still to take + scoring(rows + k·width) − scoring(rows)).
-        """
-        plan, costs = self._plan, self._plan.costs
-        if not plan.rate:
-            return True
-        # A free proposer that is sure tends to stay so: a match that holds grows longer.
-        onward = max(plan.acceptance, known.best if known and known.proposer is not plan.draft else 0.0)
-        step, earned = costs.step(width), 0.0
-        spent = (0.0 if known and plan.draft else step) - costs.scoring(rows)
-        for levels in range(1, LOOK_AHEAD + 1):
-            earned += gain
-            if earned > plan.rate * (spent + costs.scoring(rows + levels * width)):
-                return True
-            gain, spent = gain * onward, spent + step
-        return False
+    def _worth_scoring(self, trie: Trie) -> list[Node]:
+        """The first few by reach that add most tokens beyond their time's worth. Rows may come cheaper in groups."""
+        plan, nodes = self._plan, list(self._best_first(trie, {}, last=True))
+        if plan.fixed_depth or plan.fixed_width:
+            return nodes
+        tokens = itertools.accumulate((self._reach[node] for node in nodes), initial=0.0)
+        gains = [gain - plan.rate * plan.costs.scoring(rows) for rows, gain in enumerate(tokens, len(trie.scored))]
+        return nodes[: gains.index(max(gains))]

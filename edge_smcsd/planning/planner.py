@@ -4,66 +4,88 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ..settings import MOST_ROWS
+from ..smc.method import Method
 from ..smc.round import Round
 from .acceptance import Acceptance
-from .cost_model import DEEPEST, CostModel, Shape, best_depth
+from .cost_model import DEEPEST, CostModel, Shape, best_shape, next_row
 from .proposer import Proposer
 
-WIDTHS = (1, 2, 4, 8, 16)
+MOST_BRANCHES = 32
+LONGEST_GUESS = 48  # levels
 # Guesses, like the cost model's.
 LEAST_GAIN = 1.04  # over plain decoding, to allow for the model's optimism
-WIDER_GAIN = 1.03  # what each doubling of the particles must win
-COLLAPSE_PRICE = 0.1  # the share of speed given up for more particles when the weights collapse wholly
 EXPECTED_TOKENS = 64  # a reply is taken to go on for this many tokens more than it has already
+SMOOTHING = 0.1
+COLLAPSED = 0.7  # a variance of the log weights at which ESS is about N/2
 
 
 class Plan(NamedTuple):
-    particles: int
+    particles: int  # that walk the trie, and are weighted
+    branches: int  # like the next two, a limit
     depth: int
+    rows: int
+    fixed_width: bool  # the user's branches are to be used, whether they pay or not
+    fixed_depth: bool
     free: list[Proposer]
-    draft: Proposer | None  # the one proposer with a cost that runs in this round
     costs: CostModel
-    acceptance: float  # at a level that is not drawn yet
-    rate: float  # tokens a second that extra time must earn; at 0 everything pays
+    rate: float  # tokens a second that extra time must earn
+    draft: Proposer | None = None  # the one proposer with a cost that runs in this round
+    acceptance: float = 0.0  # of its first draw at a node
+    shape: Shape = Shape(1, 0, 1.0, 1.0)  # of a typical trie with it
+
+    @property
+    def draft_row(self) -> float:
+        """The tokens that one more row in a step must earn."""
+        return self.rate * (self.costs.step(4) - self.costs.step(1)) / 3
+
+    def least_reach(self, rows: int, forks: bool = False, last: bool = False) -> float:
+        """What earns a node a row after these. Until the `last` are settled, later levels may make better use of it."""
+        if self.fixed_depth and not forks:
+            return 0.0
+        if last:
+            return 0.0 if self.fixed_width and forks else self.rate * next_row(self.costs, rows)
+        price = max(self.rate * next_row(self.costs, max(rows, self.shape.rows - 1)), self.shape.weakest / 2)
+        return max(price, self.shape.refused * forks)
+
+    def least_fork(self, rows: int) -> float:
+        return self.shape.refused if self.fixed_width else self.least_reach(rows, forks=True)
 
 
 class Planner:
-    """Plans one reply. `particles` and `depth` are the user's, if given."""
+    """Plans one reply."""
 
-    def __init__(self, proposers: Iterable[Proposer], particles: int | None = None, depth: int | None = None) -> None:
-        self.acceptance = {proposer: Acceptance(proposer.log_odds) for proposer in proposers}
-        self._particles, self._depth, self.weight_variance = particles, depth, 0.0
+    def __init__(self, proposers: Iterable[Proposer], method: Method) -> None:
+        self.acceptance, self._method = {proposer: Acceptance() for proposer in proposers}, method
+        self._weight_variance = 0.0
+        self._tokens = self._time = 1.0  # of recent rounds; the time is in rounds of plain decoding
 
-    def learn(self, verified: Round) -> None:
+    def learn(self, verified: Round, tokens: float, time: float) -> None:
         mean_square = sum(walk.log_weight**2 for walk in verified.walks) / len(verified.walks)
-        self.weight_variance += 0.2 * (min(mean_square, 10.0) - self.weight_variance)
-
-    def shape(self, costs: CostModel, acceptance: float, slots: int = WIDTHS[-1]) -> Shape:
-        """The best trie that uses the draft."""
-        widths = [self._particles] if self._particles else [width for width in WIDTHS if width <= slots]
-        shapes = [best_depth(costs, round(acceptance * 50) / 50, width, self._depth) for width in widths]
-        fastest = max(shapes, key=lambda shape: shape.rate / WIDER_GAIN ** math.log2(shape.particles))
-        # exp(-variance) is about ESS / N, and is known even with one particle.
-        collapse = 1 - math.exp(-self.weight_variance)
-        affordable = fastest.rate * (1 - COLLAPSE_PRICE * collapse)
-        return max(shape for shape in shapes if shape.rate >= affordable) if collapse > 0.5 else fastest
+        self._weight_variance += SMOOTHING * (min(mean_square, 10.0) - self._weight_variance)
+        self._tokens += SMOOTHING * (tokens - self._tokens)
+        self._time += SMOOTHING * (time - self._time)
 
     def plan(self, costs: CostModel, slots: int, produced: int, remaining: int) -> Plan:
         """Use the draft that saves most time over the rest of the reply, once it has caught up; or none."""
-        costs = costs._replace(context=costs.context // 32 * 32)
+        costs = costs._replace(context=costs.context // 64 * 64)
+        particles, depth = self._method.particles, self._method.depth
         prices = {proposer: price for proposer in self.acceptance if (price := proposer.price())}
         free, plain = [proposer for proposer, price in prices.items() if not price.costs], costs.scoring(1)
-        depth = DEEPEST if self._depth is None else self._depth
-        best = Plan(self._particles or 1, depth, free, None, costs, 0.5, LEAST_GAIN / plain)
-        most = -math.inf if self._particles or self._depth else 0.0
+        branches, rate = particles or min(slots, MOST_BRANCHES), max(LEAST_GAIN, self._tokens / self._time) / plain
+        limits = branches, LONGEST_GUESS if depth is None else depth, MOST_ROWS
+        best = Plan(particles or 1, *limits, (particles or 1) > 1, bool(depth), free, costs, rate)
+        most = -math.inf if particles or depth else 0.0
         for draft, price in prices.items():
             if price.costs:
                 priced = costs._replace(draft=price.costs, skipped=price.skipped)
                 acceptance = self.acceptance[draft].mean
-                shape = self.shape(priced, acceptance, slots)
+                shape = best_shape(priced, round(acceptance * 50) / 50, branches, depth)
                 saving = (plain - LEAST_GAIN / shape.rate) * min(remaining, EXPECTED_TOKENS + produced)
                 if (saving := saving - priced.catching_up(max(0, price.backlog - DEEPEST))) > most:
-                    best, most = Plan(shape.particles, depth, free, draft, priced, acceptance, shape.rate), saving
-        for estimate in () if best.draft else self.acceptance.values():
-            estimate.forget_a_little()
-        return best._replace(rate=0.0) if self._depth else best
+                    best = best._replace(costs=priced, rate=max(rate, shape.rate), draft=draft, acceptance=acceptance)
+                    best, most = best._replace(shape=shape), saving
+                self.acceptance[draft].forget_a_little()
+        # One walk is fastest. Several are weighted against each other if they are to stay apart, or it errs much.
+        weighted = self._method.lag or self._weight_variance > COLLAPSED
+        return best._replace(particles=best.shape.particles) if weighted and not particles else best

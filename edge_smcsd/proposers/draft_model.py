@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 
 from ..caches.view import CacheView
+from ..planning.acceptance import odds_of
 from ..planning.costs import Costs
 from ..planning.proposer import Offer, Price, Proposer
 from ..smc import distribution, sampler
@@ -13,8 +14,8 @@ from ..smc.state import State
 
 # A guarded draft is sharper than the target and drops its tail. That offsets the sloppiness that it lets through.
 SHARPNESS = 0.6
-SPAN = 4.0  # nats
-GREEDY_TEMPERATURE = 0.5  # only to tell sure guesses from unsure ones, and to vary several particles
+SPAN = 6.0  # nats, before sharpening
+GREEDY_TEMPERATURE = 0.5  # only to tell sure guesses from unsure ones
 # Of a long text it sees the opening (the attention sink, and the start of a system prompt) and the end.
 OPENING = 64  # tokens
 RECENT = 512  # tokens: from this many to twice as many
@@ -64,15 +65,13 @@ class DraftModel(Proposer):
             return None
         state, temperature, span = self._state, self._state.settings["temperature"], math.inf
         if state.method.guarded:
-            # Many particles need variety, and their weights do the offsetting.
-            sharpness = 1 - (1 - SHARPNESS) / math.sqrt(len(state.particles))
-            temperature, span = temperature * sharpness or GREEDY_TEMPERATURE, SPAN + math.log(len(state.particles))
+            temperature, span = temperature or GREEDY_TEMPERATURE, SPAN
         logits = sampler.adjusted(state, node, self._logits[node], min(span, 2 * sampler.GRAMMAR_SPAN) * temperature)
         if logits is None:
             return None
         tokens, probs = distribution.propose(logits, temperature, span if temperature else 0.0)
-        return Offer(tokens, probs, confidence=probs)
+        sharpened = probs ** (1 / SHARPNESS if state.method.guarded else 1)
+        return Offer(tokens, sharpened / sharpened.sum(), confidence=probs)
 
-    def log_odds(self, confidence: float) -> float:
-        probability = min(max(confidence, 1e-3), 1 - 1e-3)
-        return 0.2 + 0.42 * math.log(probability / (1 - probability))
+    def odds(self, confidence: float) -> float:
+        return float(odds_of(confidence) ** 0.53)

@@ -1,6 +1,6 @@
-"""One round's draws. The trie has a root for each distinct particle."""
+"""One round's draws. The trie has a root for each distinct particle, and its branches end in `tips`."""
 
-from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,49 +11,56 @@ from .state import State
 
 
 class Proposal(NamedTuple):
-    """q at one node, over its S tokens: exactly the distribution that is drawn from."""
+    """q at one node, over its S tokens: exactly the distribution of the first draw."""
 
     tokens: np.ndarray  # (S,) int32
     probs: np.ndarray  # (S,) float64
     lenient: bool  # it earns and spends the error budget
 
 
-class Fork(NamedTuple):
-    """The n draws at one node."""
+NO_PROPOSAL = Proposal(np.empty(0, np.int32), np.empty(0), False)
+
+
+@dataclass(slots=True)
+class Fork:
+    """A node's children, in the order in which they are tried: first the draws from q, then any guesses."""
 
     proposal: Proposal
-    particles: list[int]  # who drew each
-    draws: np.ndarray  # (n,) places in the proposal
-    children: list[Node]  # equal draws lead to the same one
+    children: list[Node] = field(default_factory=list)
+    draws: int = 0
 
 
 class Trie:
+    """It may grow in any order, by any rule that has not seen the draw that it decides on. No draw is taken back."""
+
     def __init__(self, state: State) -> None:
-        self.tips = list(state.particles)  # for each particle, the deepest node that the target will score
+        self.tips = dict.fromkeys(state.particles)  # of the branches; each takes a sequence slot
         self.scored = dict.fromkeys(node for node in self.tips if not node.final)  # the target's rows
         self.forks: dict[Node, Fork] = {}
         self._state, self._nodes = state, dict[tuple[Node, int, bool], Node]()
 
-    def particles_at(self, node: Node) -> list[int]:
-        return [i for i, tip in enumerate(self.tips) if tip is node]
-
-    def child(self, parent: Node, token: int, drafted: bool) -> Node:
-        """A token from the target is kept apart from an equal drafted one: a round must end on an unread node."""
+    def child(self, parent: Node, token: int, drafted: bool = True) -> Node:
+        """A walk's last token is kept apart from an equal drafted one: a round must end on an unread node."""
         key = (parent, token, drafted)
         if key not in self._nodes:
             self._nodes[key] = self._state.child(parent, token)
         return self._nodes[key]
 
-    def draw(self, node: Node, proposal: Proposal) -> None:
-        """Once for each particle there."""
-        particles = self.particles_at(node)
-        draws = [distribution.draw(proposal.probs, self._state.rng.random()) for _ in particles]
-        children = [self.child(node, int(proposal.tokens[draw]), drafted=True) for draw in draws]
-        self.forks[node] = Fork(proposal, particles, np.array(draws), children)
+    def draw(self, node: Node, proposal: Proposal, weights: np.ndarray) -> int:
+        """One more child of a scored node; gives its place in q. Under a guard `weights` is q without earlier draws."""
+        fork = self.forks.get(node) or self.forks.setdefault(node, Fork(proposal))
+        assert fork.proposal is proposal and fork.draws == len(fork.children), "draws come before guesses"
+        place = distribution.draw(weights, self._state.rng.random())
+        fork.children.append(self.child(node, int(proposal.tokens[place])))
+        fork.draws += 1
+        return place
 
-    def extend(self, node: Node, children: Iterable[Node]) -> None:
-        """Give these children of a node a row, and move there the particles that drew them."""
-        self.scored |= dict.fromkeys(children)
-        for particle, child in zip(self.forks[node].particles, self.forks[node].children):
-            if child in self.scored:
-                self.tips[particle] = child
+    def score(self, node: Node) -> None:
+        """Give a row to a node and those above it. One that was not drawn is a guess: a draw from a point mass."""
+        if node.parent and not node.final and node not in self.scored:
+            self.score(node.parent)
+            fork = self.forks.get(node.parent) or self.forks.setdefault(node.parent, Fork(NO_PROPOSAL))
+            if node not in fork.children:
+                fork.children.append(node)
+            self.tips.pop(node.parent, None)
+            self.tips[node] = self.scored[node] = None

@@ -1,11 +1,12 @@
 """Walk each particle down a scored trie: accept or refuse the draws, and weigh what it takes by p/π."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from . import distribution, guard, sampler
+from . import distribution, guard, sampler, verify
 from .guard import Verdict
 from .node import Node
 from .scoring import score_token
@@ -13,6 +14,7 @@ from .state import State
 from .trie import Trie
 
 NATS_PER_GUARD = 0.1  # under a budget, L = 1 + unspent nats / this. A guess: any value keeps the budget
+NEVER = 1e-12
 
 
 class Target(NamedTuple):
@@ -20,9 +22,13 @@ class Target(NamedTuple):
     log_scale: float  # log Z
 
 
-class Trial(NamedTuple):
-    chances: list[float]  # that each draw, if tried first, is accepted
-    weight: float  # the chance that the walk got there
+class Judged(NamedTuple):
+    """A fork, over S tokens: those of its q, and then any other guesses."""
+
+    tokens: np.ndarray  # (S,)
+    q: np.ndarray  # (S,)
+    places: np.ndarray  # (n,) of its children
+    verdict: Verdict
 
 
 class Walk(NamedTuple):
@@ -37,61 +43,51 @@ class Weigher:
     def __init__(self, state: State, trie: Trie, logits: dict[Node, np.ndarray]) -> None:
         self._state, self._trie, self._logits, self._rng = state, trie, logits, state.rng
         self._targets: dict[Node, Target] = {}
-        self._verdicts: dict[Node, Verdict] = {}
-        self.trials: dict[Node, Trial] = {}
+        self._judged: dict[Node, Judged] = {}
 
     def walk_all(self) -> list[Walk]:
         """If all particles die, they go on from the longest live prefix, with a token from p."""
         roots = self._state.particles
-        if len(roots) == 1 and self._state.method.guarded:
-            return [self._walk_block(roots[0])]
-        walks = [self._walk(root, particle) for particle, root in enumerate(roots)]
+        if self._state.method.guarded:
+            # Weights need walks that differ. Without weights, the first is the longest.
+            ranks = (roots[:i].count(root) * (self._state.method.guard > 1) for i, root in enumerate(roots))
+            return [walk for root, rank in zip(roots, ranks) if (walk := self._traverse(Walk(root), 1.0, rank))]
+        drawn = {node: iter(fork.children) for node, fork in self._trie.forks.items()}
+        walks = [self._follow(Walk(root), drawn) for root in roots]
         if any(walk.alive for walk in walks):
             return walks
         longest = max(walks, key=lambda walk: (walk.end.position, walk.log_weight))
         return [self._bonus(Walk(longest.end))._replace(alive=False)] * len(walks)
 
-    def _walk(self, root: Node, particle: int) -> Walk:
-        """At each fork, try the particle's own draw and then the others, and go on as whoever drew the one taken."""
-        walk = Walk(root)
-        while fork := self._trie.forks.get(walk.end):
-            verdict, own, count = self._verdict(walk.end), fork.particles.index(particle), len(fork.particles)
-            order = ((own + attempt) % count for attempt in range(count))
-            chosen = next((i for j, i in enumerate(order) if self._rng.random() < verdict.chances[j, i]), None)
-            if chosen is None:
-                return self._replace(walk, verdict.residual, verdict.residual_outside)
-            if not self._target(walk.end).probs[fork.children[chosen].token]:
+    def _follow(self, walk: Walk, drawn: dict[Node, Iterator[Node]]) -> Walk:
+        """Unguarded, a particle takes its own draws, so π = q."""
+        while walk.end in drawn:
+            child = next(drawn[walk.end])
+            if not self._target(walk.end).probs[child.token]:
                 return walk._replace(alive=False)
-            walk = self._take(walk, fork.children[chosen], verdict.taken[fork.draws[chosen]])
-            particle = fork.particles[chosen]
+            walk = self._take(walk, child, self._taken(walk.end, child.token))
         return self._bonus(walk)
 
-    def _walk_block(self, root: Node) -> Walk:
-        """Block verification (arXiv 2403.10444) of one chain, with π for p: a good token may redeem a doubtful one.
+    def _traverse(self, walk: Walk, accepted: float, rank: int) -> Walk | None:
+        """Where a walk ends below this node, or None, with chance 1 − `accepted`. Its tokens follow π.
 
-        Prefix i is accepted with chance a_i = min(1, a_i−1·π(x_i)/q(x_i)). It is marked with chance
-        owed_i / (owed_i + 1 − a_i), or a_i at the leaf. The longest marked prefix is kept, and ends with a token from
-        what it owes. The tokens follow π as in `_walk`, and more of them are kept.
+        It counts the first `rank` draws of each fork as guesses, and so leans less on the draws than those before it.
         """
-        forks, walk, prefix = self._trie.forks, Walk(root), 1.0
-        kept, kept_prefix = walk, prefix
-        while fork := forks.get(walk.end):
-            taken = self._verdict(walk.end, prefix).taken[fork.draws[0]]
-            prefix = min(1.0, prefix * taken / fork.proposal.probs[fork.draws[0]])
-            if prefix < 1e-12:
-                break
-            walk = self._take(walk, fork.children[0], taken)
-            owed = self._owed(walk.end, prefix).total if walk.end in forks else prefix
-            if self._rng.random() * (owed + 1 - prefix) < owed:
-                kept, kept_prefix = walk, prefix
-        if kept.end not in forks:
-            return self._bonus(kept)
-        rest = self._owed(kept.end, kept_prefix)
-        return self._replace(kept, rest.weights, rest.outside)
-
-    def _owed(self, node: Node, prefix: float) -> guard.Owed:
-        verdict = self._verdict(node, prefix)
-        return guard.owed(verdict.taken, verdict.taken_outside, self._trie.forks[node].proposal.probs, prefix)
+        node = walk.end
+        if not (fork := self._trie.forks.get(node)):
+            return self._bonus(walk) if accepted == 1 or self._rng.random() < accepted else None
+        tokens, q, places, (pi, outside, _) = self._judge(node)
+        tries = verify.tries(pi, outside, q, places, rank, fork.draws, accepted)
+        for child, place, chance in zip(fork.children, places.tolist(), tries.chances.tolist()):
+            if chance > NEVER:
+                step = child if child in self._logits else self._trie.child(node, child.token, drafted=False)
+                if ended := self._traverse(self._take(walk, step, pi[place]), chance, rank):
+                    return ended
+        if self._rng.random() < tries.refusal:
+            return None
+        probs, uniform = self._target(node).probs, self._rng.random()
+        token = int(distribution.draw_reshaped(probs, tokens, tries.owed, tries.owed_outside, uniform))
+        return self._take(walk, self._trie.child(node, token, drafted=False), self._taken(node, token))
 
     def _bonus(self, walk: Walk) -> Walk:
         """One more token, from p, if the walk's end has a row."""
@@ -101,16 +97,12 @@ class Weigher:
         token = int(distribution.draw(probs, self._rng.random()))
         return self._take(walk, self._trie.child(walk.end, token, drafted=False), float(probs[token]))
 
-    def _replace(self, walk: Walk, weights: np.ndarray, outside: float) -> Walk:
-        """End the walk with a token that makes up for what q neglects."""
-        node = walk.end
-        probs, verdict, support = self._target(node).probs, self._verdict(node), self._trie.forks[node].proposal.tokens
-        token = int(distribution.draw_reshaped(probs, support, weights, outside, self._rng.random()))
-        if len(listed := np.flatnonzero(support == token)):
-            taken = verdict.taken[listed[0]]
-        else:
-            taken = float(probs[token]) * verdict.taken_outside / distribution.mass_outside(probs, support)
-        return self._take(walk, self._trie.child(node, token, drafted=False), taken)
+    def _taken(self, node: Node, token: int) -> float:
+        """π(token)."""
+        probs, judged = self._target(node).probs, self._judge(node)
+        if len(listed := np.flatnonzero(judged.tokens == token)):
+            return float(judged.verdict.taken[listed[0]])
+        return float(probs[token]) * judged.verdict.taken_outside / distribution.mass_outside(probs, judged.tokens)
 
     def _take(self, walk: Walk, child: Node, taken: float) -> Walk:
         """One step, to a token x with π(x) = `taken`: w ×= p(x)/π(x)."""
@@ -118,7 +110,7 @@ class Weigher:
         target, top, score = self._target(node), state.settings["logprobs"], child.score
         if top is not None and score is None:
             score = score_token(self._logits[node][: state.size], target.probs, child.token, top)
-        state.record(child, self._verdicts[node].error if node in self._verdicts else 0.0, self._earns(node), score)
+        state.record(child, self._judged[node].verdict.error if node in self._judged else 0.0, self._earns(node), score)
         if state.method.guard == 1 or taken <= 0:  # at L = 1 only rounding would set the weights apart
             return Walk(child, walk.log_weight)
         return Walk(child, walk.log_weight + target.log_scale + math.log(float(target.probs[child.token]) / taken))
@@ -134,28 +126,29 @@ class Weigher:
             self._targets[node] = Target(probs, log_scale)
         return self._targets[node]
 
-    def _verdict(self, node: Node, prefix: float = 1.0) -> Verdict:
-        if node not in self._verdicts:
-            self._verdicts[node] = self._judge(node)
-            self.trials[node] = Trial(self._verdicts[node].chances[0].tolist(), prefix)
-        return self._verdicts[node]
-
     def _earns(self, node: Node) -> float:
         """Only lenient proposals earn, or a long quotation would be followed by a burst of errors."""
         fork = self._trie.forks.get(node)
         return (self._state.method.budget or 0.0) if fork and fork.proposal.lenient else 0.0
 
-    def _judge(self, node: Node) -> Verdict:
+    def _judge(self, node: Node) -> Judged:
+        if node not in self._judged:
+            fork, probs = self._trie.forks[node], self._target(node).probs
+            tokens, q, places = verify.support(*fork.proposal[:2], np.array([child.token for child in fork.children]))
+            given = probs[tokens].astype(np.float64), distribution.mass_outside(probs, tokens), q
+            self._judged[node] = Judged(tokens, q, places, self._verdict(node, *given))
+        return self._judged[node]
+
+    def _verdict(self, node: Node, p: np.ndarray, outside: float, q: np.ndarray) -> Verdict:
         """Under a budget the guard tightens until this token's error fits what the reply has left."""
-        fork, probs, method = self._trie.forks[node], self._target(node).probs, self._state.method
-        q = fork.proposal
-        given = (probs[q.tokens].astype(np.float64), distribution.mass_outside(probs, q.tokens), q.probs, fork.draws)
+        method = self._state.method
+        limit = method.guard if self._trie.forks[node].proposal.lenient else 1.0
         if method.budget is None:
-            return guard.judge(*given, method.guard)
-        credit = max(0.0, node.credit + self._earns(node)) if q.lenient else 0.0
-        limit = min(method.guard, 1 + credit / NATS_PER_GUARD)
+            return guard.judge(p, outside, q, limit)
+        credit = max(0.0, node.credit + self._earns(node))
+        limit = min(limit, 1 + credit / NATS_PER_GUARD)
         while limit > 1.01:
-            if (verdict := guard.judge(*given, limit)).error <= credit:
+            if (verdict := guard.judge(p, outside, q, limit)).error <= credit:
                 return verdict
             limit = math.sqrt(limit)
-        return guard.judge(*given, 1.0)
+        return guard.judge(p, outside, q, 1.0)
