@@ -21,7 +21,10 @@ from .output import note, print_json, print_table, with_error
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @options.model_options
 def evaluate(task: str, data: Path | None, limit: int | None, modes: str | None, as_json: bool, **given: Any) -> None:
-    """Measure answer quality, mode beside mode. Replies are saved, so an interrupted run resumes."""
+    """Measure answer quality, mode beside mode. Replies are saved, so an interrupted run resumes.
+
+    They run one at a time unless --parallel is given, which ends sooner and lowers each reply's own speed.
+    """
     loading, settings = options.split(given)
     chosen = list(dict.fromkeys(mode.strip() for mode in (modes or settings.get("mode") or "exact,smc").split(",")))
     if unknown := [mode for mode in chosen if mode not in (*MODES, "draft")]:
