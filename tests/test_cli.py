@@ -125,9 +125,10 @@ def test_tune_shows_tables_and_compares_drafts(tmp_path):
 def test_bench_reports_speed_and_error_and_draws_them(gguf, tmp_path):
     options = ["bench", "-m", gguf(), "--draft", gguf(seed=1), "--limit", 3, "--max-tokens", 40, "--threads", 1]
     report = json.loads(
-        cli(*options, "--modes", "plain,smc@0.1:off,paper", "--json", "--plot", tmp_path / "plot.png").stdout
+        cli(*options, "--modes", "plain,smc@0.1/4:off,paper", "--json", "--plot", tmp_path / "plot.png").stdout
     )
-    plain, _, paper = report["modes"].values()
+    plain, smc, paper = report["modes"].values()
+    assert smc["particles"] == 4
     assert (plain["ratio"], plain["rows_per_round"], plain["kl_per_token"]) == (1, 1, 0)
     assert paper["excess_surprise"] > 1 > abs(plain["excess_surprise"])
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

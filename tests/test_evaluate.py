@@ -11,11 +11,13 @@ import httpx
 import pytest
 from conftest import cli
 
+from edge_smcsd.engine.scheduler import Scheduler
 from edge_smcsd.errors import ModelError
 from edge_smcsd.evaluate import ifeval
 from edge_smcsd.evaluate.background import background
 from edge_smcsd.evaluate.execution import runs_to_the_end
-from edge_smcsd.evaluate.samples import asking
+from edge_smcsd.evaluate.quality import Evaluation
+from edge_smcsd.evaluate.samples import Request, asking, ours
 from edge_smcsd.evaluate.statistics import paired_difference, ratio_of_sums
 from edge_smcsd.evaluate.tasks import TASKS
 
@@ -144,6 +146,40 @@ def test_eval_resumes_and_never_mixes_settings(gguf, tmp_path):
     assert (shorter["resumed"], shorter["modes"]["smc"]["correct"]) == (0, 0)
     assert "66.7%" in cli("eval", "gsm8k", *models, "--data", data).stdout
     assert "needs the field 'prompt'" in cli("eval", "humaneval", *models, "--data", data).stderr
+
+
+@pytest.mark.parametrize("given", [{}, {"parallel": 3}])
+def test_eval_runs_as_many_replies_at_once_as_asked_and_resumes_after_an_interrupt(given, gguf, load, monkeypatch):
+    llm, seen, step = load(gguf(), gguf(seed=1), **given), [], Scheduler.step
+
+    def watched(scheduler):
+        seen.append([(job.state.settings["mode"], job._alone) for job in scheduler.running])
+        step(scheduler)
+
+    def interrupt(done, total):
+        if done == 4:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Scheduler, "step", watched)
+    problems = [{"question": f"{given} {n}", "answer": "1"} for n in range(6)]
+    evaluation = Evaluation(
+        TASKS["gsm8k"], llm, given, {"max_tokens": 200, "logit_bias": dict.fromkeys(llm._vocabulary.ends, -100)}
+    )
+    with pytest.raises(KeyboardInterrupt):
+        evaluation.run(problems, ["exact", "smc"], interrupt)
+    assert max(map(len, seen)) == given.get("parallel", 1)
+    report = evaluation.run(problems, ["exact", "smc"], lambda *_: None)
+    assert report["resumed"] == 4 and [row["cut_short"] for row in report["modes"].values()] == [6, 6]
+    assert {job for jobs in seen for job in jobs} == {("exact", False), ("smc", True)}
+
+
+def test_no_contender_of_a_benchmark_has_met_its_answer(gguf, load):
+    llm = load(gguf(), "none")
+    first, second = (ours(llm, {"temperature": 0, "max_tokens": 60}) for _ in range(2))
+    replies = [one(Request(asking("Why?"), 0, cached=True)).reply for one in (first, second, first)]
+    assert len({(reply.text, reply.stats.rounds) for reply in replies}) == 1
+    cold, warm = (llm.chat(asking("Why?"), temperature=0, max_tokens=60).stats.rounds for _ in range(2))
+    assert warm < cold == replies[0].stats.rounds
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzipped"])

@@ -91,7 +91,8 @@ def _lengths(_: click.Context, __: click.Parameter, text: str | None) -> list[in
 @click.option("--limit", type=click.IntRange(1), default=12, show_default=True, help="The most prompts to run.")
 @click.option(
     "--modes",
-    help="As in smc@0.01,smc:off: @ sets a budget, :off uses llama.cpp's kernels. [default: plain,exact,smc]",
+    help="As in smc@0.01,smc/4,smc:off: @ sets a budget, / the particles, and :off uses llama.cpp's kernels. "
+    "[default: plain,exact,smc]",
 )
 @click.option("--cached", is_flag=True, help="Time each prompt's second sending, on a warm cache.")
 @click.option("--schema", metavar="FILE|JSON", help="Hold our replies to a JSON Schema.")

@@ -28,11 +28,15 @@ DEFAULT_MAX_TOKENS = 128
 
 
 def parse_entry(text: str) -> tuple[dict[str, Any], bool]:
-    """MODE[@BUDGET][:off] as settings, and whether it runs on llama.cpp's own kernels."""
-    found = re.fullmatch(rf"({'|'.join(MODES)})(?:@(\d*\.?\d+))?(:off)?", text)
+    """MODE[@BUDGET][/PARTICLES][:off] as settings, and whether it runs on llama.cpp's own kernels."""
+    found = re.fullmatch(rf"({'|'.join(MODES)})(?:@(\d*\.?\d+))?(?:/(\d{{1,9}}))?(:off)?", text)
     if not found:
-        raise InputError(f"each of --modes is one of {', '.join(MODES)}, perhaps with @BUDGET or :off, not {text!r}")
-    return {"mode": found[1]} | ({"error_budget": float(found[2])} if found[2] else {}), bool(found[3])
+        raise InputError(
+            f"each of --modes is one of {', '.join(MODES)}, perhaps with @BUDGET, /PARTICLES or :off, not {text!r}"
+        )
+    mode, budget, particles, off = found.groups()
+    given = {"mode": mode, "error_budget": budget and float(budget), "particles": particles and int(particles)}
+    return {name: value for name, value in given.items() if value is not None}, bool(off)
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..api.llm import LLM
+from ..api.llm import LLM, apart
 from ..api.reply import Reply
 
 
@@ -39,11 +39,18 @@ def asking(question: str, system: str | None = None) -> Messages:
 
 
 def ours(llm: LLM, settings: dict[str, Any]) -> Contender:
+    """Its proposers keep what its own earlier replies taught them, unless they could have met the answer."""
+    model, asked = apart(llm), set[str]()
+
     def answer(request: Request) -> Sample:
+        nonlocal model, asked
+        if (question := request.messages[-1]["content"]) in asked:
+            model, asked = apart(llm), set()
+        asked.add(question)
         started, arrivals = time.perf_counter(), []
         # A seed makes the planner assume a cold draft, which a run on a warm cache is not meant to measure.
         seed = None if request.cached else request.seed
-        reply = llm.chat(request.messages, seed=seed, cache=request.cached, **settings)
+        reply = model.chat(request.messages, seed=seed, cache=request.cached, **settings)
         while reply.read() is not None:
             arrivals.append(time.perf_counter() - started)
         return Sample(len(reply.tokens), reply.stats.decode_seconds, time.perf_counter() - started, arrivals, reply)
