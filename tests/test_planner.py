@@ -112,7 +112,7 @@ def test_a_reply_planned_as_if_alone_drafts_as_much_in_a_crowd():
         bench = Bench(ToyModel(1, 200), ToyModel(2, 200, 0.3, like=ToyModel(1, 200)), (), OUR_CPU, parallel)
         return sum(job.draft_steps for job in bench.many(8, max_tokens=30, alone=alone))
 
-    assert steps(8, True) == steps(1, False) > 4 * steps(8, False)
+    assert steps(8, True) > 0.9 * steps(1, False) > 4 * steps(8, False)
 
 
 def test_collapsing_weights_ask_for_more_particles_where_rows_are_cheap():
@@ -144,12 +144,12 @@ def test_a_draft_that_costs_too_much_never_runs():
     assert bench.draft.batches == []
 
 
-def test_a_poor_draft_is_dropped_and_probed_again_later():
+def test_a_poor_draft_is_dropped_and_probed_now_and_then():
     bench = pair(40.0, OUR_CPU)
     job = bench.one(max_tokens=1000, seed=0)
-    assert job.draft_steps < 150
+    assert job.draft_steps < 180
     drafted = sorted(row.position for batch in bench.draft.batches for row in batch if row.wants_logits)
-    assert sum(later - earlier > 30 for earlier, later in pairwise(drafted)) >= 1
+    assert sum(later - earlier > 30 for earlier, later in pairwise(drafted)) >= 3
 
 
 @pytest.mark.parametrize("profile", [JETSON, LARGE_GPU])

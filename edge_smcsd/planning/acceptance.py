@@ -4,7 +4,7 @@ import math
 
 PRIOR_MEAN = 0.72
 FITTED_MEAN = 0.55  # about that of prose, the hardest text in the fit of `later_odds`
-SCALE_STEP, MEAN_STEP, FORGETTING = 0.08, 0.04, 0.001
+SCALE_STEP, MEAN_STEP, FORGETTING = 0.08, 0.04, 0.0015
 
 
 def odds_of(probability: float) -> float:

@@ -85,7 +85,8 @@ class Planner:
                 if (saving := saving - priced.catching_up(max(0, price.backlog - DEEPEST))) > most:
                     best = best._replace(costs=priced, rate=max(rate, shape.rate), draft=draft, acceptance=acceptance)
                     best, most = best._replace(shape=shape), saving
-                self.acceptance[draft].forget_a_little()
+        for idle in prices.keys() - {*free, best.draft}:
+            self.acceptance[idle].forget_a_little()
         # One walk is fastest. Several are weighted against each other if they are to stay apart, or it errs much.
         weighted = self._method.lag or self._weight_variance > COLLAPSED
         return best._replace(particles=best.shape.particles) if weighted and not particles else best
