@@ -111,9 +111,9 @@ def within_budget(p, q, credit):
     """π and its error for one draw, from the formulas of docs/algorithm.md."""
     limit = min(16, 1 + credit / 0.1)
     while limit > 1.01:
-        r, m = np.maximum(p - q, 0), np.minimum(q, limit * p)
-        m *= min(1, (1 - r.sum() / limit) / m.sum())
-        taken = m + (1 - m.sum()) * r / r.sum()
+        r, g = np.maximum(p - q, 0), np.maximum(np.minimum(q, limit * p) - p, 0) * (p >= p.max() / 10)
+        g *= min(1, (1 - 1 / limit) * r.sum() / (g.sum() or 1))
+        taken = p + g - g.sum() * r / r.sum()
         if (error := (taken * np.log(taken / p)).sum()) <= credit:
             return taken, error
         limit **= 0.5
@@ -138,6 +138,16 @@ def test_smc_under_a_budget_samples_the_enumerated_distribution(given):
     jobs = bench.many(RUNS, particles=1, draft_tokens=3, max_tokens=4, **given)
     assert fits(jobs, {reply: probability for reply, (probability, _) in replies.items()})
     assert not fits(jobs, bench.distribution(4))
+
+
+def test_a_budget_never_favours_a_token_that_the_target_finds_unlikely():
+    def share(**method):
+        bench = Bench()
+        bench.target.logits = lambda _: np.log(np.float32([0.55, 0.4, 0.05]))
+        bench.draft.logits = lambda _: np.log(np.float32([0.05, 0.05, 0.9]))
+        return np.mean([np.equal(job.reply, 2) for job in bench.many(50, draft_tokens=2, max_tokens=60, **method)])
+
+    assert share(error_budget=0.5) == pytest.approx(0.05, abs=0.015) and share(guard=4.0) > 0.1
 
 
 @pytest.mark.parametrize("profile", [DEAR_ROWS, FREE_ROWS], ids=["few branches", "many"])

@@ -62,11 +62,13 @@ def test_penalties():
 def test_the_guards_distribution_sums_to_one_and_stays_within_its_bounds(seed):
     rng = np.random.default_rng(seed)
     p, q, limit = rng.dirichlet(np.full(8, 0.5)), rng.dirichlet(np.full(5, 0.5)), float(rng.choice([1, 1.5, 4]))
-    taken, outside, error = guard.judge(p[:5].copy(), p[5:].sum(), q, limit)
+    floor = float(rng.choice([0, 0.1]))
+    taken, outside, error = guard.judge(p[:5].copy(), p[5:].sum(), q, floor, limit)
     taken = np.append(taken, outside * p[5:] / p[5:].sum())
     assert taken.sum() == pytest.approx(1)
     assert error == pytest.approx((taken * np.log(taken / p)).sum(), abs=guard.ROUNDING)
     assert (p / limit - 1e-12 <= taken).all() and (taken <= p * limit + 1e-12).all()
+    assert (taken <= p)[p < floor].all()
 
 
 @pytest.mark.parametrize("uniform", [0.0, 0.3, 1 - 1e-16])

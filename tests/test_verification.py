@@ -87,7 +87,7 @@ def pairs(table):
 @pytest.mark.parametrize("limit", [1.0, 2.5])
 def test_a_walk_follows_pi_and_its_mean_weight_is_one(rule, rank, limit):
     for p, q in map(tables, range(5)):
-        pi = {path: guard.judge(p[path], 0.0, q[path], limit).taken for path in p}
+        pi = {path: guard.judge(p[path], 0.0, q[path], 0.0, limit).taken for path in p}
         found = mean_outcome(pi, q, rule, rank)
         np.testing.assert_allclose(found, pairs(pi), atol=1e-12)
         assert found @ (pairs(p) / pairs(pi)) == pytest.approx(1)

@@ -17,7 +17,7 @@ def warm_up() -> None:
     distribution.truncate(probs, 0, 1.0, 0.0)
     distribution.peak(logits), distribution.entropy(probs), distribution.draw(probs, 0.5), distribution.draw(draft, 0.5)
     distribution.draw_reshaped(probs, tokens, draft, distribution.mass_outside(probs, tokens), 0.5)
-    guard.judge(draft, 0.0, draft, 1.0), verify.support(tokens, draft, counts)
+    guard.judge(draft, 0.0, draft, 0.0, 1.0), verify.support(tokens, draft, counts)
     verify.tries(draft, 0.0, draft, counts, 0, 1, 1.0)
     weights.effective_size(draft), weights.log_mean(draft), weights.systematic(draft, 1, 0.5)
     suffix_store.continuations(tokens, tokens)

@@ -20,21 +20,22 @@ class Verdict(NamedTuple):
 
 
 @jit
-def judge(p: np.ndarray, p_outside: float, q: np.ndarray, guard: float) -> Verdict:
-    """L = 1 gives π = p, and L = ∞ gives π = q."""
+def judge(p: np.ndarray, p_outside: float, q: np.ndarray, floor: float, guard: float) -> Verdict:
+    """L = 1 gives π = p, and L = ∞ gives π = q. At a finite L, a token with p under `floor` gains nothing."""
     taken, outside = q.copy(), 0.0
     if guard < np.inf:
-        trusted, surplus = 0.0, p_outside
+        gained, surplus = 0.0, p_outside
         for i in range(len(q)):
-            taken[i] = min(q[i], guard * p[i])  # m: no token gets over L times its due
-            trusted += taken[i]
+            # g: no token gets over L times its due
+            taken[i] = max(min(q[i], guard * p[i]) - p[i], 0.0) if p[i] >= floor else 0.0
+            gained += taken[i]
             surplus += max(p[i] - q[i], 0.0)  # Σ r
-        # Σ m ≤ 1 − Σ r / L: enough is left that the tokens which q neglects get 1/L of their due.
-        scale = min(1.0, max(0.0, 1 - surplus / guard) / trusted) if trusted > 0 else 0.0
-        share = max(0.0, 1 - scale * trusted) / surplus if surplus > 0 else 0.0
+        # Σ g ≤ (1 − 1/L)·Σ r: the tokens which q neglects keep 1/L of their due.
+        moved = min(gained, (1 - 1 / guard) * surplus)
+        scale, share = (moved / gained, moved / surplus) if moved > 0 else (0.0, 0.0)
         for i in range(len(q)):
-            taken[i] = scale * taken[i] + share * max(p[i] - q[i], 0.0)  # π = m + (1 − Σ m)·r / Σ r
-        outside = share * p_outside
+            taken[i] = p[i] + scale * taken[i] - share * max(p[i] - q[i], 0.0)  # π = p + g − Σ g·r / Σ r
+        outside = (1 - share) * p_outside
     error = divergence(taken, outside, p, p_outside)
     return Verdict(taken, outside, error if error > ROUNDING else 0.0)
 

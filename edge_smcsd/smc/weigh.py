@@ -14,6 +14,7 @@ from .state import State
 from .trie import Trie
 
 NATS_PER_GUARD = 0.1  # under a budget, L = 1 + unspent nats / this. A guess: any value keeps the budget
+PLAUSIBLE = 0.1  # of the likeliest token's p. Under a budget no rarer token is favoured: those are the wrong digits
 NEVER = 1e-12
 
 
@@ -144,11 +145,12 @@ class Weigher:
         method = self._state.method
         limit = method.guard if self._trie.forks[node].proposal.lenient else 1.0
         if method.budget is None:
-            return guard.judge(p, outside, q, limit)
+            return guard.judge(p, outside, q, 0.0, limit)
         credit = max(0.0, node.credit + self._earns(node))
+        floor = PLAUSIBLE * distribution.peak(self._target(node).probs)
         limit = min(limit, 1 + credit / NATS_PER_GUARD)
         while limit > 1.01:
-            if (verdict := guard.judge(p, outside, q, limit)).error <= credit:
+            if (verdict := guard.judge(p, outside, q, floor, limit)).error <= credit:
                 return verdict
             limit = math.sqrt(limit)
-        return guard.judge(p, outside, q, 1.0)
+        return guard.judge(p, outside, q, floor, 1.0)
