@@ -14,7 +14,7 @@ from annotated_types import GroupedMetadata, Interval, MaxLen
 from .errors import InputError
 
 DEFAULT_MODEL = "smollm2"
-DEFAULT_ERROR_BUDGET = 0.03
+DEFAULT_ERROR_BUDGET = 0.06
 MOST_ROWS = 960
 MANY = 2**31
 

@@ -132,7 +132,7 @@ def test_smc_under_a_budget_samples_the_enumerated_distribution(given):
                 softmax(model.logits([*PROMPT, *reply]) / t) for model, t in ((bench.target, 1), (bench.draft, 0.6))
             )
             q[q < q.max() * math.exp(-6 / 0.6)] = 0
-            credit += given.get("error_budget", 0.03)
+            credit += given.get("error_budget", 0.06)
             taken, error = within_budget(p, q / q.sum(), credit) if drafted else (p, 0.0)
             replies |= {(*reply, token): (probability * taken[token], credit - error) for token in range(3)}
     jobs = bench.many(RUNS, particles=1, draft_tokens=3, max_tokens=4, **given)
@@ -157,7 +157,7 @@ def test_the_default_mode_as_planned_stays_within_its_budget_of_the_target(profi
     assert (np.mean([job.tally.stats("smc", 2, 4, 0.0).particles for job in jobs]) > 3) == (profile is FREE_ROWS)
     divergence = sum(share * math.log(share / due[reply]) for reply, share in frequencies(jobs).items())
     reported = np.mean([job.tip.error for job in jobs])
-    assert 0.01 < reported <= 3 * 0.03
+    assert 0.01 < reported <= 3 * 0.06
     assert divergence < reported + len(due) / RUNS  # twice what sampling alone adds
     assert mean_weight_is_one(jobs) and distance(frequencies(jobs, weighted=True), due) < 0.05
 
