@@ -56,6 +56,14 @@ def test_tries_widen_and_deepen_as_rows_get_cheaper():
     assert shape(LARGE_GPU).depth >= 7 > shape(OUR_CPU).depth
 
 
+@pytest.mark.parametrize("profile", [STOCK_CPU, OUR_CPU, LARGE_GPU])
+@pytest.mark.parametrize(("branches", "depth"), [(1, None), (1, 2), (64, None), (64, 14)])
+def test_every_acceptance_rate_has_a_shape(profile, branches, depth):
+    costs = CostModel(profile.target, draft=profile.draft)
+    rates = [best_shape(costs, acceptance, branches, depth).rate for acceptance in (0.0, 0.02, 0.5, 1.0)]
+    assert 0 < rates[0] < rates[1] < rates[2] < rates[3]
+
+
 def test_tries_deepen_with_acceptance_and_shrink_with_context():
     assert shape(OUR_CPU, 0.92).depth > shape(OUR_CPU, 0.6).depth
     assert shape(OUR_CPU, context=4000).depth < shape(OUR_CPU, context=100).depth

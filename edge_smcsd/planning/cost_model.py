@@ -70,7 +70,7 @@ def _typical_tries(acceptance: float, branches: int, depth: int) -> list[Shape]:
         shares.append(left * odds / (1 + odds))
         left -= shares[-1]
     tries, refused, heap = [Shape(1, 0, 1.0, 0.0)], 0.0, [(-shares[0], 1, 0, 1.0)]
-    while heap and -heap[0][0] > LEAST_REACH:
+    while heap and (len(tries) == 1 or -heap[0][0] > LEAST_REACH):
         (loss, level, rank, above), last = heapq.heappop(heap), tries[-1]
         if rank and last.particles == branches:
             refused = max(refused, -loss)
