@@ -189,6 +189,7 @@ def test_the_error_falls_as_particles_grow(method):
         ((), {}, {"guard": 2.0, "particles": 1}),
         ((2,), {"max_tokens": 4}, {"guard": 3.0, "particles": 4, "lag": 1}),
         ((), {"top_k": 2}, {"guard": 3.0, "particles": 3}),
+        ((), {}, {"error_budget": 0.3, "particles": 3}),
         ((2,), {"max_tokens": 4}, {"mode": "paper", "particles": 6}),
         ((), {"temperature": 2.0}, {"mode": "paper", "particles": 4, "lag": 0}),
     ],

@@ -48,10 +48,11 @@ class Weigher:
 
     def walk_all(self) -> list[Walk]:
         """If all particles die, they go on from the longest live prefix, with a token from p."""
-        roots = self._state.particles
-        if self._state.method.guarded:
-            # Weights need walks that differ. Without weights, the first is the longest.
-            ranks = (roots[:i].count(root) * (self._state.method.guard > 1) for i, root in enumerate(roots))
+        roots, method = self._state.particles, self._state.method
+        if method.guarded:
+            # Walks that differ correct more error, and are shorter. A budget has bounded the error already.
+            differ = method.guard > 1 and (method.budget is None or method.lag > 0)
+            ranks = (roots[:i].count(root) * differ for i, root in enumerate(roots))
             return [walk for root, rank in zip(roots, ranks) if (walk := self._traverse(Walk(root), 1.0, rank))]
         drawn = {node: iter(fork.children) for node, fork in self._trie.forks.items()}
         walks = [self._follow(Walk(root), drawn) for root in roots]
