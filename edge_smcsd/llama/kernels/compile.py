@@ -13,10 +13,12 @@ from .. import runtime
 
 SOURCES = Path(__file__).parent
 _AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512vl")
 # Best first, each with the CPU features that it needs, as Linux spells them.
 INSTRUCTION_SETS = {
-    "avx512-vnni": (*_AVX2, "avx512f", "avx512bw", "avx512vl", "avx512_vnni"),
+    "avx512-vnni": (*_AVX512, "avx512_vnni"),
     "avx-vnni": (*_AVX2, "avx_vnni"),
+    "avx512": _AVX512,
     "avx2": _AVX2,
 }
 

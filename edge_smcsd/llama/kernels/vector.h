@@ -1,4 +1,4 @@
-// The thin vector layer: everything that differs between AVX-512 VNNI, AVX-VNNI and AVX2.
+// The thin vector layer: everything that differs between AVX-512 and AVX2, each with and without VNNI.
 #pragma once
 #ifndef __clang__
 #pragma GCC diagnostic push
@@ -15,7 +15,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512BW__)
 constexpr int LANES = 16, MAX_ROWS = 12;  // MAX_ROWS: rows whose sums fit in registers beside the weights
 constexpr int MAX_QUERIES = 6;            // queries whose four vectors of sums fit in registers
 #define VECTOR(name) _mm512_##name
@@ -54,14 +54,15 @@ INLINE Floats larger(Floats a, Floats b) { return VECTOR(max_ps)(a, b); }
 INLINE Floats splat_half(const void * from) { return VECTOR(cvtph_ps)(Halves(Shorts{} + load<uint16_t>(from))); }
 
 // from_bytes gives LANES signed bytes a lane each; look_up replaces each byte, a nibble, from a table of 16;
-// equal_lanes has a bit for each lane.
-#if defined(__AVX512VNNI__)
+// equal_lanes has a bit for each lane; signed_as negates the bytes of x where those of w are negative.
+#if defined(__AVX512BW__)
 INLINE Ints from_bytes(const void * from) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
 INLINE Words look_up(const int8_t * table, Words codes) {
     return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), Native(codes)));
 }
 INLINE uint32_t equal_lanes(Ints a, Ints b) { return _mm512_cmpeq_epi32_mask(Native(a), Native(b)); }
 INLINE bool any_above(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
+INLINE Native signed_as(Native x, Native w) { return _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), Native{}, x); }
 INLINE __m256 folded(Floats x) {
     return _mm512_castps512_ps256(x) + _mm256_castpd_ps(_mm512_extractf64x4_pd(_mm512_castps_pd(x), 1));
 }
@@ -72,6 +73,7 @@ INLINE Words look_up(const int8_t * table, Words codes) {
 }
 INLINE uint32_t equal_lanes(Ints a, Ints b) { return _mm256_movemask_ps(Floats(a == b)); }
 INLINE bool any_above(Floats a, Floats b) { return _mm256_movemask_ps(Floats(a > b)); }
+INLINE Native signed_as(Native x, Native w) { return _mm256_sign_epi8(x, w); }
 INLINE __m256 folded(Floats x) { return x; }
 #endif
 
@@ -108,9 +110,9 @@ template <int BITS> struct Dot {
     INLINE Ints total(int32_t) const { return sum; }
 };
 #else
-// AVX2 sums pairs in 16 bits, which an unsigned 8-bit weight would saturate: those stay signed.
+// Without VNNI, pairs are summed in 16 bits, which an unsigned 8-bit weight would saturate: those stay signed.
 constexpr bool SIGNED_BYTES = true;
-constexpr int TILES = 2;  // to a strip; they share each broadcast of the inputs
+constexpr int TILES = 16 / LANES;  // to a strip; they share each broadcast of the inputs
 
 template <int BITS> struct Dot {
     static constexpr int DEPTH = BITS == 8 ? 1 : 128 >> BITS;  // steps that 16 bits can hold
@@ -120,12 +122,12 @@ template <int BITS> struct Dot {
     INLINE void add(Words weights, Ints inputs, int step) {
         const Native w = Native(weights), x = Native(inputs);
         const Native products =
-            BITS == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)) : _mm256_maddubs_epi16(w, x);
-        pairs = step % DEPTH ? _mm256_add_epi16(pairs, products) : products;
-        if (step % DEPTH == DEPTH - 1) sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+            BITS == 8 ? VECTOR(maddubs_epi16)(VECTOR(abs_epi8)(w), signed_as(x, w)) : VECTOR(maddubs_epi16)(w, x);
+        pairs = step % DEPTH ? VECTOR(add_epi16)(pairs, products) : products;
+        if (step % DEPTH == DEPTH - 1) sum += Ints(VECTOR(madd_epi16)(pairs, VECTOR(set1_epi16)(1)));
         // Without this GCC reorders the additions, computes every product first, and spills them all.
-        if (DEPTH > 1) asm("" : "+x"(pairs));
-        else asm("" : "+x"(sum));
+        if (DEPTH > 1) asm("" : "+v"(pairs));
+        else asm("" : "+v"(sum));
     }
     INLINE Ints total(int32_t from) const { return sum + from; }
 };
