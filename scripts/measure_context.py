@@ -17,7 +17,8 @@ from edge_smcsd.evaluate.background import background
 from edge_smcsd.evaluate.samples import asking
 from edge_smcsd.evaluate.speed import own_prompts
 from edge_smcsd.llama.header import read_header
-from edge_smcsd.llama.model import LlamaModel, Placement
+from edge_smcsd.llama.opening import open_model
+from edge_smcsd.llama.weights import Placement
 from edge_smcsd.proposers.draft_model import OPENING, SHARPNESS
 from edge_smcsd.settings import DEFAULT_MODEL, DEFAULTS, KV_TYPES
 from edge_smcsd.smc.distribution import softmax
@@ -39,7 +40,7 @@ class Case(NamedTuple):
 
 def logits_of(path: Path, cases: list[Case], kv_type: str = "f16", skipped: range = range(0)) -> Iterator[np.ndarray]:
     window = max(len(case.prompt) for case in cases) + REPLY_TOKENS
-    with closing(LlamaModel(read_header(path), Placement(window, machine.default_threads(), kv_type))) as model:
+    with closing(open_model(read_header(path), Placement(window, machine.default_threads(), kv_type))) as model:
         held: list[int] = []
         for case in cases:
             tokens = case.prompt[: skipped.start] + case.prompt[skipped.stop :] + case.reply[:-1]

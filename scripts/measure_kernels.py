@@ -12,10 +12,13 @@ from edge_smcsd import machine
 from edge_smcsd.caches.model import Row
 from edge_smcsd.evaluate.speed import own_prompts
 from edge_smcsd.llama.header import read_header
-from edge_smcsd.llama.model import LlamaModel, Placement
+from edge_smcsd.llama.model import LlamaModel
+from edge_smcsd.llama.opening import open_model
+from edge_smcsd.llama.weights import Placement
 from edge_smcsd.settings import KV_TYPES
 from edge_smcsd.smc.distribution import softmax
-from edge_smcsd.text.template import CHATML, ChatTemplate
+from edge_smcsd.text.conversation import Renderer
+from edge_smcsd.text.template import CHATML
 
 PROMPT_ROWS = 128
 BLOCK = 100  # a context is made of copies of this many cells
@@ -45,16 +48,16 @@ def opened(path: Path, variant: str, context: int) -> LlamaModel:
         raise click.BadParameter(f"{variant} is not TYPE[:off][+CELLS]")
     others = int(found[3] or 0)
     placement = Placement(context + others + 256, machine.default_threads(), found[1], kernels=not found[2])
-    model = LlamaModel(read_header(path), placement)
+    model = open_model(read_header(path), placement)
     fill(model, OTHERS, others)
     return model
 
 
 def distributions(model: LlamaModel) -> np.ndarray:
-    found, template = [], ChatTemplate(model.header.metadata.get("tokenizer.chat_template", CHATML), model.vocabulary)
+    found, template = [], Renderer(model.header.metadata.get("tokenizer.chat_template", CHATML), model.vocabulary)
     for text in own_prompts():
         model.trim(0, 0)
-        tokens = template.encode(template.render([{"role": "user", "content": text}], [], {}))[:96]
+        tokens = template.encode(template.render([{"role": "user", "content": text}]))[:96]
         rows = [Row(token, i, [0], i >= 32) for i, token in enumerate(tokens)]  # past the shared opening
         found += [softmax(logits, 1.0) for logits in model.run(rows)]
     return np.maximum(found, 1e-30)

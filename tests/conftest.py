@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import tiny
@@ -60,6 +61,15 @@ def plugin(request, tmp_path_factory):
     if request.param not in supported:
         pytest.skip(f"this CPU lacks {request.param}")
     return Plugin(library)
+
+
+@pytest.fixture(scope="session")
+def templates():
+    """The real chat templates in llama.cpp's source, which lies beside the worker's build."""
+    if not (worker := os.environ.get("EDGE_SMCSD_TEST_WORKER")):
+        pytest.skip("set EDGE_SMCSD_TEST_WORKER to the ggml-rpc-server that .ci/run builds")
+    folder = next(Path(worker).parents[2].glob("source/*/vendor/llama.cpp/models/templates"))
+    return {path.stem: path.read_text("utf-8") for path in folder.glob("*.jinja")}
 
 
 @pytest.fixture

@@ -98,7 +98,7 @@ def test_the_window_ends_a_reply_and_refuses_a_long_prompt(gguf, load, mode):
     assert len(llm.complete("y", max_tokens=3, seed=0, **mode).tokens) == 3
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3", "lfm2"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "qwen35"])
 @pytest.mark.parametrize("penalty", [0, -2, 2])
 def test_greedy_text_is_a_cold_plain_runs(gguf, load, architecture, penalty):
     llm = load(gguf(architecture=architecture), gguf(seed=1), temperature=0, max_tokens=40, frequency_penalty=penalty)
@@ -108,14 +108,6 @@ def test_greedy_text_is_a_cold_plain_runs(gguf, load, architecture, penalty):
         llm.complete(opening + " and further", **settings).cancel()
         llm.complete(opening[:20], **settings).tokens  # noqa: B018
         assert llm.complete(opening + "!", **settings).tokens == expected
-
-
-def test_a_hybrid_target_runs_plain_and_says_so(gguf, load):
-    llm = load(gguf(architecture="lfm2"), gguf(), temperature=0, logit_bias={tiny.token_of("a"): 50})
-    assert "runs plain" in llm.info.notices[0]
-    first = llm.complete("Hello", mode="paper", max_tokens=5)
-    assert (first.stats.mode, first.stats.draft_steps) == ("plain", 0)
-    assert llm.complete("Hello" + first.text + "!", max_tokens=1).stats.cached_tokens == 9
 
 
 def test_logprobs_are_the_targets(gguf, load):
@@ -263,12 +255,6 @@ def test_a_reply_without_the_cache_neither_uses_nor_changes_it(gguf, load):
     length, cells = llm.chat(chat).stats.prompt_tokens, llm.kv_cells
     assert (llm.chat(chat, cache=False).stats.cached_tokens, llm.kv_cells) == (0, cells)
     assert llm.chat(chat).stats.cached_tokens == length - 1
-
-
-def test_a_hybrid_draft_is_left_out_and_says_so(gguf, load):
-    llm = load(gguf(), gguf(architecture="lfm2"))
-    assert "only the context drafts" in llm.info.notices[0]
-    assert (llm.info.draft, llm.complete("x", max_tokens=3, draft_tokens=2).stats.draft_steps) == (None, 0)
 
 
 def test_mypy_reads_the_arguments(tmp_path):

@@ -10,10 +10,10 @@ import tiny
 from conftest import user
 
 from edge_smcsd import InputError
+from edge_smcsd.text.calls import ToolCall
+from edge_smcsd.text.output import OutputParser
 from edge_smcsd.text.reasoning import BLOCKS
-from edge_smcsd.text.stream import OutputParser
 from edge_smcsd.text.template import CHATML
-from edge_smcsd.text.tools import ToolCall
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 TOOLS = [
@@ -116,7 +116,7 @@ CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 )
 def test_reasoning_answer_and_calls_are_told_apart_however_the_text_is_cut(text, expected):
     for seed in range(20):
-        assert sort(text, seed, tool_names={"weather"}) == expected
+        assert sort(text, seed, tools={"weather": CITY}) == expected
 
 
 THINKER = CHATML + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"

@@ -14,8 +14,9 @@ from edge_smcsd import ModelError
 from edge_smcsd.caches.model import SLOTS, CacheFull, Row
 from edge_smcsd.caches.pool import SlotPool
 from edge_smcsd.llama.header import read_header
-from edge_smcsd.llama.model import LlamaModel, Placement
+from edge_smcsd.llama.opening import open_model
 from edge_smcsd.llama.rpc import worker_devices
+from edge_smcsd.llama.weights import Placement
 from edge_smcsd.smc.node import Node, chain
 
 
@@ -53,9 +54,9 @@ def linear(reference, tip):
     return logits
 
 
-def exercise(path, seed, placement, particles=5):
+def exercise(path, seed, placement):
     rng, header = np.random.default_rng(seed), read_header(path)
-    with closing(LlamaModel(header, placement)) as model, closing(LlamaModel(header, Placement(256, 1))) as reference:
+    with closing(open_model(header, placement)) as model, closing(open_model(header, Placement(256, 1))) as reference:
         pool, replies, shared = SlotPool(model), {}, rng.integers(7, 200, 20).tolist()
         for _ in range(60):
             if len(replies) < 3:
@@ -65,7 +66,7 @@ def exercise(path, seed, placement, particles=5):
             batch = []
             for view, tips in replies.items():
                 # Resample to any count, some from a few tokens back; then fork, with equal tokens sharing a node.
-                parents, children = [tips[i] for i in rng.integers(0, len(tips), rng.integers(particles) + 1)], {}
+                parents, children = [tips[i] for i in rng.integers(0, len(tips), rng.integers(5) + 1)], {}
                 parents = [node.ancestor(node.position - int(rng.random() < 0.2) * 3) for node in parents]
                 tips[:] = [
                     children.setdefault((p, t), Node(t, p)) for p, t in zip(parents, rng.integers(7, 9, 5).tolist())
@@ -86,7 +87,7 @@ def exercise(path, seed, placement, particles=5):
             view.place([])
         while pool.evict():
             pass
-        assert not any(model.held(sequence) for sequence in range(SLOTS if model.cache.speculates else 4))
+        assert not any(model.held(sequence) for sequence in range(SLOTS))
         model.run([Row(7, i // 4, [i % 4], False) for i in range(model.cells)])  # every cell is free again
 
 
@@ -96,14 +97,9 @@ def test_particles_match_a_fresh_decode(gguf, architecture, seed):
     exercise(gguf(architecture=architecture), seed, Placement(512, 1))
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_recurrent_state_matches_a_fresh_decode_after_going_back(gguf, seed):
-    exercise(gguf(architecture="lfm2"), seed, Placement(512, 1, parallel=3), particles=1)
-
-
 @pytest.mark.parametrize("architecture", ["llama", "gemma3"])
 def test_replicated_cells_take_room_and_give_it_back(gguf, architecture):
-    with closing(LlamaModel(read_header(gguf(architecture=architecture)), Placement(256, 1))) as model:
+    with closing(open_model(read_header(gguf(architecture=architecture)), Placement(256, 1))) as model:
         model.run([Row(7, i, [1], False) for i in range(128)])
         assert model.replicate(1, 5, spare=0) == 3  # which fills the pool
         with pytest.raises(CacheFull):
@@ -140,7 +136,7 @@ def test_a_worker_that_is_absent_or_foreign_is_explained(gguf, load, monkeypatch
 
 
 def test_what_would_abort_llama_cpp_raises_instead(gguf):
-    with closing(LlamaModel(read_header(gguf()), Placement(64, 1))) as model:
+    with closing(open_model(read_header(gguf()), Placement(64, 1))) as model:
         with pytest.raises(CacheFull):
             model.run([Row(7, i, [0], False) for i in range(2000)])
         for call in (

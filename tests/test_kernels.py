@@ -14,7 +14,8 @@ from edge_smcsd.caches.model import Row
 from edge_smcsd.llama.header import read_header
 from edge_smcsd.llama.kernels import choose, product
 from edge_smcsd.llama.kernels import compile as compiling
-from edge_smcsd.llama.model import LlamaModel, Placement
+from edge_smcsd.llama.opening import open_model
+from edge_smcsd.llama.weights import Placement
 
 pytestmark = pytest.mark.skipif(
     not compiling.supported_sets(machine.cpu_features()), reason="the kernels are for x86 Linux"
@@ -114,7 +115,7 @@ def test_a_loaded_model_runs_on_our_kernels_unless_they_are_off_for_it(gguf, arc
     rows = [Row(10 + i, i, [0], True) for i in range(20)]
     with ExitStack() as stack:
         ours, theirs, later = (
-            stack.enter_context(closing(LlamaModel(header, Placement(256, 2, kv_type, kernels=wanted))))
+            stack.enter_context(closing(open_model(header, Placement(256, 2, kv_type, kernels=wanted))))
             for wanted in (True, False, True)
         )
         counts, logits, ran = ours.kernels.plugin.counts, [], []

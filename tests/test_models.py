@@ -9,6 +9,7 @@ from pathlib import Path
 
 import gguf as library
 import pytest
+import tiny
 from conftest import cli, user
 
 from edge_smcsd import ModelError
@@ -84,6 +85,51 @@ def test_an_ollama_model_keeps_its_system_prompt_and_parameters(root, gguf, load
     assert "mirostat" in llm.info.notices[0]
 
 
+def test_ollamas_newer_store_is_read_first_and_its_own_kind_of_file_is_marked(root, gguf, load):
+    def blob(manifest):
+        digest = hashlib.sha256(manifest.read_bytes()).hexdigest()
+        return {"digest": f"sha256:{digest}"}, manifest.replace(root / f"OLLAMA_MODELS/blobs/sha256-{digest}")
+
+    ollama(root, "library/owl/8b", model=gguf(script=("old",)))
+    runners = {
+        "mlx": {"tensor": "x"},
+        "ggml": {"model": gguf()},
+        "llamacpp": {"model": gguf(script=("new",)), "draft": gguf()},
+    }
+    listed = [
+        blob(ollama(root, f"library/{name}/x", **layers))[0] | {"runner": name} for name, layers in runners.items()
+    ]
+    link = root / "OLLAMA_MODELS/manifests-v2/ollama.com/library/owl/8b"
+    link.parent.mkdir(parents=True)
+    link.symlink_to(blob(put(root / "list", json.dumps({"manifests": listed})))[1])
+    ollama(root, "library/sees/latest", model=gguf(edit=lambda tensors: tensors | {"v.patch": tensors["output"]}))
+    skipped = []
+    assert [entry.name for entry in inventory.inventory(skipped)] == ["owl:8b"]
+    assert skipped == ["sees:latest runs only in Ollama; pull a GGUF of it from the Hub"]
+    llm = load("owl:8b")
+    assert (llm.chat(user("x")).text, llm.info.notices) == ("new", ("Drafting with the draft that came with it.",))
+
+
+def test_a_files_own_sampling_comes_last_and_its_banned_tokens_never_come(root, gguf, load):
+    own = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20, "general.sampling.top_p": 7.0}
+    path = gguf(metadata=own | {"general.sampling.mirostat": 1, "tokenizer.ggml.suppress_tokens": [tiny.token_of("a")]})
+    ollama(root, "library/owl/latest", model=path, params='{"top_k": 5}')
+    assert (load(path).defaults, load("owl", temperature=1).defaults) == (
+        {"temperature": 0.6, "top_k": 20},
+        {"temperature": 1, "top_k": 5},
+    )
+    llm = load(path, gguf(seed=1), max_tokens=20, logit_bias={tiny.token_of("a"): 100})
+    assert not any("a" in llm.complete("a a a", mode=mode, draft_tokens=3).text for mode in ("plain", "smc", "paper"))
+
+
+def test_a_missing_pre_tokenizer_is_supplied_for_llama_3_and_otherwise_named(gguf, load):
+    old = {"tokenizer.ggml.pre": None}
+    assert "pre-tokenizer" in load(gguf(metadata=old), "none").info.notices[0]
+    # Llama 3's rule takes a whole word from the vocabulary, with no merges.
+    llm = load(gguf(metadata=old, script=("word",), padding=128_256 - 265, width=32), "none")
+    assert (llm.info.notices, len(llm._vocabulary.encode("word"))) == ((), 1)
+
+
 def test_a_split_model_is_listed_once_and_runs(root, gguf, load):
     reader, folder = library.GGUFReader(gguf(script=("split",))), root / "HOME/.lmstudio/models/a/b"
     folder.mkdir(parents=True)
@@ -132,13 +178,17 @@ def test_a_users_models_txt_is_read_however_it_was_saved(tmp_path, encoding, end
 
 def test_every_shipped_pair_names_hub_files():
     shipped = pairs.all_pairs()
-    assert len(shipped) == 12
-    assert all(hub.Reference.parse(text) for pair in shipped.values() for text in (pair.target, pair.draft))
+    assert len(shipped) == 19
+    assert all(hub.Reference.parse(text) for pair in shipped.values() for text in resolve.members(pair))
 
 
 @pytest.fixture
 def mock_hub(root, gguf, monkeypatch):
-    data, ranges, faults = gguf(script=("pulled",)).read_bytes(), [], {"cuts": 0, "corrupt": False, "size": None}
+    data, ranges, faults = (
+        gguf(script=("pulled",)).read_bytes(),
+        [],
+        {"cuts": 0, "corrupt": False, "size": None, "others": []},
+    )
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self, status=200, length=None):
@@ -150,7 +200,7 @@ def mock_hub(root, gguf, monkeypatch):
 
         def do_GET(self):
             if self.path.startswith("/api/"):
-                names = ["m-Q8_0.gguf", "m-Q4_0.gguf"]
+                names = ["m-Q8_0.gguf", "m-Q4_0.gguf", *faults["others"]]
                 tree = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
                 info = {"id": "a/b", "siblings": [{"rfilename": name} for name in names]}
                 body = json.dumps(tree if "/tree/" in self.path else info).encode()
@@ -191,6 +241,14 @@ def test_a_pull_explains_what_stops_it(root, mock_hub):
     mock_hub[1]["size"] = 2 * shutil.disk_usage(root).total
     assert "this needs" in cli("pull", "a/b/m.gguf").stderr
     assert len(mock_hub[0]) == 1 and not list(root.rglob("*.gguf*"))
+
+
+def test_a_head_on_the_hub_comes_and_goes_with_its_target_and_is_never_taken_for_it(root, mock_hub):
+    mock_hub[1]["others"] = ["imatrix-Q8_0.gguf", "dflash-m-Q4_0.gguf", "MTP/mtp-m-BF16.gguf", "MTP/mtp-m-Q8_0.gguf"]
+    assert cli("pull", "a/b:Q8_0").stdout.endswith("/m-Q8_0.gguf\n")
+    assert sorted(model.name for model in on_disk()) == ["a/b:Q8_0", "a/b:mtp-m-Q8_0"]
+    assert resolve.pair("a/b", None, download=False)[0].path.name == "m-Q8_0.gguf"
+    assert inventory.remove("a/b:Q8_0") == ["Removed a/b:Q8_0.", "Removed a/b:mtp-m-Q8_0."]
 
 
 def test_rm_keeps_what_another_pair_uses(root, gguf):

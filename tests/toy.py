@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 
 from edge_smcsd.caches.attention import AttentionView
-from edge_smcsd.caches.model import SLOTS, CacheFull
+from edge_smcsd.caches.model import SLOTS, CacheFull, Model
 from edge_smcsd.engine.generation import Generation
 from edge_smcsd.engine.runner import Runner
 from edge_smcsd.engine.scheduler import Scheduler
@@ -30,7 +30,7 @@ FREE_ROWS = Profile(costs(lambda rows: 20 + 0.02 * rows), costs(lambda rows: 1 +
 DEAR_ROWS = Profile(costs(lambda rows: max(24, 3.5 * rows)), costs(lambda rows: 2.5 + 0.3 * rows))
 
 
-class ToyModel:
+class ToyModel(Model):
     """Its logits are a random function of the last `memory` tokens that a row can really see in the cache."""
 
     def __init__(self, seed, size=3, spread=1.0, window=64, cells=4096, memory=8, like=None):
@@ -60,7 +60,7 @@ class ToyModel:
         for row in rows:
             assert all(before[s] == before[row.sequences[0]] for s in row.sequences), "ids share a row but not cells"
         logits = []
-        for token, position, sequences, wanted in rows:
+        for token, position, sequences, wanted, *_ in rows:
             cell = (next(self._cell_ids), token)
             for sequence in sequences:
                 assert len(self.held[sequence]) == position < self.window

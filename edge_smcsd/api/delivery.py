@@ -25,7 +25,7 @@ def surprise_of(scores: Sequence[TokenScore]) -> Surprise:
 def constraint_of(prompt: Prompt, vocabulary: Vocabulary) -> Constraint | None:
     if prompt.grammar is None:
         return None
-    grammar = Grammar.parse(vocabulary, prompt.grammar)
+    grammar = Grammar.parse(vocabulary, prompt.grammar, prompt.markers)
     return AfterReasoning(grammar, prompt.open_block.closing.encode(), vocabulary) if prompt.open_block else grammar
 
 

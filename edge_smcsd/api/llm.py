@@ -1,6 +1,7 @@
 """A loaded pair."""
 
 import copy
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,12 +20,15 @@ from ..engine.runner import Runner
 from ..engine.scheduler import Scheduler
 from ..engine.thread import engine
 from ..errors import InputError, ModelError
+from ..llama.heads import DFlash, Head
 from ..llama.model import LlamaModel
 from ..planning.costs import Profile
 from ..planning.proposer import Proposer
 from ..proposers.draft_model import DraftModel
+from ..proposers.head import BlockHead, DraftHead
 from ..proposers.tables import Tables
 from ..settings import Settings, parse, resolve
+from ..smc.method import Method
 from ..smc.scoring import TokenScore
 from ..smc.state import State
 from ..text.prompt import Prompt, Prompter
@@ -49,10 +53,11 @@ class Info:
     kernels: str
     parallel: int
     memory: int  # bytes of the files and the KV caches
-    speculates: bool  # false for a recurrent or hybrid target
+    speculates: bool  # always true
     chat_template: str | None
     system: str | None
     notices: tuple[str, ...]
+    head: str | None = None  # the kind of trained head, if the draft is one
 
 
 class LLM:
@@ -62,11 +67,12 @@ class LLM:
         self.info, self.defaults, self.profile = info, defaults, profile
         self._models = models
         self._vocabulary = vocabulary = models[0].vocabulary
-        self._prompter = Prompter(vocabulary, info.chat_template, info.system, info.ctx, vocabulary.longest_token)
+        self._recurrent = not all(model.cache.shares_rows for model in models)
+        self._prompter = Prompter(vocabulary, info.chat_template, info.system, info.ctx, self._recurrent)
         pairs = zip(models, filter(None, [profile.target, profile.draft]))
         target, *drafts = (Runner(model, model.cache, costs, profile.static_shapes) for model, costs in pairs)
         self._scheduler = Scheduler(target, drafts, info.parallel)
-        self._drafts = [partial(DraftModel, draft.view, draft.costs) for draft in drafts]
+        self._drafts = [partial(_proposer(model), draft.view, draft.costs) for model, draft in zip(models[1:], drafts)]
         self._tables: Callable[[Settings], Tables] = Tables().shared_with
         self._alone = False
         self._lock = threading.RLock()
@@ -164,12 +170,25 @@ class LLM:
         settings = resolve(self.defaults | parse(Settings, given))
         if (token := max(settings["logit_bias"], default=0)) > (last := self._vocabulary.size - 1):
             raise InputError(f"logit_bias names token {token}, and the last is {last}", "logit_bias")
-        if not self.info.speculates:
-            if settings["power"] != 1 and settings["mode"] != "plain":
-                raise InputError("power needs particles, which a recurrent or hybrid model cannot share", "power")
-            settings["mode"] = "plain"
+        settings["logit_bias"] = {**settings["logit_bias"], **dict.fromkeys(self._vocabulary.banned, -math.inf)}
         if settings["mode"] == "paper" and len(self._models) == 1:
-            raise InputError("mode paper needs a draft model; give one with --draft", "mode")
+            if not self._recurrent:
+                raise InputError("mode paper needs a draft model; give one with --draft", "mode")
+            settings["mode"] = "plain"
+        unasked = (settings["mode"], settings["error_budget"], settings["guard"], settings["power"]) == (
+            "smc",
+            None,
+            None,
+            1,
+        )
+        if self.info.head and unasked:
+            settings["mode"] = "exact"  # what a head's errors do to answers has not been measured
+        if (particles := Method.of(settings).particles or 1) > (most := self._scheduler.most_particles):
+            if settings["power"] != 1:
+                raise InputError(
+                    f"a recurrent model holds {most} particles; for power, load it with --parallel {particles}", "power"
+                )
+            settings["particles"] = most
         return settings
 
     def _start(self, prompt: Prompt, settings: Settings, watch: bool) -> Reply:
@@ -177,7 +196,7 @@ class LLM:
         constraint = constraint_of(prompt, vocabulary)
         state = State(prompt.tokens, settings, vocabulary.size, self.info.ctx, delivery.ends, constraint)
         proposers: list[Callable[[State], Proposer]] = [*self._tables(settings).proposers, *self._drafts]
-        job = Generation(state, self._scheduler.target, proposers, delivery.deliver, self._alone)
+        job = Generation(state, self._scheduler.target, proposers, delivery.deliver, self._alone, prompt.landmarks)
         job.done.add_done_callback(partial(delivery.end, job.tally))
         delivery.channel.cells = partial(getattr, job.target, "cells")
         engine.submit(self._scheduler, job)
@@ -209,7 +228,13 @@ def apart(llm: LLM, alone: bool = False) -> LLM:
     return view
 
 
+def _proposer(model: LlamaModel) -> Callable[..., Proposer]:
+    if isinstance(model, DFlash):
+        return partial(BlockHead, model.mask, model.block_size)
+    return DraftHead if isinstance(model, Head) else DraftModel
+
+
 def _free(scheduler: Scheduler, models: list[LlamaModel]) -> None:
     scheduler.abandon(None)
-    for model in models:
+    for model in reversed(models):
         model.close()

@@ -13,17 +13,21 @@ from ..engine.warm_up import warm_up
 from ..errors import ModelError
 from ..llama import rpc as workers
 from ..llama import runtime
-from ..llama.header import Header, read_header
-from ..llama.model import LlamaModel, Placement
-from ..llama.pairing import mismatch
+from ..llama.head_trial import vet_head
+from ..llama.header import MTP, Header, read_header
+from ..llama.model import LlamaModel
+from ..llama.opening import open_head, open_model
+from ..llama.pairing import is_head_of, mismatch
 from ..llama.trial import vet
+from ..llama.weights import Placement
 from ..models import drafts, fit
+from ..models.defaults import sampling_defaults
 from ..models.found import Found
 from ..models.resolve import pair
 from ..settings import DEFAULT_MODEL, DEFAULTS, LoadOptions, Settings, parse, pick, resolve
 from ..text.template import CHATML
 from .llm import LLM, Info
-from .profiles import UNPLANNED, profile_of
+from .profiles import profile_of
 from .signatures import explained
 
 PathOrName = str | os.PathLike[str]
@@ -48,7 +52,11 @@ def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **o
     found, found_draft = pair(os.fspath(model), None if draft is None else os.fspath(draft), chosen["download"])
     notices = list(found.notices)
     target = _usable(found)
-    draft_header = _draft_for(target, found_draft, draft is None and not found.paired, notices)
+    if target.lacks_pre_tokenizer and not target.implied_pre_tokenizer:
+        notices.append(f"{found.name} names no pre-tokenizer, which may worsen its answers; get a newer file of it.")
+    draft_header = _checked_draft(target, found_draft) if found_draft else None
+    if draft is None and not found.paired:
+        draft_header = _chosen_draft(target, found.draft, notices)
     gpus = runtime.gpus()
     layout = fit.wanted_layout(list(filter(None, [target, draft_header])), found.ctx, given)
     if ctx and layout.window < ctx:
@@ -65,15 +73,11 @@ def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **o
         layout.gpu_layers,
         tuple(gpus),
         chosen["kernels"] == "auto",
-        chosen["parallel"],
+        layout.parallel,
+        layout.rollback,
     )
     with ExitStack() as undo:
         models = _open(layout, placement, remote, undo)
-        if not models[-1].cache.speculates:
-            outcome = "only the context drafts" if models[1:] else "it runs plain"
-            notices.append(f"{models[-1].header.path.name} is recurrent or hybrid and cannot go back, so {outcome}.")
-            if models[1:]:
-                models.pop().close()
         for notice in notices:
             runtime.log.warning("%s", notice)
         warm_up()
@@ -87,14 +91,15 @@ def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **o
             kv_type=layout.kv_type,
             kernels=str(models[0].kernels),
             parallel=placement.parallel,
-            memory=sum(m.header.size + fit.kv_bytes(m.header, m.window, layout.kv_type) for m in models),
-            speculates=models[0].cache.speculates,
+            memory=sum(fit.sizes(layout)),
+            speculates=True,
             chat_template=template or _own_template(target),
             system=given.get("system", found.system),
             notices=tuple(notices),
+            head=layout.draft.sidecar or MTP if layout.draft and layout.headed else None,
         )
-        profile = profile_of(models, chosen["remeasure"]) if info.speculates else UNPLANNED
-        llm = LLM(info, models, profile, {**found.settings, **settings})
+        profile = profile_of(models, chosen["remeasure"])
+        llm = LLM(info, models, profile, sampling_defaults(target) | found.settings | settings)
         undo.pop_all()
     return llm
 
@@ -127,22 +132,37 @@ def _usable(found: Found) -> Header:
     return header
 
 
-def _draft_for(target: Header, given: Found | None, choose: bool, notices: list[str]) -> Header | None:
-    if given is None and choose:
-        given = next(iter(drafts.candidates(target)), None)
-        notices += filter(None, [f"Drafting with {given.name}." if given else drafts.advice(target)])
-    if given is None:
-        return None
-    header = _usable(given)
+def _chosen_draft(target: Header, stored: Path | None, notices: list[str]) -> Header | None:
+    for found in drafts.candidates(target, stored):
+        try:
+            header = _checked_draft(target, found)
+        except ModelError as error:  # nobody asked for this one
+            notices.append(f"Passing over {found.name}: {error}.")
+            continue
+        notices.append(f"Drafting with {found.name}.")
+        return header
+    notices.append(drafts.advice(target))
+    return None
+
+
+def _checked_draft(target: Header, found: Found) -> Header:
+    header = read_header(found.path)
+    if not (head := is_head_of(target, header)):
+        _usable(found)
     if difference := mismatch(target, header):
         raise ModelError(f"{header.path} cannot draft for {target.path}: {difference}")
+    if head:
+        vet_head(target, header)
     return header
 
 
 def _open(layout: fit.Layout, placement: Placement, remote: list[runtime.Device], undo: ExitStack) -> list[LlamaModel]:
-    models = [LlamaModel(layout.target, replace(placement, devices=(*remote, *placement.devices)))]
+    draft, everywhere = layout.draft, replace(placement, devices=(*remote, *placement.devices))
+    models = [open_model(layout.target, everywhere, mtp=bool(draft and layout.headed and not draft.sidecar))]
     undo.callback(engine.call, models[0].close)  # the engine may be measuring it
-    if layout.draft and models[0].cache.speculates:
-        models.append(LlamaModel(layout.draft, replace(placement, window=fit.window_of(layout.draft, layout.window))))
+    if draft:
+        # A draft reads a row at a time, and a rollback reaches only into the last batch.
+        own = replace(placement, window=fit.window_of(draft, layout.window), rollback=0)
+        models.append(open_head(draft, models[0]) if layout.headed else open_model(draft, own))
         undo.callback(engine.call, models[1].close)
     return models

@@ -16,19 +16,19 @@ from ..llama.trial import file_identity
 from ..planning.costs import Costs, Profile
 from ..planning.measure import measure
 
-VERSION = 2
+VERSION = 3
 SECONDS = (5.0, 1.5)  # to measure the target, and the draft
 # Cores that other programs take from our threads. A machine must be quieter to be measured again than to count as busy.
 BUSY_CORES, QUIET_CORES = 0.4, 0.2
 LOOK_SECONDS = 0.25
 MOST_BUSY_TRIES = 3  # in a row; then the load is taken to come with the work, as a local RPC worker's does
-UNPLANNED = Profile(Costs((1, 2), (1.0, 2.0)))  # for a model that only runs plain: no batch is ever padded
 
 
 def _set_up(model: LlamaModel) -> dict[str, Any]:
     placement = model.placement
     return {
         "file": file_identity(model.header.path),
+        "use": [type(model).__name__, list(model.taps), placement.rollback],
         "cpu": machine.cpu_name(),
         "threads": placement.threads,
         "devices": [device.description for device in placement.devices if placement.offloaded],
@@ -44,13 +44,17 @@ def _stored(path: Path, set_up: dict[str, Any]) -> tuple[Costs | None, int]:
     content = files.read_versioned(path, VERSION) or {}
     try:
         rows, seconds = tuple(map(int, content["rows"])), tuple(map(float, content["seconds"]))
-        rates = {name: float(content[name]) for name in ("attention", "prompt_row", "fetch")}
-        busy_tries = int(content["busy_tries"])
+        rates = {name: float(content[name]) for name in ("attention", "prompt_row", "fetch", "checkpoint")}
+        busy_tries, rollback = int(content["busy_tries"]), int(content["rollback"])
     except (KeyError, TypeError, ValueError, OverflowError):
         return None, 0
     ordered = len(rows) == len(seconds) > 1 and rows[0] == 1 and list(rows) == sorted(set(rows)) and rows[-1] <= 512
     sane = ordered and min(seconds) > 0 and all(0 <= x < math.inf for x in (*seconds, *rates.values()))
-    return (Costs(rows, seconds, **rates), busy_tries) if sane and content.get("set_up") == set_up else (None, 0)
+    return (
+        (Costs(rows, seconds, rollback=rollback, **rates), busy_tries)
+        if sane and content.get("set_up") == set_up
+        else (None, 0)
+    )
 
 
 def _quiet(threads: int) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..engine.statistics import Stats
 from ..engine.thread import engine
 from ..settings import Settings
-from ..text.tools import ToolCall
+from ..text.calls import ToolCall
 
 
 class Logprob(NamedTuple):

@@ -8,10 +8,19 @@ from .view import CacheView
 
 
 class AttentionView(CacheView):
-    speculates, conversations = True, CACHED_CONVERSATIONS
+    conversations, pads = CACHED_CONVERSATIONS, True
 
-    def reusable(self, kept: int, shared: int) -> int:
+    def reusable(self, slot: int, shared: int) -> int:
         return shared
+
+    def reuse(self, slot: int, path: list[Node]) -> None:
+        if len(path) == len(self.pool.kept[slot]):
+            self.pool.reclaim(slot)
+        else:
+            source, slot = slot, self.pool.take()
+            self.model.share(source, slot, 0, len(path))
+        self.slots = [slot]
+        self._hold(slot, path)
 
     def place(self, tips: Sequence[Node]) -> None:
         """Slots go to the deepest paths first, each preferring one that holds its path already.

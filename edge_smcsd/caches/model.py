@@ -1,7 +1,7 @@
 """What the engine needs from a model."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -18,6 +18,8 @@ class Row(NamedTuple):
     position: int
     sequences: list[int]
     wants_logits: bool
+    state: np.ndarray | None = None  # what a draft head reads beside the token: a hidden state of the target's
+    guessed: bool = False  # the state is the head's own guess at that
 
 
 class CacheFull(Exception):
@@ -25,10 +27,16 @@ class CacheFull(Exception):
 
 
 class Model(Protocol):
-    """A model with one pool of KV cells, shared by `SLOTS` sequences."""
+    """A model with one pool of KV cells, shared by all its sequences."""
 
     window: int  # positions that one sequence may use
     cells: int
+    slots: int = SLOTS
+    states: np.ndarray | None = None  # if a draft head reads them: the hidden state after each row of the last batch
+
+    def joins(self, rows: Sequence[Row]) -> bool:
+        """Whether these rows of several replies should be one batch."""
+        return len(rows) <= MAX_ROWS
 
     def run(self, rows: Sequence[Row]) -> np.ndarray:
         """The logits of the rows that want them, valid until the next call. Parents come before children."""
@@ -38,3 +46,27 @@ class Model(Protocol):
 
     def trim(self, sequence: int, start: int) -> None:
         """Drop the sequence's cells from `start` on."""
+
+
+Checkpoint = np.ndarray  # a recurrent state, as bytes
+
+
+@runtime_checkable
+class Recurrent(Model, Protocol):
+    """It also sums each sequence up in a state, which can only be dropped whole. Sequences share no row's work."""
+
+    rollback: int  # rows that it can take back; 0 if its architecture cannot
+
+    def can_rewind(self, lengths: Collection[int]) -> bool:
+        """Whether chains of these lengths can be rewound after their batch."""
+
+    def rewind(self, sequence: int, length: int) -> bool:
+        """Go back to a length that the sequence passed through in the last batch, if that can still be done."""
+
+    def fork(self, source: int, destination: int) -> None:
+        """Make an empty sequence the equal of another."""
+
+    def save(self, sequence: int) -> Checkpoint: ...
+
+    def restore(self, sequence: int, checkpoint: Checkpoint, length: int) -> bool:
+        """Go back to a checkpoint of its first `length` tokens. If that fails, the sequence is left empty."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .model import SLOTS, Model
+from .model import Checkpoint, Model
 
 
 def _shared_length(a: np.ndarray, b: np.ndarray) -> int:
@@ -15,16 +15,22 @@ def _shared_length(a: np.ndarray, b: np.ndarray) -> int:
 
 class SlotPool:
     def __init__(self, model: Model) -> None:
-        self.model, self.free = model, set(range(SLOTS))
+        self.model, self.free = model, set(range(model.slots))
         self.kept: dict[int, np.ndarray] = {}  # the tokens in each slot, least recently used first
+        self.checkpoints: dict[int, dict[int, Checkpoint]] = {}  # of a recurrent model, by slot and length
 
     def take(self) -> int:
         slot = min(self.free)
         self.free.remove(slot)
         return slot
 
-    def release(self, slot: int) -> None:
+    def reclaim(self, slot: int) -> None:
+        """A reply goes on with this conversation."""
         self.kept.pop(slot, None)
+        self.checkpoints.pop(slot, None)
+
+    def release(self, slot: int) -> None:
+        self.reclaim(slot)
         self.model.trim(slot, 0)
         self.free.add(slot)
 
@@ -43,15 +49,10 @@ class SlotPool:
         return True
 
     def recall(self, tokens: np.ndarray, reusable: Callable[[int, int], int]) -> tuple[int, int] | None:
-        """A slot that holds the longest reusable prefix of `tokens`, and that prefix's length."""
-        lengths = {slot: reusable(len(kept), _shared_length(kept, tokens)) for slot, kept in self.kept.items()}
+        """The slot that can serve the longest prefix of `tokens`, and that prefix's length."""
+        lengths = {slot: reusable(slot, _shared_length(kept, tokens)) for slot, kept in self.kept.items()}
         source = max(lengths, key=lengths.__getitem__, default=None)
         if source is None or not lengths[source]:
             return None
-        kept = self.kept.pop(source)
-        if lengths[source] == len(kept):
-            return source, len(kept)
-        self.kept[source] = kept
-        slot = self.take()
-        self.model.share(source, slot, 0, lengths[source])
-        return slot, lengths[source]
+        self.kept[source] = self.kept.pop(source)
+        return source, lengths[source]

@@ -55,6 +55,12 @@ def split(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     return loading, given
 
 
+def for_one_user(loading: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """A recurrent model sets memory aside for each parallel reply or particle, so ask for no more than will be used."""
+    several = settings.get("mode") == "paper" or settings.get("power", 1) != 1
+    return {"parallel": settings.get("particles") or (8 if several else 1), **loading}
+
+
 def checked(settings: dict[str, Any]) -> dict[str, Any]:
     """A conversation's settings, each by itself: one that clashes with another can still be loaded and changed."""
     parse(Settings, {name: value for name, value in settings.items() if name != "think"})

@@ -31,7 +31,7 @@ def answer_once(
     """Print the reply to messages, or the continuation of raw text."""
     from .. import load
 
-    with load(**loading) as llm:
+    with load(**options.for_one_user(loading, settings)) as llm:
         if isinstance(prompt, str):
             reply = llm.complete(prompt, **{name: value for name, value in settings.items() if name != "think"})
         else:

@@ -57,11 +57,8 @@ def tune(drafts: bool, as_json: bool, **given: Any) -> None:
     """Measure this device again, and show the cost tables and the plan."""
     loading, _ = options.split(given)
     from .. import load
-    from ..errors import ModelError
 
     with load(**loading, remeasure=True) as llm:
-        if not llm.info.speculates:
-            raise ModelError(f"{llm.info.name} runs plain, so there is nothing to tune")
         profile, plans, info = llm.profile, _plans(llm), llm.info
     speeds = _compare_drafts(loading, info.target) if drafts else {}
     if as_json:

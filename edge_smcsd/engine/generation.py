@@ -1,8 +1,9 @@
 """One reply: prefill, then rounds. Statistics, planning, the proposers and the caller all read each round's record."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
+from ..caches.head import HeadView
 from ..planning.cost_model import CostModel
 from ..planning.growth import Growth
 from ..planning.planner import Plan, Planner
@@ -15,6 +16,8 @@ from .job import Job
 from .runner import Runner
 from .statistics import Tally
 
+FOLLOWING = 128  # tokens that a head may fall behind, with their hidden states kept for it
+
 
 class Generation(Job):
     def __init__(
@@ -24,6 +27,7 @@ class Generation(Job):
         kinds: Iterable[Callable[[State], Proposer]],
         deliver: Callable[[Round], bool],
         alone: bool = False,
+        landmarks: Collection[int] = (),
     ) -> None:
         """`deliver` says whether to go on. With `alone` it plans as if it shared no batch."""
         method, self._runner, self._deliver, self._alone = state.method, runner, deliver, alone
@@ -32,10 +36,18 @@ class Generation(Job):
         super().__init__(state, runner.view(), (view for one in self.proposers for view in one.views), self._steps())
         self.planner = Planner(self.proposers, method)
         self.tally = Tally(self.target, self.views[1:])
+        self._heads, self._landmarks = [view for view in self.views if isinstance(view, HeadView)], landmarks
+        for head in self._heads:
+            head.follow(self.target)
 
     def _steps(self) -> Steps[None]:
         yield from self._prefill()
         while True:
+            roots = list(dict.fromkeys(self.state.particles))
+            for view in self.views:
+                view.settle(roots, self.state.method.guarded)
+            for head in self._heads:
+                yield from head.catch_up(roots, FOLLOWING)
             plan, state = self._fitted(self._plan()), self.state
             for view in self.views:
                 view.most_slots = plan.branches
@@ -60,11 +72,17 @@ class Generation(Job):
         return {node: Proposal(offer.tokens, offer.probs, True) for node, offer in found.items()}
 
     def _prefill(self) -> Steps[None]:
-        tip = self.state.particles[0]
-        for view in self.views if self.state.settings["cache"] else ():
-            view.resume(tip)
+        tip = start = self.state.particles[0]
+        for view in reversed(self.views) if self.state.settings["cache"] else ():
+            start, view.landmarks = view.resume(start), self._landmarks
         self.tally.start()
-        yield from self.target.prefill(tip)
+        # A head reads along, so that a long prompt's hidden states are never all held.
+        strides = tip.since(self.target.cells)[FOLLOWING:-1:FOLLOWING] if self._heads else []
+        for stop in (*strides, tip):
+            yield from self.target.prefill(stop)
+            for head in self._heads:
+                yield from head.catch_up([stop], 0)
+                head.settle([stop], False)
         for view in draft.views if (draft := self._plan().draft) else ():
             yield from view.prefill(tip)
         self.tally.end_prefill()
@@ -73,8 +91,10 @@ class Generation(Job):
         state, length = self.state, self.state.length
         self.tally.outrun |= not all(proposer.price() for proposer in self.proposers)
         # A chain keeps its cells in order, so on a CPU its greedy text is plain decoding's to the last bit.
-        slots = self.slots if state.settings["temperature"] or self._runner.static_shapes else 1
-        costs = CostModel(self._runner.costs, length, 1 if self._alone else self.replies, state.constrained)
+        branches = state.settings["temperature"] or self._runner.static_shapes
+        slots = self.slots if branches and all(view.shares_rows for view in self.views) else 1
+        replay = 0 if self.target.shares_rows else max(0, self.target.unread(state.particles[0]) - 1)
+        costs = CostModel(self._runner.costs, length, 1 if self._alone else self.replies, state.constrained, replay)
         return self.planner.plan(costs, slots, length - state.prompt_length, state.last_position + 1 - length)
 
     def _fitted(self, plan: Plan) -> Plan:
@@ -88,6 +108,6 @@ class Generation(Job):
 
     def _room(self, plan: Plan) -> int:
         trunk = common_ancestor(self.state.particles).position + 1
-        branches = {node for tip in set(self.state.particles) for node in tip.since(trunk)}
+        branches = [node for tip in set(self.state.particles) for node in tip.since(trunk)]
         views = [self.target, *(plan.draft.views if plan.draft else ())]
-        return min(view.model.cells - view.seen(trunk) for view in views) - len(branches)
+        return min(view.room(trunk, branches) for view in views)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..caches.model import CacheFull, Model, Row
+from ..caches.model import MAX_PARTICLES, CacheFull, Model, Row
 from ..caches.pool import SlotPool
 from ..caches.view import CacheView
 from ..planning.costs import Costs
@@ -14,14 +14,15 @@ STATIC_PRICE = 1.15  # the most that a repeated shape may cost over the plain on
 class Runner:
     def __init__(self, model: Model, cache: type[CacheView], costs: Costs, static_shapes: bool) -> None:
         self.pool, self.costs, self.static_shapes = SlotPool(model), costs, static_shapes
-        self._cache, self._last_shape = cache, (0, 0)
+        self.cache, self._last_shape = cache, (0, 0)
+        self.most_particles = min(MAX_PARTICLES, model.slots - cache.conversations)  # of all replies together
 
     def view(self) -> CacheView:
-        return self._cache(self.pool)
+        return self.cache(self.pool)
 
     def run(self, rows: list[Row]) -> np.ndarray:
-        pool = self.pool
-        filler, filler_slots = self._padding(rows) if pool.free and any(row.wants_logits for row in rows) else (0, 0)
+        pool, pads = self.pool, self.cache.pads and any(row.wants_logits for row in rows)
+        filler, filler_slots = self._padding(rows) if pads and pool.free else (0, 0)
         if not filler:
             return pool.model.run(rows)
         slots = [pool.take() for _ in range(filler_slots)]

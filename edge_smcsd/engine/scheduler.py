@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..caches.model import MAX_PARTICLES, MAX_ROWS, CacheFull, Row
-from ..caches.view import Request
+from ..caches.head import AssistantView
+from ..caches.model import CacheFull, Row
+from ..caches.view import RIDE_ALONG, Request
 from .job import Job
 from .runner import Runner
 
@@ -19,6 +20,7 @@ class Scheduler:
 
     def __init__(self, target: Runner, drafts: Sequence[Runner], parallel: int = 1) -> None:
         self.target, self.drafts, self._parallel = target, drafts, parallel
+        self.most_particles = min(runner.most_particles for runner in (target, *drafts))
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []  # oldest first
         self._crowded = False  # a job was paused, and none has ended since
@@ -40,7 +42,10 @@ class Scheduler:
             self.running.append(self.waiting.popleft())
             self._advance(self.running[-1], None)
         for draft in self.drafts:
-            self._serve(draft, self._asking(draft, prefill=True)[:1])
+            # Prompts take turns. A head's few tokens before a round need not.
+            reading = self._asking(draft, prefill=True)
+            short = [job for job in reading[1:] if job.request and len(job.request.nodes) <= RIDE_ALONG]
+            self._serve(draft, reading[:1] + short)
             while drafting := self._asking(draft):
                 self._serve(draft, drafting)
         self._serve(self.target, self._asking(self.target) + self._asking(self.target, prefill=True)[:1])
@@ -61,11 +66,11 @@ class Scheduler:
     def _free_slots(self, job: Job) -> int:
         others = (other for other in self.running if other is not job)
         held = (max(o.least_slots, *(max(view.held, view.most_slots) for view in o.views)) for o in others)
-        return MAX_PARTICLES - sum(held)
+        return self.most_particles - sum(held)
 
     def _advance(self, job: Job, logits: np.ndarray | None) -> None:
         job.replies = len(self.running)
-        job.slots = max(1, min(self._free_slots(job), MAX_PARTICLES // (len(self.running) + bool(self.waiting))))
+        job.slots = max(1, min(self._free_slots(job), self.most_particles // (len(self.running) + bool(self.waiting))))
         try:
             job.request = job.steps.send(logits)
         except StopIteration:
@@ -93,7 +98,7 @@ class Scheduler:
             batch, rows = dict[Job, tuple[Request, list[Row]]](), list[Row]()
             for job in jobs:
                 assert job.request
-                if len(own := job.request.rows(chunk)) + len(rows) <= MAX_ROWS or not batch:
+                if runner.pool.model.joins(rows + (own := job.request.rows(chunk))) or not batch:
                     batch[job] = job.request, own
                     rows += own
             started = time.perf_counter()
@@ -106,17 +111,17 @@ class Scheduler:
                 for job in batch:
                     self._end(job, error)
                 continue
-            seconds = time.perf_counter() - started
+            seconds, states = time.perf_counter() - started, runner.pool.model.states
             for job, (request, own) in batch.items():
                 jobs.remove(job)
-                request.view.record(request, own, seconds)
+                request.view.record(request, own, seconds, None if states is None else states[: len(own)])
                 count = sum(row.wants_logits for row in own)
                 self._advance(job, logits[:count])
-                logits = logits[count:]
+                logits, states = logits[count:], None if states is None else states[len(own) :]
 
     def _make_room(self, runner: Runner) -> None:
         """Drop a finished conversation, or else pause the newest job. It keeps its trie, so no draw is repeated."""
-        if runner.pool.evict():
+        if runner.pool.evict() or (runner.cache is AssistantView and self.target.pool.evict()):
             return
         if len(self.running) == 1:
             return self._end(self.running[0], CacheFull("the KV cache has no room for a single reply"))

@@ -14,6 +14,7 @@ import httpx
 
 from ..api.llm import Info
 from ..errors import ModelError
+from ..llama.header import ASSISTANT
 from ..settings import Sampling, Settings, pick
 from .samples import Contender, Request, Sample, asking, rate
 
@@ -38,7 +39,8 @@ def _command(program: Path, info: Info, port: int, slots: int, drafting: Sequenc
     options |= {"-t": info.threads, "-tb": info.threads, "-ctk": info.kv_type, "-ctv": info.kv_type, "--cache-ram": 0}
     options["-fa"] = "auto" if flash else "off"
     if drafting:
-        options |= {"--spec-type": "draft-simple", "-md": info.draft, "-ngld": layers}
+        options["--spec-type"] = f"draft-{'mtp' if info.head == ASSISTANT else info.head or 'simple'}"
+        options |= {} if info.head and info.draft == info.target else {"-md": info.draft, "-ngld": layers}
         options |= {"-td": info.threads, "-tbd": info.threads}
     return [str(program.absolute()), *(str(word) for option in options.items() for word in option), *drafting]
 

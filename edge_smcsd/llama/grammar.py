@@ -2,6 +2,7 @@
 
 import codecs
 import ctypes
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,14 @@ class Grammar:
         self._mask[controls] = _FORBIDDEN
 
     @classmethod
-    def parse(cls, vocabulary: Vocabulary, gbnf: str) -> "Grammar":
+    def parse(cls, vocabulary: Vocabulary, gbnf: str, markers: Collection[str] = ()) -> "Grammar":
+        """A control token is allowed only if it is part of these markers."""
         runtime.forget_errors()
         handle = api.llama_sampler_init_grammar(vocabulary.handle, gbnf.encode(), b"root")
         if not handle:
             raise InputError("the schema is too large, or refers to itself before any text", "schema")
-        controls = [token for token in vocabulary.controls.values() if token not in vocabulary.ends]
+        shown = {token for word, token in vocabulary.controls.items() if any(word in marker for marker in markers)}
+        controls = list(set(vocabulary.controls.values()) - vocabulary.ends - shown)
         return cls(vocabulary, handle, np.array(controls, np.int64))
 
     def allows(self, tokens: np.ndarray) -> np.ndarray:

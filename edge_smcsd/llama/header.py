@@ -17,6 +17,7 @@ from . import runtime
 from .runtime import function
 
 SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+MTP, ASSISTANT, EAGLE, DFLASH = "mtp", "gemma4-assistant", "eagle3", "dflash"  # the last three are architectures
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "u1 i1 u2 i2 u4 i4 f4 ? u8 i8 f8".split()))  # noqa: SIM905
 _LONGEST_KEPT_ARRAY = 1024  # per-layer settings are kept, vocabularies are not
@@ -33,6 +34,7 @@ class Header:
     size: int  # bytes, over all parts
     parameters: int
     vocabulary_size: int
+    tensors: frozenset[str] = frozenset()
 
     @property
     def architecture(self) -> str:
@@ -47,12 +49,39 @@ class Header:
         return names.get(self.metadata.get("general.file_type"), "___unknown").split("_", 3)[3]
 
     @property
+    def layers(self) -> int:
+        return int(self.setting("block_count") - self.setting("nextn_predict_layers"))
+
+    @property
+    def has_mtp(self) -> bool:
+        return f"blk.{self.layers}.nextn.eh_proj.weight" in self.tensors
+
+    @property
+    def sidecar(self) -> str | None:
+        """The kind of draft head, if the file holds one and no model."""
+        if self.architecture in (ASSISTANT, EAGLE, DFLASH):
+            return self.architecture
+        return MTP if self.has_mtp and not any(name.startswith("blk.0.") for name in self.tensors) else None
+
+    @property
+    def lacks_pre_tokenizer(self) -> bool:
+        """As files from before May 2024 do. llama.cpp then splits text by a default rule, and only logs it."""
+        return self.metadata.get("tokenizer.ggml.model") == "gpt2" and "tokenizer.ggml.pre" not in self.metadata
+
+    @property
+    def implied_pre_tokenizer(self) -> str | None:
+        llama_3 = (self.architecture, self.vocabulary_size) == ("llama", 128_256)
+        return "llama-bpe" if llama_3 and self.lacks_pre_tokenizer else None
+
+    @property
     def other_purpose(self) -> str | None:
         """What the file is, if it is no text generator."""
         if self.metadata.get("general.type") == "adapter":
             return "an adapter; merge it into its base model first"
         if self.architecture == "clip" or self.metadata.get("general.type") == "mmproj":
             return "an image or audio projector"
+        if self.sidecar:
+            return "a draft head; name its target with -m, and this with --draft"
         if self.setting("pooling_type") or self.setting("attention.causal", True) is False:
             return "an embedding model"
         return None if self.parameters and self.vocabulary_size else "a GGUF without weights or a vocabulary"
@@ -131,17 +160,23 @@ def _count_parameters(handle: int, path: Path) -> int:
     return parameters
 
 
+def _tensor_names(handle: int) -> set[str]:
+    names = (_get("tensor_name", c_char_p, handle, i) for i in range(_get("n_tensors", c_int64, handle)))
+    return {name.decode(errors="replace") for name in names}
+
+
 def read_header(path: Path) -> Header:
     parts = parts_of(path)
     if len(parts) > 1 and (missing := next((part for part in parts if not part.exists()), None)):
         raise ModelError(f"{path} is a split model, and its part {missing.name} is missing")
     with _opened(parts[0]) as handle:
         metadata, vocabulary_size = dict(_metadata(handle)), _token_list(handle)[1]
-        parameters = _count_parameters(handle, parts[0])
+        parameters, tensors = _count_parameters(handle, parts[0]), _tensor_names(handle)
     for part in parts[1:]:
         with _opened(part) as handle:
-            parameters += _count_parameters(handle, part)
-    return Header(parts[0], metadata, sum(part.stat().st_size for part in parts), parameters, vocabulary_size)
+            parameters, tensors = parameters + _count_parameters(handle, part), tensors | _tensor_names(handle)
+    size = sum(part.stat().st_size for part in parts)
+    return Header(parts[0], metadata, size, parameters, vocabulary_size, frozenset(tensors))
 
 
 def token_texts(header: Header) -> list[bytes]:

@@ -13,7 +13,7 @@ from . import runtime
 from .runtime import api
 
 VERSION = 2  # of the verdicts
-_REFUSED = 3
+REFUSED = 3
 
 
 def run_module(module: str, *arguments: str, timeout: float) -> subprocess.CompletedProcess[bytes]:
@@ -40,24 +40,27 @@ def file_identity(path: Path) -> str:
 
 
 def vet(path: Path) -> None:
-    """Raise unless llama.cpp can open this file and stay alive. Remembered for each file."""
-    key = hashlib.sha256(f"{file_identity(path)} {runtime.VERSION} {VERSION}".encode()).hexdigest()[:16]
+    """Raise unless llama.cpp can open this file and stay alive."""
+    try_out(__name__, [path], str(path), "the file is damaged or unsupported")
+
+
+def try_out(module: str, paths: list[Path], subject: str, diagnosis: str) -> None:
+    """Raise unless a module ends well on these files. That is remembered."""
+    key = hashlib.sha256(f"{' '.join(map(file_identity, paths))} {runtime.VERSION} {VERSION}".encode()).hexdigest()[:16]
     passed = files.cache_folder() / "vetted" / key
     if passed.exists():
         return
     try:
-        done = run_module(__name__, str(path.absolute()), timeout=300)
+        done = run_module(module, *(str(path.absolute()) for path in paths), timeout=300)
     except subprocess.TimeoutExpired:
-        raise ModelError(f"llama.cpp hangs on {path}; the file is damaged") from None
+        raise ModelError(f"llama.cpp hangs on {subject}; {diagnosis}") from None
     reason = (done.stderr.decode(errors="replace").strip().splitlines() or ["no reason given"])[-1][:300]
     if done.returncode < 0:
-        raise ModelError(
-            f"llama.cpp crashes on {path} ({reason.split(': ', 1)[-1]}); the file is damaged or unsupported"
-        )
-    if done.returncode == _REFUSED:
-        raise ModelError(f"llama.cpp cannot load {path}: {reason}")
+        raise ModelError(f"llama.cpp crashes on {subject} ({reason.split(': ', 1)[-1]}); {diagnosis}")
+    if done.returncode == REFUSED:
+        raise ModelError(f"llama.cpp cannot load {subject}: {reason}")
     if done.returncode:
-        raise ModelError(f"cannot check {path}: the child process ended with status {done.returncode} ({reason})")
+        raise ModelError(f"cannot check {subject}: the child process ended with status {done.returncode} ({reason})")
     with contextlib.suppress(OSError):
         passed.parent.mkdir(parents=True, exist_ok=True)
         passed.touch()
@@ -69,7 +72,7 @@ def _open_without_weights(path: str) -> None:
     model = api.llama_model_load_from_file(os.fsencode(path), params)
     if not model:
         print(runtime.first_error(), file=sys.stderr, flush=True)
-        os._exit(_REFUSED)
+        os._exit(REFUSED)
     api.llama_init_from_model(model, api.llama_context_default_params())
 
 

@@ -25,6 +25,8 @@ class Vocabulary:
         self.ends = frozenset(t for t in (*unusual, *named) if t >= 0 and api.llama_vocab_is_eog(handle, t))
         control = api.LLAMA_TOKEN_ATTR_CONTROL | api.LLAMA_TOKEN_ATTR_UNKNOWN
         self.controls = {self.spelling(t): t for t in unusual if attributes[t] & control and self.spelling(t)}
+        defined = (self.spelling(t) for t in unusual if attributes[t] & api.LLAMA_TOKEN_ATTR_USER_DEFINED)
+        self.user_defined = [spelling for spelling in defined if spelling and spelling not in self.controls]
         # Rows that only round the matrices up are never sampled.
         self.size = self.stored_size
         while self.size > 1 and self.size - 1 not in self.ends:
@@ -32,6 +34,9 @@ class Vocabulary:
             if not (unused or _PADDING.fullmatch(self.spelling(self.size - 1))):
                 break
             self.size -= 1
+        count = ctypes.c_int32()
+        listed = api.llama_vocab_get_suppress_tokens(handle, ctypes.byref(count))
+        self.banned = [listed[i] for i in range(count.value) if 0 <= listed[i] < self.size]
         bos = api.llama_vocab_bos(handle)
         self.start: int | None = bos if bos >= 0 and api.llama_vocab_get_add_bos(handle) else None
         self.bos_text, self.eos_text = self.spelling(bos), self.spelling(named[0])

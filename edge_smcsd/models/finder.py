@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import platformdirs
 
@@ -13,17 +13,25 @@ from .found import OURS, Found, store
 from .ollama import ollama_models
 
 _QUANTIZATION = re.compile(r"(?:^|[-._])((?:UD-)?(?:I?Q\d_\w+?|Q\d|B?F16|F32|MXFP4))(?:-\d{5}-of-\d{5})?\.gguf$", re.I)
+HEAD_PREFIXES = ("mtp-", "eagle3-", "dflash-")  # the best first
+_OTHER_FILE = re.compile(r"mmproj|^imatrix|imatrix\.gguf$", re.I)
 _LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 
 
-def tag_of(file_name: str) -> str:
-    """What follows the colon in owner/repo:TAG."""
-    found = _QUANTIZATION.search(file_name)
-    return found[1].upper() if found else file_name.removesuffix(".gguf")
+def is_head_file(path: PurePath) -> bool:
+    """By its name, which is all that the Hub tells of it."""
+    return path.name.lower().startswith((*HEAD_PREFIXES, "dspark-")) or path.parent.name == "MTP"
+
+
+def tag_of(path: PurePath) -> str:
+    """What follows the colon in owner/repo:TAG. A head goes by its whole name, to tell it from its target."""
+    found = None if is_head_file(path) else _QUANTIZATION.search(path.name)
+    return found[1].upper() if found else path.name.removesuffix(".gguf")
 
 
 def is_main_file(file_name: str) -> bool:
-    return file_name.endswith(".gguf") and "mmproj" not in file_name.lower() and not _LATER_PART.search(file_name)
+    """A model or a head, or its first part."""
+    return file_name.endswith(".gguf") and not (_OTHER_FILE.search(file_name) or _LATER_PART.search(file_name))
 
 
 def _files(folder: Path) -> Iterator[Path]:
@@ -35,7 +43,7 @@ def _files(folder: Path) -> Iterator[Path]:
 def _by_publisher(root: Path, owner: str) -> Iterator[Found]:
     for path in _files(root):
         parts = path.relative_to(root).parts
-        yield Found(f"{parts[0]}/{parts[1]}:{tag_of(path.name)}" if len(parts) > 2 else path.stem, path, owner)
+        yield Found(f"{parts[0]}/{parts[1]}:{tag_of(path)}" if len(parts) > 2 else path.stem, path, owner)
 
 
 def _hub_cache(root: Path, owner: str) -> Iterator[Found]:
@@ -43,7 +51,7 @@ def _hub_cache(root: Path, owner: str) -> Iterator[Found]:
         name = repository.name.removeprefix("models--").replace("--", "/")
         current = machine.read_system_file(repository / "refs/main")
         for path in sorted(_files(repository / "snapshots"), key=lambda path: current not in path.parts):
-            yield Found(f"{name}:{tag_of(path.name)}", path, owner)
+            yield Found(f"{name}:{tag_of(path)}", path, owner)
 
 
 def _setting(*names: str) -> Path | None:

@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import machine
+from ..caches.recurrent import MOST_CHECKPOINTS
 from ..errors import ModelError
 from ..files import size_text
 from ..llama import runtime
-from ..llama.header import Header
+from ..llama.header import ASSISTANT, MTP, Header
 from ..llama.model import cells_for
+from ..llama.pairing import is_head_of
+from ..llama.recurrent import slots_for
 from ..llama.runtime import Device
 from ..settings import DEFAULTS
 
@@ -17,6 +20,8 @@ KV_BYTES = {"f16": 2.0, "q8_0": 34 / 32, "q4_0": 18 / 32}
 HOST_OVERHEAD = 300_000_000  # Python, numba, logits and llama.cpp's work buffers
 GPU_OVERHEAD = 400_000_000
 SMALLEST_WINDOW = 1024
+ROLLBACKS = (15, 7, 3)  # rows. The shortest covers what is cheap on a CPU
+SNAPSHOT_SHARE = 0.25  # of the file's size, which a longer one may take
 
 
 @dataclass(frozen=True)
@@ -27,13 +32,22 @@ class Layout:
     kv_type: str
     gpu_layers: int  # negative: all
     remote_target: bool = False  # on RPC workers, whose memory is theirs to refuse
+    parallel: int = 1
+    rollback: int = 0
+
+    @property
+    def headed(self) -> bool:
+        return bool(self.draft and is_head_of(self.target, self.draft))
 
 
 def wanted_layout(headers: Sequence[Header], own_ctx: int | None = None, given: Mapping[str, Any] = {}) -> Layout:
     """For a target and perhaps a draft. Options that are `given` come before the model's own, and the defaults last."""
     chosen, (target, *draft) = {**DEFAULTS, "ctx": own_ctx or DEFAULTS["ctx"], **given}, headers
     window = window_of(target, chosen["ctx"])
-    return Layout(target, next(iter(draft), None), window, chosen["kv_type"], chosen["gpu_layers"])
+    parallel, row = chosen["parallel"], slots_for(chosen["parallel"]) * state_bytes(target)
+    rollback = next((rows for rows in ROLLBACKS if rows * row <= SNAPSHOT_SHARE * target.size), ROLLBACKS[-1])
+    layout = Layout(target, next(iter(draft), None), window, chosen["kv_type"], chosen["gpu_layers"])
+    return replace(layout, parallel=parallel, rollback=rollback)
 
 
 def fits_now(layout: Layout) -> bool:
@@ -46,10 +60,44 @@ def _head_sizes(header: Header) -> list[int]:
     return [header.setting(f"attention.{part}_length", usual) for part in ("key", "value")]
 
 
-def kv_bytes(header: Header, window: int, kv_type: str) -> int:
+def _kv_heads(header: Header) -> list[int]:
+    """By layer; 0 for a recurrent one."""
     heads = header.setting("attention.head_count_kv", header.setting("attention.head_count"))
-    heads = sum(heads) if isinstance(heads, list) else heads * header.setting("block_count")
+    every = header.setting("full_attention_interval", 1) or 1
+    return (
+        heads if isinstance(heads, list) else [heads * (i % every == every - 1) for i in range(min(header.layers, 512))]
+    )
+
+
+def kv_bytes(header: Header, window: int, kv_type: str, heads: int | None = None) -> int:
+    heads = sum(_kv_heads(header)) if heads is None else heads
     return int(cells_for(window_of(header, window)) * heads * sum(_head_sizes(header)) * KV_BYTES[kv_type])
+
+
+def state_bytes(header: Header) -> int:
+    """One sequence's recurrent state: Mamba's or a delta net's, LFM2's convolutions, or RWKV's."""
+    names = ("conv_kernel", "inner_size", "state_size", "group_count")
+    kernel, inner, size, groups = (header.setting(f"ssm.{name}") for name in names)
+    columns = max(0, header.setting("shortconv.l_cache") - 1) + header.setting("wkv.head_size")
+    floats = (
+        size * inner + max(0, kernel - 1) * (inner + 2 * groups * size) + columns * header.setting("embedding_length")
+    )
+    return int(4 * floats * (_kv_heads(header)[: header.layers].count(0) or header.layers))
+
+
+def sizes(layout: Layout) -> list[int]:
+    """Of the target and the draft, each with its caches and checkpoints."""
+    target, draft, slots = layout.target, layout.draft, slots_for(layout.parallel)
+
+    def model(header: Header, rollback: int) -> int:
+        states = slots * (1 + rollback) + 3 * MOST_CHECKPOINTS
+        return header.size + kv_bytes(header, layout.window, layout.kv_type) + states * state_bytes(header)
+
+    if not draft or not layout.headed:
+        return [model(target, layout.rollback), *([model(draft, 0)] if draft else [])]
+    heads = {MTP: max(_kv_heads(draft), default=0), ASSISTANT: 0}.get(draft.sidecar or MTP)
+    head = draft.size * bool(draft.sidecar) + kv_bytes(draft, layout.window, layout.kv_type, heads)
+    return [model(target, layout.rollback), head]
 
 
 def window_of(header: Header, wanted: int) -> int:
@@ -59,8 +107,10 @@ def window_of(header: Header, wanted: int) -> int:
 def shortfall(layout: Layout, host_free: int, gpus: Sequence[Device]) -> str | None:
     """What is needed against what is free, if it is too much."""
     host, gpu = float(HOST_OVERHEAD), 0.0
-    for header in filter(None, [None if layout.remote_target else layout.target, layout.draft]):
-        size, layers = header.size + kv_bytes(header, layout.window, layout.kv_type), header.setting("block_count") + 1
+    for header, size in list(zip((layout.target, layout.draft or layout.target), sizes(layout)))[
+        layout.remote_target :
+    ]:
+        layers = header.setting("block_count") + 1
         offloaded = 0 if not gpus else 1 if layout.gpu_layers < 0 else min(1, layout.gpu_layers / layers)
         host, gpu = host + size * (1 - offloaded), gpu + size * offloaded
     gpu += GPU_OVERHEAD * (gpu > 0)
@@ -78,6 +128,8 @@ def _retreats(layout: Layout, fixed: set[str], has_gpu: bool) -> Iterator[tuple[
     headers = filter(None, [layout.target, layout.draft])
     if "kv_type" not in fixed and all(size % 32 == 0 for header in headers for size in _head_sizes(header)):
         yield "kv", (layout := replace(layout, kv_type="q8_0"))
+    if state_bytes(layout.target) > 2**20:
+        yield "rollback", (layout := replace(layout, rollback=0))
     if layout.draft:
         yield "draft", (layout := replace(layout, draft=None))
     while "ctx" not in fixed and layout.window > SMALLEST_WINDOW:
@@ -96,6 +148,7 @@ def fit(layout: Layout, fixed: set[str], host_free: int, gpus: Sequence[Device])
     for step, smaller in _retreats(layout, fixed, bool(gpus)):
         steps[step] = {
             "kv": "quantized the KV cache to q8_0",
+            "rollback": "kept no recurrent states for rolling back",
             "draft": "dropped the draft",
             "ctx": f"shrank the context to {smaller.window} tokens",
             "gpu": f"kept {smaller.gpu_layers} layers on the GPU",

@@ -24,4 +24,5 @@ class Found:
     ctx: int | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     notices: tuple[str, ...] = ()
+    draft: Path | None = None  # that its store keeps with it
     problem: str | None = None  # why it cannot run, to follow its name

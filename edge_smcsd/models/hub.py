@@ -13,7 +13,7 @@ from filelock import FileLock
 from ..errors import ModelError
 from ..files import size_text
 from ..progress import progress_bar
-from .finder import is_main_file, tag_of
+from .finder import HEAD_PREFIXES, is_head_file, is_main_file, tag_of
 from .found import store
 
 log = logging.getLogger("edge_smcsd")
@@ -56,6 +56,29 @@ def _hub_errors(reference: Reference) -> Iterator[None]:
         ) from None
 
 
+def _listing(reference: Reference) -> list[PurePosixPath]:
+    import huggingface_hub as hub
+
+    with _hub_errors(reference):
+        return [PurePosixPath(name) for name in hub.list_repo_files(reference.repository) if ".." not in name]
+
+
+def head_beside(reference: Reference) -> Reference | None:
+    """The repository's draft head, in the quantization that drafts fastest."""
+
+    def rank(path: PurePosixPath) -> tuple[int, int]:
+        kinds, tags = (
+            [path.name.lower().startswith(one) for one in HEAD_PREFIXES],
+            [tag in path.name.upper() for tag in ("Q4", "Q8")],
+        )
+        return (*kinds, True).index(True), (*tags, "F16" not in path.name.upper(), True).index(True)
+
+    heads = [path for path in _listing(reference) if is_main_file(path.name) and is_head_file(path)]
+    best = min((path for path in heads if "dspark" not in path.name.lower()), key=rank, default=None)
+    wanted = PurePosixPath(reference.file or reference.tag or "")
+    return Reference(reference.repository, None, str(best)) if best and not is_head_file(wanted) else None
+
+
 class Pull:
     """What a reference needs. Making one asks the Hub, and downloads nothing."""
 
@@ -84,17 +107,12 @@ class Pull:
         self.size = sum(remote.size for remote in self._files.values())
 
     def _choose_file(self) -> str | None:
-        import huggingface_hub as hub
-
-        with _hub_errors(self.reference):
-            names = hub.list_repo_files(self.reference.repository)
-        ggufs = {
-            tag_of(base).upper(): name
-            for name in names
-            if is_main_file(base := PurePosixPath(name).name) and ".." not in name
-        }
-        if self._tag in ggufs or (len(ggufs) == 1 and not self.reference.tag):
-            return ggufs.get(self._tag) or next(iter(ggufs.values()))
+        paths = _listing(self.reference)
+        names, files = set(map(str, paths)), [path for path in paths if is_main_file(path.name)]
+        ggufs = {tag_of(path).upper(): str(path) for path in files}
+        models = [str(path) for path in files if not is_head_file(path)]
+        if self._tag in ggufs or (len(models) == 1 and not self.reference.tag):
+            return ggufs.get(self._tag) or models[0]
         if not ggufs and _WEIGHTS in names and self._tag in CONVERTIBLE_TAGS:
             return None
         offered = sorted(ggufs) or (CONVERTIBLE_TAGS if _WEIGHTS in names else ["no GGUF"])
@@ -142,8 +160,11 @@ class Pull:
         shutil.rmtree(self._work)
 
 
-def pull(references: list[Reference]) -> list[Path]:
+def pull(references: list[Reference], with_head: bool = False) -> list[Path]:
+    """With `with_head`, any head of the first comes too, and is last in the list."""
     pulls = [Pull(reference) for reference in references]
+    if with_head and not pulls[0].converts and (head := head_beside(references[0])):
+        pulls.append(Pull(head))
     try:
         store().mkdir(parents=True, exist_ok=True)
         needed, free = sum(one.disk_needed for one in pulls), shutil.disk_usage(store()).free
@@ -155,6 +176,6 @@ def pull(references: list[Reference]) -> list[Path]:
             log.warning(
                 "Downloading %s (%s%s).", one.reference, size_text(one.size), ", less once converted" * one.converts
             )
-        return [one.run() for one in pulls]
+        return [one.run() for one in reversed(pulls)][::-1]  # once the target is there, nothing more is looked for
     except OSError as error:
         raise ModelError(f"cannot write to {store()}: {error.strerror}") from None

@@ -2,13 +2,15 @@
 
 import functools
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ModelError
 from ..llama.header import Header, parts_of, read_header, token_texts
+from ..llama.trial import vet
 from . import resolve
-from .finder import on_disk
+from .finder import is_head_file, on_disk
 from .found import OURS, Found, store
 from .hub import Reference
 from .pairs import all_pairs
@@ -39,9 +41,27 @@ def _header(path: Path, _stamp: object) -> Header:
     return read_header(path)
 
 
+@functools.lru_cache(maxsize=1024)
+def _ollamas_own(path: Path, _stamp: object) -> str | None:
+    """Ollama repairs some of its files as it loads them. They have its own architecture, or a vision model within."""
+    header = _header(path, _stamp)
+    try:
+        if header.architecture == "gptoss" or any(
+            name.startswith(("v.", "a.", "mm.", "mtp.")) for name in header.tensors
+        ):
+            vet(path)
+    except ModelError:
+        return "runs only in Ollama; pull a GGUF of it from the Hub"
+    return None
+
+
+def _stamped(model: Found) -> tuple[Path, int]:
+    return model.path, (status := model.path.stat()).st_mtime_ns + status.st_size
+
+
 def describe(name: str, owner: str, models: list[Found]) -> Entry:
-    stamps = [(model.path, (status := model.path.stat()).st_mtime_ns + status.st_size) for model in models]
-    return Entry(name, owner, [_header(*stamp) for stamp in stamps], models[0], models[0].path.stat().st_mtime)
+    headers = [_header(*_stamped(model)) for model in models]
+    return Entry(name, owner, headers, models[0], models[0].path.stat().st_mtime)
 
 
 def inventory(skipped: list[str]) -> list[Entry]:
@@ -51,10 +71,11 @@ def inventory(skipped: list[str]) -> list[Entry]:
     for name, owner, models in [*pairs, *((model.name, model.owner, [model]) for model in disk)]:
         try:
             entry = describe(name, owner, models)
+            problem = entry.found.problem or (owner == "Ollama" and _ollamas_own(*_stamped(entry.found)))
         except (ModelError, OSError) as error:
             skipped.append(f"{name}: {error}")
             continue
-        if problem := entry.found.problem:
+        if problem:
             skipped.append(f"{name} {problem}")
         elif not entry.headers[0].other_purpose:
             entries.append(entry)
@@ -69,7 +90,7 @@ def remove(name: str) -> list[str]:
     report, refusals = [], []
     for text in texts:
         model, reference = resolve.locate(text, disk, folder), Reference.parse(text)
-        if model is None:
+        if model is None or not model.path.exists():
             if reference and _drop_unfinished(store() / reference.repository):
                 report.append(f"Removed the unfinished download of {text}.")
         elif model.owner != OURS:
@@ -82,6 +103,7 @@ def remove(name: str) -> list[str]:
             for part in parts_of(model.path):
                 part.unlink(missing_ok=True)
             report.append(f"Removed {model.name}.")
+            report += [] if is_head_file(model.path) else _drop_heads(model, others.values())
     if not report:
         raise (
             ModelError("; ".join(refusals) or f"{name} is not on the disk")
@@ -89,6 +111,16 @@ def remove(name: str) -> list[str]:
             else resolve.unknown(name, disk)
         )
     return report + [f"{refusal}." for refusal in refusals]
+
+
+def _drop_heads(removed: Found, pairs: Iterable[list[Found]]) -> list[str]:
+    """A repository's heads go with the last of its models."""
+    repository, used = removed.name.partition(":")[0], {model.path for models in pairs for model in models}
+    left = [model for model in on_disk() if model.owner == OURS and model.name.startswith(f"{repository}:")]
+    heads = [model for model in left if model.path not in used] if all(is_head_file(one.path) for one in left) else []
+    for head in heads:
+        head.path.unlink()
+    return [f"Removed {head.name}." for head in heads]
 
 
 def _drop_unfinished(folder: Path) -> bool:

@@ -12,6 +12,7 @@ from ..settings import OLLAMA_OPTIONS, from_ollama, resolve
 from .found import Found
 
 _LAYER = "application/vnd.ollama.image."
+_RUNNERS = ("llamacpp", "ggml")  # whose manifests hold GGUFs, the best first
 
 
 def _roots() -> list[Path]:
@@ -22,16 +23,40 @@ def _roots() -> list[Path]:
 
 def _name(parts: tuple[str, ...]) -> str:
     host, namespace, model, tag = parts
-    prefix = [host, namespace] if not host.endswith(".ollama.ai") else [] if namespace == "library" else [namespace]
+    prefix = (
+        [host, namespace]
+        if host != "ollama.com" and not host.endswith(".ollama.ai")
+        else []
+        if namespace == "library"
+        else [namespace]
+    )
     return "/".join([*prefix, f"{model}:{tag}"])
 
 
+def _blob(root: Path, entry: dict[str, str]) -> Path:
+    if not re.fullmatch(r"sha256[:-]\w+", entry["digest"]):
+        raise ValueError("a digest is malformed")
+    return root / "blobs" / entry["digest"].replace(":", "-")
+
+
+def _layers(root: Path, path: Path) -> dict[str, Path]:
+    manifest = json.loads(path.read_bytes())
+    if "manifests" in manifest:  # one for each runner, of which only some are downloaded
+        blobs = (
+            _blob(root, one) for runner in _RUNNERS for one in manifest["manifests"] if one.get("runner") == runner
+        )
+        return next((found for blob in blobs if blob.is_file() and "model" in (found := _listed(root, blob))), {})
+    return _listed(root, path)
+
+
+def _listed(root: Path, manifest: Path) -> dict[str, Path]:
+    return {
+        one["mediaType"].removeprefix(_LAYER): _blob(root, one) for one in json.loads(manifest.read_bytes())["layers"]
+    }
+
+
 def _read(root: Path, manifest: Path, name: str) -> Found:
-    layers: dict[str, Path] = {}
-    for layer in json.loads(manifest.read_bytes())["layers"]:
-        if not re.fullmatch(r"sha256[:-]\w+", layer["digest"]):
-            raise ValueError("a layer's digest is malformed")
-        layers[layer["mediaType"].removeprefix(_LAYER)] = root / "blobs" / layer["digest"].replace(":", "-")
+    layers = _layers(root, manifest)
     if "model" not in layers or not layers["model"].is_file():
         raise ValueError("it has no GGUF on the disk")
     options: dict[str, Any] = dict(json.loads(layers["params"].read_bytes())) if "params" in layers else {}
@@ -52,6 +77,7 @@ def _read(root: Path, manifest: Path, name: str) -> Found:
         ctx=int(options["num_ctx"]) if options.get("num_ctx", 0) >= 8 else None,
         settings=settings,
         notices=tuple(notices),
+        draft=layers.get("draft"),
         problem="needs its adapter, which edge-smcsd cannot apply; merge it into the base model"
         if "adapter" in layers
         else None,
@@ -61,12 +87,13 @@ def _read(root: Path, manifest: Path, name: str) -> Found:
 def ollama_models(skipped: list[str]) -> Iterator[Found]:
     for root in _roots():
         try:
-            manifests = sorted(root.glob("manifests/*/*/*/[!.]*"))
+            paths = [
+                path for tree in ("manifests", "manifests-v2") for path in sorted(root.glob(f"{tree}/*/*/*/[!.]*"))
+            ]
         except OSError as error:
             skipped.append(f"{root}: {error.strerror}")
             continue
-        for manifest in manifests:
-            name = _name(manifest.parts[-4:])
+        for name, manifest in {_name(path.parts[-4:]): path for path in paths}.items():  # the newer tree wins
             try:
                 yield _read(root, manifest, name)
             except (OSError, InputError, ValueError, LookupError, TypeError, AttributeError) as error:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import ModelError
 from . import hub
-from .finder import on_disk
+from .finder import is_head_file, on_disk
 from .found import OURS, Found
 from .hub import DEFAULT_TAG, Reference
 from .pairs import Pair, all_pairs
@@ -29,7 +29,7 @@ def locate(text: str, disk: list[Found], folder: Path = Path()) -> Found | None:
         matches = [model for model in disk if simplified(model.name).startswith(f"{reference.repository.lower()}:")]
         if reference.file:
             matches = [model for model in matches if model.path.name == Path(reference.file).name]
-        elif len(matches) > 1:
+        elif len(matches := [model for model in matches if not is_head_file(model.path)]) > 1:
             matches = [model for model in matches if model.name.endswith(f":{DEFAULT_TAG}")]
     return next(iter(matches), None)
 
@@ -49,7 +49,7 @@ def unknown(text: str, disk: list[Found]) -> ModelError:
     return ModelError(f"there is no model called {text!r}; {hint}`edge-smcsd list` shows them all")
 
 
-def obtain(wanted: list[tuple[str, Path]], download: bool) -> list[Found]:
+def obtain(wanted: list[tuple[str, Path]], download: bool, with_head: bool = False) -> list[Found]:
     disk = on_disk()
     found = {text: locate(text, disk, folder) for text, folder in wanted}
     missing = {}
@@ -62,7 +62,9 @@ def obtain(wanted: list[tuple[str, Path]], download: bool) -> list[Found]:
                 raise ModelError(f"{text} is not on the disk; `edge-smcsd pull` fetches it")
             missing[text] = reference
     if missing:
-        found |= {text: Found(text, path, OURS) for text, path in zip(missing, hub.pull(list(missing.values())))}
+        found |= {
+            text: Found(text, path, OURS) for text, path in zip(missing, hub.pull(list(missing.values()), with_head))
+        }
     return [model for text, _ in wanted if (model := found[text])]
 
 
@@ -75,7 +77,9 @@ def pair(model: str, draft: str | None, download: bool) -> tuple[Found, Found | 
         wanted.append((lender.draft or lender.target, lender.folder))
     elif draft:
         wanted.append((draft, Path()))
-    target, *drafts = obtain([wanted[0], *(one for one in wanted[1:] if one[0] != NO_DRAFT)], download)
+    target, *drafts = obtain(
+        [wanted[0], *(one for one in wanted[1:] if one[0] != NO_DRAFT)], download, len(wanted) == 1
+    )
     return replace(target, name=named.name if named else target.name, paired=len(wanted) > 1), next(iter(drafts), None)
 
 

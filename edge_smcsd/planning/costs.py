@@ -18,6 +18,8 @@ class Costs:
     attention: float = 0.0  # seconds more for each row and token of context
     prompt_row: float = 0.0  # seconds for a token of a prompt
     fetch: float = 0.0  # seconds more for each token of context, which a reply's rows fetch from memory together
+    rollback: int = 0  # rows that a recurrent model can take back for nothing
+    checkpoint: float = 0.0  # seconds to save and restore its state; 0 for a model that has none
 
     @functools.cached_property
     def _raw(self) -> list[float]:

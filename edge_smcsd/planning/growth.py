@@ -39,8 +39,8 @@ class Growth:
     def grow(self, trie: Trie) -> Steps[None]:
         plan, offered = self._plan, dict[Node, Offer]()
         while plan.draft and (nodes := self._worth_reading([*trie.scored, *self._best_first(trie, offered)], trie)):
+            self.seconds += plan.costs.step(len(nodes)) + (0.0 if self._read else plan.costs.opening)
             self._read |= dict.fromkeys(nodes)
-            self.seconds += plan.costs.step(len(nodes))
             inner = {node.parent for node in self._read}
             tips = [node for node in reversed(self._read) if node not in inner][: plan.branches]
             offered = yield from offers(plan.draft, self._state, tips, nodes)
@@ -108,6 +108,7 @@ class Growth:
         """Those at which the draft should run next, with the guesses that lead to them, if they repay its step."""
         plan, price = self._plan, self._plan.least_reach(len(trie.scored))
         unread = [node for node in dict.fromkeys(nodes) if node not in self._read and node.position < self._deepest]
+        unread = [node for node in unread if plan.draft and plan.draft.can_read(node)]
         if plan.fixed_depth:
             return unread
         wanted, gain, drafted = set[Node | None](), 0.0, odds_of(plan.acceptance)

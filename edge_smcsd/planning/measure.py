@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
-from ..caches.model import Model, Row
+from ..caches.model import Model, Recurrent, Row
 from .costs import Costs
 
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32)
@@ -31,6 +31,12 @@ def _seconds(model: Model, sequence: int, start: int, tokens: list[int], logits:
     return time.perf_counter() - started
 
 
+def _checkpoint_seconds(model: Recurrent, sequence: int, length: int) -> float:
+    started = time.perf_counter()
+    model.restore(sequence, model.save(sequence), length)
+    return time.perf_counter() - started
+
+
 def measure(model: Measurable, vocabulary_size: int, seconds: float, static_shapes: bool, turn: Turn) -> Costs:
     """Takes about `seconds`, or two passes over the sizes if that is longer. The model's cache must be empty.
 
@@ -42,14 +48,23 @@ def measure(model: Measurable, vocabulary_size: int, seconds: float, static_shap
         # Equal tokens would all choose the same experts.
         return rng.choices(range(vocabulary_size), k=count)
 
+    def once(sequence: int, start: int, rows: int, logits: bool) -> float:
+        if start and isinstance(model, Recurrent):
+            model.restore(sequence, saved, start)
+        return _seconds(model, sequence, start, tokens(rows), logits)
+
     def timed(sequence: int, start: int, rows: int, logits: bool = True) -> float:
         # A GPU records its graph on the second pass of a shape.
         tries = range(3 if static_shapes else 1)
-        return float(turn(lambda: min(_seconds(model, sequence, start, tokens(rows), logits) for _ in tries)))
+        return float(turn(lambda: min(once(sequence, start, rows, logits) for _ in tries)))
 
     deadline = time.perf_counter() + seconds
     prompt = min(PROMPT_ROWS, model.cells // 4)
     prompt_row = min(timed(1, 0, prompt, logits=False) for _ in range(2)) / prompt
+    rollback, checkpoint = 0, 0.0
+    if isinstance(model, Recurrent):
+        rollback, saved = model.rollback, turn(partial(model.save, 1))
+        checkpoint = min(turn(partial(_checkpoint_seconds, model, 1, prompt)) for _ in range(3))
     context = prompt * (1 + turn(lambda: model.replicate(1, min(CONTEXT, model.cells // 2) // prompt - 1, spare=0)))
     sizes = (size for size in (GPU_SIZES if static_shapes else SIZES) if context + size + ATTENTION_ROWS <= model.cells)
     best, deep = dict.fromkeys(sizes, float("inf")), dict.fromkeys((1, ATTENTION_ROWS), float("inf"))
@@ -66,4 +81,5 @@ def measure(model: Measurable, vocabulary_size: int, seconds: float, static_shap
     one, several = (max(0.0, deep[rows] - best[rows]) / context for rows in deep)
     # Capped, because noise that made further rows look free would buy deep tries in long contexts.
     fetch = max(0.0, min((ATTENTION_ROWS * one - several) / (ATTENTION_ROWS - 1), MOST_SHARED * several))
-    return Costs(tuple(best), tuple(best.values()), (several - fetch) / ATTENTION_ROWS, prompt_row, fetch)
+    attention = (several - fetch) / ATTENTION_ROWS
+    return Costs(tuple(best), tuple(best.values()), attention, prompt_row, fetch, rollback, checkpoint)

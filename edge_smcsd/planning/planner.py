@@ -75,10 +75,12 @@ class Planner:
         branches, rate = particles or min(slots, MOST_BRANCHES), max(LEAST_GAIN, self._tokens / self._time) / plain
         limits = branches, LONGEST_GUESS if depth is None else depth, MOST_ROWS
         best = Plan(particles or 1, *limits, (particles or 1) > 1, bool(depth), free, costs, rate)
+        if costs.must_replay and not depth:
+            return best._replace(depth=0)
         most = -math.inf if particles or depth else 0.0
         for draft, price in prices.items():
             if price.costs:
-                priced = costs._replace(draft=price.costs, skipped=price.skipped)
+                priced = costs._replace(draft=price.costs, skipped=price.skipped, block=price.block)
                 acceptance = self.acceptance[draft].mean
                 shape = best_shape(priced, round(acceptance * 50) / 50, branches, depth)
                 saving = (plain - LEAST_GAIN / shape.rate) * min(remaining, EXPECTED_TOKENS + produced)

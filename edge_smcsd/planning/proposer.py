@@ -32,6 +32,7 @@ class Price(NamedTuple):
     costs: Costs | None = None  # of a step, by rows; None if it is free, and so always asked
     skipped: int = 0  # tokens of the context that its steps do not attend to
     backlog: int = 0  # tokens that it must read before its next step
+    block: int = 0  # rows of the one step that serves a whole round, if it has such a step
 
 
 class Proposer(Protocol):
@@ -41,6 +42,10 @@ class Proposer(Protocol):
     def guess(self, node: Node) -> Iterable[tuple[int, float]]:
         """Tokens that may follow, each with its odds against none of them. Roughly will do: a reply learns a factor."""
         return ()
+
+    def can_read(self, node: Node) -> bool:
+        """Whether its next step could run at this node."""
+        return True
 
     def propose(self, node: Node) -> Offer | None:
         """The q to draw from, at a node that has just been `read`."""

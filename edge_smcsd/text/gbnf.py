@@ -32,6 +32,14 @@ def repeated(rule: str, least: int, most: int | None) -> str:
     return '""' if most == 0 else f"{rule}{{{least},{'' if most is None else min(most, MOST_REPEATS)}}}"
 
 
+def text_without(marker: str) -> str:
+    """Any text that does not hold a marker whose first character occurs in it once."""
+    first, starts = f"\\U{ord(marker[0]):08x}", [marker[:length] for length in range(1, len(marker))]
+    begun = either([literal(start) for start in starts])
+    broken = either([f"{literal(start)} [^{first}\\U{ord(marker[len(start)]):08x}]" for start in starts])
+    return f"([^{first}] | {begun}* {broken})* {begun}*"
+
+
 def _same_length(low: str, high: str) -> str:
     if low == "0" * len(low) and high == "9" * len(high):
         return repeated("[0-9]", len(low), len(low))
@@ -102,35 +110,39 @@ def _ranges(kind: Any, value: Any) -> Ranges:
     raise ValueError("a pattern uses a look-around, a back-reference or another feature that a grammar lacks")
 
 
-def _character(ranges: Ranges) -> str:
+def _character(ranges: Ranges, escapes: bool) -> str:
     spans = [(max(a, c), min(b, d)) for a, b in ranges for c, d in _UNESCAPED if max(a, c) <= min(b, d)]
     options = ["[" + "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in spans) + "]"] if spans else []
     escaped = [c for c in '"\\\n\r\t' if any(low <= ord(c) <= high for low, high in ranges)]
-    return either(options + [literal(json.dumps(c)[1:-1]) for c in escaped])
+    return either(options + [literal(json.dumps(c)[1:-1] if escapes else c) for c in escaped])
 
 
-def _sequence(items: Any) -> str:
+def _sequence(items: Any, escapes: bool) -> str:
     parts = []
     for kind, value in items:
         match str(kind):
             case "AT" if "BOUNDARY" not in str(value):
                 continue
             case "SUBPATTERN":
-                parts.append(_sequence(value[3]))
+                parts.append(_sequence(value[3], escapes))
             case "BRANCH":
-                parts.append(either([_sequence(branch) for branch in value[1]]))
+                parts.append(either([_sequence(branch, escapes) for branch in value[1]]))
             case "MAX_REPEAT" | "MIN_REPEAT":
                 parts.append(
-                    repeated(_sequence(value[2]), value[0], None if value[1] == _regex_parser.MAXREPEAT else value[1])
+                    repeated(
+                        _sequence(value[2], escapes),
+                        value[0],
+                        None if value[1] == _regex_parser.MAXREPEAT else value[1],
+                    )
                 )
             case _:
-                parts.append(_character(_ranges(kind, value)))
+                parts.append(_character(_ranges(kind, value), escapes))
     return f"""({" ".join(parts) or '""'})"""
 
 
-def pattern(expression: str) -> str:
-    """The inside of a JSON string whose whole value matches."""
+def pattern(expression: str, escapes: bool = True) -> str:
+    """The inside of a string whose whole value matches, with JSON's escapes or with none."""
     try:
-        return _sequence(_regex_parser.parse(expression))
+        return _sequence(_regex_parser.parse(expression), escapes)
     except (re.error, OverflowError) as error:
         raise ValueError(f"a pattern is not a valid regular expression: {error}") from None

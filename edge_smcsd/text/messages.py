@@ -8,6 +8,7 @@ from typing import Any
 from ..errors import InputError
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # clients and templates each know only one
 MOST_MESSAGES, MOST_TOOLS, DEEPEST_JSON = 4096, 256, 64
 Message = dict[str, Any]
 
@@ -75,6 +76,9 @@ def normal_messages(messages: Any) -> list[Message]:
             raise InputError(f"{field}.images: images are not supported", f"{field}.images")
         role = "system" if message["role"] == "developer" else message["role"]
         entry = {"role": role, "content": _text(message.get("content"), f"{field}.content")}
+        thought = next((message[key] for key in REASONING_KEYS if message.get(key)), None)
+        if role == "assistant" and isinstance(thought, str):
+            entry |= dict.fromkeys(REASONING_KEYS, thought)
         if calls := message.get("tool_calls"):
             if not isinstance(calls, list | tuple) or role != "assistant":
                 raise InputError(f"{field}.tool_calls must be a list, in an assistant's message", f"{field}.tool_calls")
@@ -106,6 +110,13 @@ def normal_tools(tools: Any) -> list[Message]:
         }
         normal.append({"type": "function", "function": described})
     return normal
+
+
+def one_system(messages: list[Message]) -> list[Message]:
+    """For templates that know a system message only at the start."""
+    texts = [message["content"] for message in messages if message["role"] == "system"]
+    first = [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
+    return first + [message for message in messages if message["role"] != "system"]
 
 
 def alternating(messages: list[Message]) -> list[Message]:

@@ -1,15 +1,23 @@
 """From a request to its prompt, and to what reading the reply needs to know."""
 
-from collections.abc import Mapping
+import itertools
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import ContextError, InputError
 from . import reasoning, schema, tools
-from .messages import check_json, normal_messages, normal_tools
+from .call_formats import HARMONY, PLAIN
+from .conversation import Renderer
+from .markers import with_start
+from .messages import Message, check_json, normal_messages, normal_tools
+from .output import ChannelParser, OutputParser
 from .protocol import Tokenizer
-from .stream import OutputParser
-from .template import ChatTemplate, with_start
+from .traits import SWITCHES
+
+LANDMARK_GAP = 32  # tokens: fewer are not worth a checkpoint
+TAIL = 8  # tokens at the end of a prompt, which the next one in a tool loop may not repeat
 
 
 @dataclass(frozen=True)
@@ -18,6 +26,8 @@ class Prompt:
     grammar: str | None = None
     open_block: reasoning.Block | None = None  # the reasoning that precedes the grammar
     parser: OutputParser = field(default_factory=OutputParser)
+    landmarks: tuple[int, ...] = ()  # the positions after which later prompts are likely to differ
+    markers: tuple[str, ...] = ()  # that the grammar spells
 
 
 def too_long(window: int, length: str) -> ContextError:
@@ -31,20 +41,20 @@ def too_long(window: int, length: str) -> ContextError:
 
 class Prompter:
     def __init__(
-        self, tokenizer: Tokenizer, template: str | None, system: str | None, window: int, longest_token: int
+        self, tokenizer: Tokenizer, template: str | None, system: str | None, window: int, landmarks: bool = False
     ) -> None:
         self._tokenizer, self._source, self.system = tokenizer, template, system
-        self._window, self._longest_token = window, longest_token
-        self._template: ChatTemplate | None = None
+        self._window, self._longest_token, self._wants_landmarks = window, tokenizer.longest_token, landmarks
+        self._renderer: Renderer | None = None
 
     @property
-    def template(self) -> ChatTemplate:
+    def renderer(self) -> Renderer:
         if self._source is None:
             raise InputError(
                 "this model's file has no chat template; give one with --chat-template FILE, or chatml", "messages"
             )
-        self._template = self._template or ChatTemplate(self._source, self._tokenizer)
-        return self._template
+        self._renderer = self._renderer or Renderer(self._source, self._tokenizer)
+        return self._renderer
 
     def _check_size(self, characters: int) -> None:
         """Refuse a hopeless text before spending time on its tokens."""
@@ -76,24 +86,55 @@ class Prompter:
         forced = tools.forced_functions(offered, tool_choice)
         if tool_choice == "none":
             offered = []
-        grammar = schema.call_grammar(forced) if forced else _schema_grammar(json_schema)
-        if think is not None:
-            variables["enable_thinking"] = think
+        think = next((switch for switch in (think, *map(variables.get, SWITCHES)) if isinstance(switch, bool)), None)
+        variables |= {} if think is None else dict.fromkeys(SWITCHES, think)
 
-        template = self.template
-        if template.knows_tools:
-            rendered = template.render(messages, offered, variables)
-        else:
-            rendered = template.render(tools.spelled_out(messages, offered), [], variables)
-        block, inside = reasoning.block_of(template.source), False
-        if block:
-            rendered, inside = reasoning.steered(rendered, block, variables.get("enable_thinking"), bool(grammar))
+        renderer, constrained = self.renderer, bool(forced) or json_schema is not None
+        rendered, block, inside = renderer.render(messages, offered, variables), renderer.traits.block, False
+        if block and renderer.traits.reasons(variables):
+            rendered, inside = reasoning.steered(rendered, block, think, constrained)
         self._check_size(len(rendered))
-        names = {tool["function"]["name"] for tool in offered} if forced or not grammar else set()
-        open_block = block if inside else None
-        trim = self._tokenizer.prefixes_space or bool(grammar)
-        parser = OutputParser([block or reasoning.BLOCKS[0]], open_block, names, trim)
-        return Prompt(self._fitting(template.encode(rendered)), grammar, open_block, parser)
+        block, form = block or reasoning.BLOCKS[0], renderer.traits.call_format or PLAIN
+        lead = block.resuming * inside
+        if forced:
+            grammar: str | None = schema.call_grammar(forced, form, lead)
+        else:
+            grammar = _schema_grammar(json_schema, lead + block.answering)
+        known = {tool["function"]["name"]: tool["function"]["parameters"] for tool in offered if forced or not grammar}
+        open_block, trim = block if inside else None, self._tokenizer.prefixes_space or constrained
+        channels = form is HARMONY or block is reasoning.ANALYSIS
+        parser = ChannelParser(open_block, known) if channels else OutputParser([block], open_block, known, trim, form)
+        tokens = self._fitting(renderer.encode(rendered))
+        landmarks = self._landmarks(
+            tokens, messages, lambda others: renderer.encode(renderer.render(others, offered, variables))
+        )
+        return Prompt(tokens, grammar, open_block, parser, landmarks, (*block[2:], *(form.markers if forced else ())))
+
+    def _landmarks(
+        self, tokens: list[int], messages: list[Message], encode: Callable[[list[Message]], list[int]]
+    ) -> tuple[int, ...]:
+        """Where another chat with this system prompt would part from this prompt, the next turn, and a tool's result.
+
+        Each is a token early, since a draft head needs the target to read the last shared token again.
+        """
+        if not self._wants_landmarks:
+            return ()
+
+        def shared(*others: Message) -> int:
+            try:
+                theirs = encode(list(others))
+            except InputError:
+                return 0
+            return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, tokens, theirs)))
+
+        answer, question = ({"role": role, "content": "?"} for role in ("assistant", "user"))
+        system, turn = (
+            shared(*(one for one in messages[:1] if one["role"] == "system"), question),
+            shared(*messages, answer, question),
+        )
+        lengths = [system * (LANDMARK_GAP <= system <= turn - LANDMARK_GAP), turn]
+        lengths.append((len(tokens) - TAIL) * (len(tokens) - TAIL - turn >= LANDMARK_GAP))
+        return tuple(length - 2 for length in lengths if length >= 2)
 
     def completion(self, text: Any, suffix: Any, json_schema: Any) -> Prompt:
         for name, value in (("prompt", text), ("suffix", "" if suffix is None else suffix)):
@@ -108,8 +149,9 @@ class Prompter:
             tokens = [before, *tokenizer.encode(text), after, *tokenizer.encode(suffix), middle]
         else:
             raise InputError("suffix needs a model with fill-in-the-middle tokens, and this one has none", "suffix")
-        return Prompt(self._fitting(with_start(tokens, tokenizer)), _schema_grammar(json_schema))
+        tokens = self._fitting(with_start(tokens, tokenizer))
+        return Prompt(tokens, _schema_grammar(json_schema), landmarks=self._landmarks(tokens, [], lambda _: []))
 
 
-def _schema_grammar(json_schema: Any) -> str | None:
-    return None if json_schema is None else schema.schema_grammar(json_schema)
+def _schema_grammar(json_schema: Any, lead: str = "") -> str | None:
+    return None if json_schema is None else schema.schema_grammar(json_schema, lead)

@@ -5,12 +5,16 @@ from typing import Protocol
 
 class Tokenizer(Protocol):
     controls: dict[str, int]  # by spelling
+    user_defined: list[str]  # spellings that become one token wherever they stand
     ends: frozenset[int]
     start: int | None  # the token that must open every text, if any
     bos_text: str
     eos_text: str
     prefixes_space: bool
     infill: tuple[int, ...] | None  # the prefix, suffix and middle markers
+
+    @property
+    def longest_token(self) -> int: ...
 
     def encode(self, text: str, controls: bool = False) -> list[int]: ...
 

@@ -11,23 +11,31 @@ from .protocol import Tokenizer
 class Block(NamedTuple):
     opening: str
     closing: str
+    resuming: str = ""  # what follows the block
+    answering: str = ""  # and then precedes an answer in words
 
 
+ANALYSIS = Block("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>")
 BLOCKS = (Block("<think>", "</think>"), Block("[THINK]", "[/THINK]"), Block("<|channel>thought", "<channel|>"))
 
 
-def block_of(template: str) -> Block | None:
-    return next((block for block in BLOCKS if block.opening in template or block.closing in template), None)
+def block_in(rendered: str) -> Block | None:
+    if ANALYSIS.opening in rendered:
+        return ANALYSIS
+    return next((block for block in BLOCKS if block.opening in rendered or block.closing in rendered), None)
 
 
 def steered(rendered: str, block: Block, think: bool | None, constrained: bool) -> tuple[str, bool]:
-    """The prompt, amended where its template ignores the switch, and whether it ends inside a block."""
-    opened, closed = (rendered.rstrip().endswith(marker) for marker in block)
+    """A reasoning model's prompt, amended where its template ignores the switch, and whether it ends inside a block."""
+    opened, closed = (rendered.rstrip().endswith(marker) for marker in block[:2])
+    gap = "" if block.resuming else "\n"
     if think is False and not closed:
-        return rendered + ("" if opened else f"{block.opening}\n") + f"\n{block.closing}\n\n", False
+        return rendered + ("" if opened else block.opening + gap) + gap + block.closing + (
+            block.resuming or 2 * gap
+        ), False
     if constrained and not opened and not closed:
         # A grammar must know whether reasoning comes first, so the choice is not left to the model.
-        return f"{rendered}{block.opening}\n", True
+        return rendered + block.opening + gap, True
     return rendered, opened
 
 

@@ -1,12 +1,10 @@
-"""A reply's tokens as text: whole characters, cut at a stop string, with reasoning and tool calls set apart."""
+"""A reply's tokens as text: whole characters, cut at a stop string."""
 
 import codecs
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
-from . import tools
 from .protocol import Tokenizer
-from .reasoning import BLOCKS, Block
 
 
 def split_at(text: str, markers: Iterable[str]) -> tuple[int, bool]:
@@ -79,80 +77,3 @@ class Decoder:
         self.released_tokens += len(self._starts) - len(remaining)
         self._starts = remaining
         return text
-
-
-class OutputParser:
-    """Tells reasoning, answer and tool calls apart as text arrives."""
-
-    def __init__(
-        self,
-        blocks: Sequence[Block] = (),
-        inside: Block | None = None,
-        tool_names: Collection[str] = (),
-        trim: bool = False,
-    ) -> None:
-        self._blocks, self._inside, self._tool_names = blocks if not inside else (), inside, tool_names
-        self._trim = trim or inside is not None  # drop the white space that opens a part
-        self._held, self._answering, self._calling = "", False, False
-        self.tool_calls: list[tools.ToolCall] = []
-
-    @property
-    def markers(self) -> list[str]:
-        """What must show in the text even if the model has a control token for it."""
-        reasoning = [marker for block in BLOCKS for marker in block] if self._blocks or self._inside else []
-        return [*reasoning, *(tools.MARKERS if self._tool_names else ())]
-
-    def push(self, text: str) -> tuple[str, str]:
-        """The reasoning and the answer that are now certain."""
-        self._held += text
-        if self._blocks and not self._opening_settled():
-            return "", ""
-        reasoning = ""
-        if self._inside:
-            length, closed = split_at(self._trimmed(), [self._inside.closing])
-            reasoning = self._take(len(self._held[:length].rstrip()))
-            if not closed:
-                return reasoning, ""
-            self._held, self._inside, self._trim = self._held.partition(self._inside.closing)[2], None, True
-        return reasoning, self._answer()
-
-    def _opening_settled(self) -> bool:
-        start = self._held.lstrip()
-        for block in self._blocks:
-            if start.startswith(block.opening):
-                self._held, self._inside, self._trim = start.removeprefix(block.opening), block, True
-                break
-            if block.opening.startswith(start):
-                return False
-        self._blocks = ()
-        return True
-
-    def _trimmed(self) -> str:
-        if self._trim:
-            self._held = self._held.lstrip()
-        return self._held
-
-    def _take(self, length: int) -> str:
-        text, self._held = self._held[:length], self._held[length:]
-        self._trim &= not text
-        return text
-
-    def _answer(self) -> str:
-        held = self._trimmed()
-        if not self._tool_names:
-            return self._take(len(held))
-        self._calling |= not self._answering and held.lstrip().startswith(("{", "[{"))
-        if self._calling or (not self._answering and held.strip() == "["):
-            return ""
-        length, self._calling = split_at(held, tools.OPENINGS)
-        text = self._take(len(held[:length].rstrip()))
-        self._answering |= bool(text)
-        return text
-
-    def flush(self) -> tuple[str, str]:
-        """What only looked like a call or a marker is given back as text."""
-        if self._calling:
-            self.tool_calls = tools.parse_calls(self._held, self._tool_names)
-        rest = "" if self.tool_calls else self._trimmed()
-        self._held = ""
-        return (rest.rstrip(), "") if self._inside else ("", rest)

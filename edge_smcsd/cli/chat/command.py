@@ -38,5 +38,5 @@ def chat(resume: bool, show_particles: bool, **given: Any) -> None:
     from ... import load
     from .session import Session
 
-    with load(**loading) as llm:
+    with load(**options.for_one_user(loading, {"particles": 4 * show_particles, **conversation.settings})) as llm:
         Session(llm, conversation, show_particles).run()

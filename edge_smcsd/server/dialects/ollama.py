@@ -19,7 +19,7 @@ from ...api.reply import Chunk, Reply
 from ...errors import InputError
 from ...models.inventory import Entry
 from ...settings import Settings, Speculation, from_ollama, pick
-from ...text.reasoning import block_of
+from ...text import traits
 from ..registry import ModelRegistry
 from ..service import Exchange, Service, Stream
 from ..wire import Body, Dialect, Json, Refusal, describe_logprob, encode, json_response, read_body
@@ -58,6 +58,10 @@ class Common(Body):
         settings |= {"schema": self.format or None, "logprobs": self.top_logprobs if self.logprobs else None}
         return settings if self.think is None else {**settings, "think": bool(self.think)}
 
+    @property
+    def variables(self) -> Json:
+        return traits.effort(self.think if isinstance(self.think, str) else None)
+
 
 class Chat(Common):
     messages: list[Any] = []
@@ -69,7 +73,13 @@ class Chat(Common):
         return not self.messages
 
     def start(self, llm: LLM, settings: Json) -> Reply:
-        return llm.chat(self.messages, tools=self.tools, tool_choice=self.tool_choice, **settings)
+        return llm.chat(
+            self.messages,
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            chat_template_kwargs=self.variables,
+            **settings,
+        )
 
     def content(self, text: str, **extras: Any) -> Json:
         return {"message": {"role": "assistant", "content": text, **extras}}
@@ -92,7 +102,12 @@ class Generate(Common):
         self.refuse(images=self.images, template=self.template, context=self.context)
         if self.raw or self.suffix or not llm.info.chat_template:
             return llm.complete(self.prompt, suffix=self.suffix, **{k: v for k, v in settings.items() if k != "think"})
-        return llm.chat([{"role": "user", "content": self.prompt}], system=self.system or None, **settings)
+        return llm.chat(
+            [{"role": "user", "content": self.prompt}],
+            system=self.system or None,
+            chat_template_kwargs=self.variables,
+            **settings,
+        )
 
     def content(self, text: str, **extras: Any) -> Json:
         return {"response": text, **extras}
@@ -234,11 +249,11 @@ def _show(registry: ModelRegistry, name: str | None) -> Json:
     target, window = entry.headers[0], registry.window(entry)
     template, fills = str(target.metadata.get("tokenizer.chat_template", "")), entry.fills_in_the_middle()
     stops = [f"stop {json.dumps(stop)}" for stop in entry.found.settings.get("stop", ())]
-    capabilities = {"completion": True, "tools": True, "insert": fills, "thinking": block_of(template)}
+    capabilities = {"completion": True, "insert": fills, **traits.capabilities(template)}
     return {
         "modified_at": timestamp(entry.modified),
         # Clients look for these words in the template.
-        "template": template + "{# tools" + " .Suffix" * fills + " #}",
+        "template": template + "{#" + " tools" * capabilities["tools"] + " .Suffix" * fills + " #}",
         "system": entry.found.system or "",
         "parameters": "\n".join([f"num_ctx {window}", *stops]),
         "details": _details(entry),

@@ -16,6 +16,7 @@ from ...api.reply import Chunk, Logprob, Reply
 from ...errors import InputError
 from ...models.inventory import Entry
 from ...settings import Settings, parse, pick
+from ...text import traits
 from ..service import Exchange, Service, Stream
 from ..wire import Body, Dialect, Json, Refusal, describe_logprob, encode, json_response, read_body
 
@@ -80,10 +81,11 @@ class Chat(Common):
         self.refuse(functions=self.functions, audio=self.audio, modalities="audio" in self.modalities)
         self.refuse(web_search_options=self.web_search_options is not None)
         effort = self.reasoning_effort and self.reasoning_effort not in ("none", "minimal")
-        switches = (self.think, self.chat_template_kwargs.get("enable_thinking"), effort, defaults.get("think"))
+        switches = (self.think, *map(self.chat_template_kwargs.get, traits.SWITCHES), effort, defaults.get("think"))
         think = next((switch for switch in switches if switch is not None), None)
         asked: Json = {"think": think, "logprobs": self.top_logprobs if self.logprobs else None}
-        asked |= {name: getattr(self, name) for name in ("tools", "tool_choice", "chat_template_kwargs")}
+        asked |= {name: getattr(self, name) for name in ("tools", "tool_choice")}
+        asked["chat_template_kwargs"] = traits.effort(self.reasoning_effort) | self.chat_template_kwargs
         return (llm.chat(self.messages, **settings | asked) for settings in self.choices(defaults))
 
     def _calls(self, reply: Reply) -> list[Json]:

@@ -1,0 +1,57 @@
+"""llama.cpp's batch, over arrays of our own."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..caches.model import MAX_ROWS, Row
+from .runtime import api
+
+POSITION_PLANES = 4  # M-RoPE, for rows without tokens: time, height, width, and one unused
+
+
+def floats(pointer: Any, rows: int, width: int) -> np.ndarray:
+    """llama.cpp's own memory, valid until the context's next batch."""
+    memory = (ctypes.c_float * (rows * width)).from_address(ctypes.addressof(pointer.contents))
+    return np.frombuffer(memoryview(memory), np.float32).reshape(rows, width)
+
+
+class Batch:
+    def __init__(self, ids: int, vocabulary_size: int) -> None:
+        self._size = vocabulary_size
+        self._tokens, self._counts = np.zeros((2, MAX_ROWS), np.int32)
+        self._positions = np.zeros(POSITION_PLANES * MAX_ROWS, np.int32)
+        self._wanted = np.zeros(MAX_ROWS, np.int8)
+        self._sequences = np.zeros((MAX_ROWS, ids), np.int32)
+        offsets = self._sequences.strides[0] * np.arange(MAX_ROWS, dtype=np.uintp)
+        self._sequence_rows = self._sequences.ctypes.data + offsets
+        self._batch = api.llama_batch()
+        self._point(pos=self._positions, n_seq_id=self._counts, seq_id=self._sequence_rows, logits=self._wanted)
+
+    def _point(self, **arrays: np.ndarray | None) -> None:
+        for name, array in arrays.items():
+            address = 0 if array is None else array.ctypes.data
+            setattr(self._batch, name, ctypes.cast(address, type(getattr(self._batch, name))))
+
+    def of(
+        self,
+        rows: Sequence[Row],
+        ids_of: Callable[[Sequence[int]], list[int]],
+        states: np.ndarray | None = None,
+        tokens: bool = True,
+    ) -> Any:
+        """`states` has a contiguous float32 row for each, and must outlive the batch's use."""
+        for i, row in enumerate(rows):
+            ids = ids_of(row.sequences)
+            # A draft may lack the target's last few tokens; it guesses on without them.
+            self._tokens[i] = row.token if row.token < self._size else 0
+            self._positions[i], self._wanted[i] = row.position, row.wants_logits
+            self._counts[i], self._sequences[i, : len(ids)] = len(ids), ids
+        if not tokens:
+            planes = self._positions[: POSITION_PLANES * len(rows)].reshape(POSITION_PLANES, -1)
+            planes[1:-1], planes[-1] = planes[0], 0
+        self._batch.n_tokens = len(rows)
+        self._point(token=self._tokens if tokens else None, embd=states)
+        return self._batch

@@ -1,0 +1,36 @@
+"""Open each file as the kind of model that it is."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..errors import ModelError
+from .header import MTP, Header
+from .heads import HEADS, Head
+from .model import LlamaModel
+from .recurrent import RecurrentModel
+from .runtime import api
+from .weights import Placement, Weights
+
+
+@contextmanager
+def _closed_on_failure(weights: Weights) -> Iterator[Weights]:
+    try:
+        yield weights
+    except BaseException:
+        weights.close()
+        raise
+
+
+def open_model(header: Header, placement: Placement, mtp: bool = False) -> LlamaModel:
+    with _closed_on_failure(Weights(header, placement, mtp)) as weights:
+        if api.llama_model_has_encoder(weights.handle) or api.llama_model_is_diffusion(weights.handle):
+            raise ModelError(f"{header.path} is not a decoder-only text model")
+        return (RecurrentModel if weights.recurrent else LlamaModel)(weights, placement)
+
+
+def open_head(header: Header, target: LlamaModel) -> Head:
+    """It shares tensors or cells with the target, so it is placed alike, and must be closed first."""
+    if not header.sidecar:
+        return Head(target.weights, target.placement, target)
+    with _closed_on_failure(Weights(header, target.placement, header.sidecar == MTP)) as weights:
+        return HEADS[header.sidecar](weights, target.placement, target)

@@ -1,0 +1,114 @@
+"""A context with recurrent states. It keeps to the few cases in which llama.cpp's rollback and copies are right."""
+
+import ctypes
+import itertools
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..caches.model import Checkpoint, Recurrent, Row
+from ..caches.recurrent import RecurrentView
+from .model import LlamaModel
+from .runtime import api
+from .weights import Placement, Weights
+
+_STATE_ONLY = api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+
+
+def slots_for(parallel: int) -> int:
+    """Each id is paid for in advance, with a state for every row that it may take back."""
+    return parallel + RecurrentView.conversations
+
+
+def _lengths(rows: Sequence[Row]) -> Counter[int]:
+    return Counter(sequence for row in rows for sequence in row.sequences)
+
+
+class RecurrentModel(LlamaModel, Recurrent):
+    cache = RecurrentView
+
+    def __init__(self, weights: Weights, placement: Placement) -> None:
+        self.slots = slots_for(placement.parallel)
+        super().__init__(weights, placement)
+        self.rollback = api.llama_n_rs_seq(self.context)
+        # A later pass may move a state without its snapshots, so only the last one's sequences can be rewound.
+        self._fresh: dict[int, int] = {}  # their lengths, without padding
+        self._rewound: set[int] = set()  # llama.cpp applies a rewind in the next pass, and a copy would miss it
+
+    def _parameters(self) -> Any:
+        params = super()._parameters()
+        params.n_rs_seq = self.placement.rollback
+        return params
+
+    def can_rewind(self, lengths: Collection[int]) -> bool:
+        return max(lengths) <= self.rollback + 1 and max(lengths) * len(lengths) <= self._pass_rows
+
+    def joins(self, rows: Sequence[Row]) -> bool:
+        """Each further length would be a further pass over the weights."""
+        lengths = _lengths(rows).values()
+        return self.can_rewind(lengths) or (len(set(lengths)) == 1 and sum(lengths) <= self._pass_rows)
+
+    def run(self, rows: Sequence[Row]) -> np.ndarray:
+        for sequence in list(self._fresh):
+            self._end_rewinding(sequence)
+        lengths, ends = _lengths(rows), {one: row.position + 1 for row in rows for one in row.sequences}
+        chains = [
+            Row(row.token, row.position, [one], row.wants_logits and one == row.sequences[0])
+            for row in rows
+            for one in row.sequences
+        ]
+        if rewinds := self.can_rewind(lengths.values()):
+            longest = max(lengths.values())
+            chains += [Row(0, ends[one] + i, [one], False) for one in ends for i in range(longest - lengths[one])]
+        logits = super().run(chains)
+        self._rewound -= ends.keys()
+        self._fresh = ends if rewinds else {}
+        if self.states is not None:
+            self.states = self.states[list(itertools.accumulate((len(row.sequences) for row in rows[:-1]), initial=0))]
+        return logits
+
+    def rewind(self, sequence: int, length: int) -> bool:
+        if sequence not in self._fresh or not api.llama_memory_seq_rm(self._memory, sequence, length, -1):
+            return False
+        del self._fresh[sequence]
+        self._rewound.add(sequence)
+        return True
+
+    def _end_rewinding(self, sequence: int) -> None:
+        """There is one rewind, so padding stays until it is clear that no other is wanted."""
+        if sequence in self._fresh and super().held(sequence) > self._fresh[sequence]:
+            self.rewind(sequence, self._fresh[sequence])
+        self._fresh.pop(sequence, None)
+
+    def fork(self, source: int, destination: int) -> None:
+        self._end_rewinding(source)
+        self.share(source, destination, -1, -1)
+        if source in self._rewound:
+            self.restore(destination, self.save(source), self.held(source))
+
+    def save(self, sequence: int) -> Checkpoint:
+        self._end_rewinding(sequence)
+        saved = np.empty(api.llama_state_seq_get_size_ext(self.context, sequence, _STATE_ONLY), np.uint8)
+        api.llama_state_seq_get_data_ext(self.context, _address(saved), len(saved), sequence, _STATE_ONLY)
+        return saved
+
+    def restore(self, sequence: int, checkpoint: Checkpoint, length: int) -> bool:
+        read = api.llama_state_seq_set_data_ext(
+            self.context, _address(checkpoint), len(checkpoint), sequence, _STATE_ONLY
+        )
+        self.trim(sequence, length if read else 0)
+        return bool(read)
+
+    def trim(self, sequence: int, start: int) -> None:
+        self._fresh.pop(sequence, None)
+        self._rewound.discard(sequence)
+        super().trim(sequence, start)
+
+    def held(self, sequence: int) -> int:
+        return self._fresh.get(sequence) or super().held(sequence)
+
+
+def _address(data: np.ndarray) -> Any:
+    return data.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))

@@ -1,0 +1,86 @@
+"""One loaded GGUF, on which contexts are opened."""
+
+import ctypes
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import ModelError
+from . import runtime
+from .header import Header
+from .kernels.choose import Kernels, plugged_in
+from .runtime import api
+from .vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where and how a model runs."""
+
+    window: int
+    threads: int
+    kv_type: str = "f16"
+    gpu_layers: int = 0  # negative: all
+    devices: tuple[runtime.Device, ...] = ()
+    kernels: bool = True
+    parallel: int = 1
+    rollback: int = 0  # rows that a recurrent model should be able to take back
+    mapped: bool = False  # leave the weights in their file, which is slow and takes no memory
+
+    @property
+    def offloaded(self) -> bool:
+        return bool(self.devices) and self.gpu_layers != 0
+
+
+class Weights:
+    def __init__(self, header: Header, placement: Placement, mtp: bool = False) -> None:
+        """With `mtp`, the file's own draft layer is loaded too."""
+        self.header = header
+        with runtime.loading:
+            self.kernels = _kernels_for(placement)
+            with self.kernels.loading():
+                self.handle = self._load(placement, mtp)
+        try:
+            self.vocabulary = Vocabulary(self.handle)
+        except BaseException:
+            self.close()
+            raise
+        self.recurrent = bool(
+            api.llama_model_is_recurrent(self.handle)
+            or api.llama_model_is_hybrid(self.handle)
+            or header.architecture.startswith("deepseek4")  # aborts on a ranged copy
+        )
+
+    def _load(self, placement: Placement, mtp: bool) -> Any:
+        handles = [device.handle for device in placement.devices] if placement.offloaded else []
+        self._devices = (ctypes.c_void_p * (len(handles) + 1))(*handles)
+        params = api.llama_model_default_params()
+        params.devices, params.load_mtp = ctypes.cast(self._devices, ctypes.c_void_p), mtp
+        params.n_gpu_layers = placement.gpu_layers if handles else 0
+        params.use_extra_bufts = not placement.mapped
+        if not (handles or placement.mapped or self.kernels.plugin) and _repacked(self.header):
+            params.load_mode = api.LLAMA_LOAD_MODE_NONE  # a mapping would stay resident beside the repacked copy
+        overrides = (api.llama_model_kv_override * 2)()  # an empty key ends the list
+        if pre := self.header.implied_pre_tokenizer:
+            overrides[0].key, overrides[0].tag = b"tokenizer.ggml.pre", api.LLAMA_KV_OVERRIDE_TYPE_STR
+            overrides[0].value.val_str, params.kv_overrides = pre.encode(), overrides
+        runtime.forget_errors()
+        handle = api.llama_model_load_from_file(bytes(self.header.path), params)
+        if not handle:
+            raise ModelError(f"llama.cpp cannot load {self.header.path}: {runtime.first_error()}")
+        return handle
+
+    def close(self) -> None:
+        if self.handle:
+            api.llama_model_free(self.handle)
+        self.handle = None
+
+
+def _kernels_for(placement: Placement) -> Kernels:
+    """No native code of ours runs until a model wants it."""
+    if placement.offloaded and placement.gpu_layers < 0:
+        return Kernels(None, "every layer is offloaded")
+    return plugged_in() if placement.kernels else Kernels(None, "ours are switched off")
+
+
+def _repacked(header: Header) -> bool:
+    return "REPACK = 1" in runtime.system_info() and header.quantization.startswith(("Q4_0", "Q4_K", "IQ4_NL", "MXFP4"))

@@ -1,0 +1,20 @@
+"""The sampling settings that a model's makers put in its file."""
+
+import contextlib
+from typing import Any
+
+from ..errors import InputError
+from ..llama.header import Header
+from ..settings import Sampling, parse
+
+_NAMES = {"temp": "temperature", "penalty_repeat": "repeat_penalty", "penalty_last_n": "repeat_last_n"}
+
+
+def sampling_defaults(header: Header) -> dict[str, Any]:
+    """Those that we lack, or that are out of range, are left out."""
+    defaults: dict[str, Any] = {}
+    for key, value in header.metadata.items():
+        if (name := key.removeprefix("general.sampling.")) != key and isinstance(value, int | float):
+            with contextlib.suppress(InputError):
+                defaults |= parse(Sampling, {_NAMES.get(name, name): round(value, 6)})  # they are stored as float32
+    return defaults

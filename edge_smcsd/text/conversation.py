@@ -1,0 +1,46 @@
+"""A conversation as one model must be given it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .call_formats import HARMONY
+from .markers import Markers
+from .messages import Message, one_system
+from .protocol import Tokenizer
+from .reasoning import BLOCKS
+from .template import ChatTemplate
+from .tools import spelled_out
+from .traits import Traits
+
+
+class Renderer:
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        self._template = ChatTemplate(source, tokenizer.bos_text, tokenizer.eos_text)
+        self.traits = Traits(self._template)
+        # Clients send old reasoning back in its tags, and templates look for those.
+        turns = self.traits.turns
+        for tag in BLOCKS[0][:2]:
+            turns = turns.replace(tag, "")
+        self._markers = Markers(tokenizer, turns, source)
+        self.encode = self._markers.encode
+
+    def render(self, messages: list[Message], tools: Sequence[Message] = (), variables: Mapping[str, Any] = {}) -> str:
+        """The prompt, for `encode`."""
+        traits = self.traits
+        if not traits.keeps_later_systems:
+            messages = one_system(messages)
+        if "reasoning_effort" in variables and not traits.accepts(variables):  # it has other levels than the client
+            variables = {name: value for name, value in variables.items() if name != "reasoning_effort"}
+        if not traits.lists_tools:
+            messages, tools = spelled_out(messages, list(tools)), []
+        messages, tools, variables = self._markers.defused([messages, tools, variables])
+        return self._template.render(list(map(self._adapted, messages)), list(tools), variables)
+
+    def _adapted(self, message: Message) -> Message:
+        form, calls = self.traits.call_format, message.get("tool_calls")
+        if calls and form and not self.traits.writes_calls:
+            return {**message, "content": message["content"] + form.write(call["function"] for call in calls)}
+        if calls and form is HARMONY and message["content"] and "thinking" in message:
+            # Its template takes either, and shows both as analysis.
+            return {**message, "content": "", "thinking": f"{message['thinking']}\n\n{message['content']}"}
+        return message
