@@ -122,11 +122,27 @@ def test_a_loaded_model_runs_on_our_kernels_unless_they_are_off_for_it(gguf, arc
         for model in (ours, theirs, later):
             before = counts()
             logits.append(model.run(rows).copy())
-            ran.append(tuple(np.subtract(counts(), before)))
+            ran.append(tuple(np.subtract(counts(), before)[:3]))
     # In two layers: dense products, experts' products, attentions. lfm2's first layer is a convolution.
     expected = {"qwen3moe": (8, 6, 2), "lfm2": (11, 0, 1)}.get(architecture, (14, 0, 2))
     assert ran == [expected, (0, 0, 0), expected]
     assert np.median(np.abs(logits[0] - logits[1])) < 0.05 * logits[1].std()
+
+
+@pytest.mark.parametrize(("rollback", "threads"), [(0, 1), (3, 2), (7, 3)])
+def test_a_hybrids_own_operations_give_llama_cpps_results(gguf, plugin, monkeypatch, rollback, threads):
+    monkeypatch.setattr("edge_smcsd.llama.weights.plugged_in", lambda: choose.Kernels("any", plugin=plugin))
+    header, found, ran = read_header(gguf(architecture="qwen35")), [], []
+    for ours in (True, False):
+        with closing(open_model(header, Placement(256, threads, kernels=ours, parallel=3, rollback=rollback))) as model:
+            before, logits = plugin.counts().recurrences, []
+            for length, slots in ((19, [0]), (4, [2, 0, 1]), (1, [1]), (3, [2, 1])):
+                rows = [Row(10 + 7 * slot + i, model.held(slot) + i, [slot], True) for slot in slots for i in range(length)]
+                logits += list(model.run(rows).copy())
+                assert model.rewind(slots[0], model.held(slots[0]) - 2) == (2 < length <= rollback + 1)
+            found.append(logits), ran.append(plugin.counts().recurrences - before)
+    assert ran[0] >= (16 if rollback else 8) and ran[1] == 0
+    np.testing.assert_allclose(*found, atol=0.02)
 
 
 @pytest.fixture

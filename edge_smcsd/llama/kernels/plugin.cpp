@@ -1,11 +1,12 @@
 // A buffer type for llama.cpp's CPU backend: it takes the matrices that the kernels know, and runs their products
-// and their models' attention.
+// and their models' attention and recurrence.
 #include <sys/mman.h>
 
 #include <atomic>
 
 #include "attention.h"
 #include "multiply.h"
+#include "recurrence.h"
 
 namespace {
 
@@ -29,8 +30,8 @@ template <class Visit> bool with_format(int type, Visit visit) {
 }
 
 // How many operations of each kind have run here.
-enum { PRODUCTS, EXPERT_PRODUCTS, ATTENTIONS };
-std::atomic<int64_t> counts[3];
+enum { PRODUCTS, EXPERT_PRODUCTS, ATTENTIONS, RECURRENCES };
+std::atomic<int64_t> counts[4];
 
 void count(const Worker * worker, int kind) {
     if (worker->index == 0) counts[kind].fetch_add(1, std::memory_order_relaxed);
@@ -57,8 +58,22 @@ struct Attend final : Operation {
     }
 } attention_operation;
 
-// ggml offers us every model's attention. A KV cache that we serve is marked by having this as its `reset`.
+template <class Kind> struct Recur final : Operation {
+    bool scratch_size(int, const Tensor *, size_t & size) override { return size = 0, true; }
+    bool compute(Worker * worker, Tensor * result) override {
+        count(worker, RECURRENCES);
+        return Kind::compute(*worker, result), true;
+    }
+};
+
+// ggml offers us every model's operations. A cache that we serve is marked by having this as its `reset`.
 void served(Buffer *) {}
+bool is_served(const Tensor * cache) { return cache->buffer && cache->buffer->reset == served; }
+
+template <class Kind> Operation * recurrence(const Tensor * result, const Tensor * cache) {
+    static Recur<Kind> operation;
+    return cache && is_served(cache) && Kind::supports(result) ? &operation : nullptr;
+}
 
 struct FewRows final : Provider {
     bool supports(void *, const Tensor * result) override {
@@ -71,9 +86,18 @@ struct FewRows final : Provider {
                x->stride[0] == sizeof(float);
     }
     Operation * operation(const Tensor * result) override {
-        if (result->operation != FLASH_ATTENTION) return supports(nullptr, result) ? &product_operation : nullptr;
-        const Buffer * cache = result->source[1]->buffer;
-        return cache && cache->reset == served && Attention::supports(result) ? &attention_operation : nullptr;
+        switch (result->operation) {
+            case FLASH_ATTENTION:
+                return is_served(result->source[1]) && Attention::supports(result) ? &attention_operation : nullptr;
+            case GATED_DELTA_NET: {
+                const Tensor * read = result->source[5]->view_of;
+                return recurrence<DeltaRule>(result, read && read->operation == GET_ROWS ? read->source[0] : nullptr);
+            }
+            case GET_ROWS: return recurrence<ReadStates>(result, result->source[0]);
+            case COPY: return recurrence<WriteStates>(result, result);
+            case SET_ROWS: return recurrence<WriteWindows>(result, result);
+            default: return supports(nullptr, result) ? &product_operation : nullptr;
+        }
     }
 } few_rows;
 

@@ -15,6 +15,7 @@ class Counts(NamedTuple):
     products: int
     expert_products: int
     attentions: int
+    recurrences: int
 
 
 class Plugin:
