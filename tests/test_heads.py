@@ -12,10 +12,11 @@ import pytest
 import tiny
 from conftest import cli, user
 from serving import until
-from tiny_heads import ALPHABET, BLOCK, KINDS, write_pair
+from tiny_heads import ALPHABET, BLOCK, KINDS, mtp_inside, write_pair
 
 from edge_smcsd import ModelError
 from edge_smcsd.caches.head import BlockView, HeadView
+from edge_smcsd.llama.heads import Head
 from edge_smcsd.proposers.head import DraftHead
 from edge_smcsd.proposers.tables import Tables
 
@@ -101,6 +102,17 @@ def test_replies_that_outgrow_the_pool_together_keep_their_text_and_their_head(p
     replies = [llm.complete(ALPHABET[:length]) for length in range(5, 10)]
     assert [reply.text for reply in replies] == [(ALPHABET * 9)[length : length + 200] for length in range(5, 10)]
     assert max(reply.stats.rounds for reply in replies) < 60
+
+
+def test_a_head_scores_only_the_frequent_tokens_while_the_text_keeps_to_them(tmp_path, load, drafted, monkeypatch):
+    monkeypatch.setattr("edge_smcsd.llama.heads.SHORT_LIST", 128)
+    llm = load(*[tiny.write(tmp_path / "owl.gguf", **mtp_inside(), padding=8, output_type="Q8_0")] * 2)
+    if not llm._models[1].kernels.plugin:
+        pytest.skip("only our kernels can cut a product short")
+    widths, run = set(), Head.run
+    monkeypatch.setattr(Head, "run", lambda head, rows: (logits := run(head, rows), widths.add(logits.shape[1]))[0])
+    assert rounds(llm) == 6 and widths == {128}
+    assert llm.complete("é" * 9 + "A", max_tokens=24, draft_tokens=DEPTH).stats.rounds == 6 and max(widths) > 256
 
 
 def test_a_head_runs_exact_unless_a_budget_is_given_and_can_be_left_out(pair, load):

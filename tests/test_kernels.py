@@ -137,7 +137,9 @@ def test_a_hybrids_own_operations_give_llama_cpps_results(gguf, plugin, monkeypa
         with closing(open_model(header, Placement(256, threads, kernels=ours, parallel=3, rollback=rollback))) as model:
             before, logits = plugin.counts().recurrences, []
             for length, slots in ((19, [0]), (4, [2, 0, 1]), (1, [1]), (3, [2, 1])):
-                rows = [Row(10 + 7 * slot + i, model.held(slot) + i, [slot], True) for slot in slots for i in range(length)]
+                rows = [
+                    Row(10 + 7 * slot + i, model.held(slot) + i, [slot], True) for slot in slots for i in range(length)
+                ]
                 logits += list(model.run(rows).copy())
                 assert model.rewind(slots[0], model.held(slots[0]) - 2) == (2 < length <= rollback + 1)
             found.append(logits), ran.append(plugin.counts().recurrences - before)

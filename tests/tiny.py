@@ -101,6 +101,7 @@ def filled(shapes, rng, spread):
 def write(
     path, seed=0, architecture="llama", layers=2, context=1024, padding=0, swap=False, template=CHATML, add_start=False,
     script=(), end=END_OF_TURN, width=WIDTH, keys=None, layer_type=None, specials=None, metadata=None, edit=None,
+    output_type="F32",
 ):  # fmt: skip
     """With a `script` of distinct pieces, the model answers anything with those pieces and then `end`.
 
@@ -145,8 +146,8 @@ def write(
         tensors["output"][size - padding :] *= 3
     for name, values in (edit(tensors) if edit else tensors).items():
         quantized = layer_type and name.startswith("blk") and values.shape[-2:] == (width, width)
-        kind = gguf.GGMLQuantizationType[layer_type if quantized else "F32"]
-        suffix = "" if name.endswith(("bias", "ssm_a", "ssm_d", "d2t")) else ".weight"
+        kind = gguf.GGMLQuantizationType[layer_type if quantized else output_type if name == "output" else "F32"]
+        suffix = "" if name.endswith(("bias", "ssm_a", "ssm_d")) else ".weight"
         if name == "d2t":
             writer.add_tensor(name, values)
         else:

@@ -104,6 +104,16 @@ def _dflash(tensors, noise):
     return tensors
 
 
+def mtp_inside(noise=0.0, sharpness=4.0):
+    """The arguments of `tiny.write`."""
+    keys = {"block_count": 3, "nextn_predict_layers": 1}
+    return {
+        "architecture": "qwen35",
+        "keys": keys,
+        "edit": lambda t: _counting(t, noise, sharpness) | _mtp_layer(noise),
+    }
+
+
 def write_pair(folder, kind, noise=0.0, sharpness=4.0, **changes):
     """The target and its head, which is the same file for "mtp". `changes` are to the head's keys."""
     target, head = folder / "owl-F32.gguf", folder / f"{'mtp' if 'mtp' in kind or 'gemma' in kind else kind}-owl.gguf"
@@ -111,17 +121,14 @@ def write_pair(folder, kind, noise=0.0, sharpness=4.0, **changes):
     def counting(tensors):
         return _counting(tensors, noise, sharpness)
 
-    def with_layer(tensors):
-        return counting(tensors) | _mtp_layer(noise)
-
     def layer_alone(tensors):
-        return {name: values for name, values in with_layer(tensors).items() if name[:5] not in ("blk.0", "blk.1")}
+        return {name: values for name, values in whole["edit"](tensors).items() if name[:5] not in ("blk.0", "blk.1")}
 
-    nextn = {"block_count": 3, "nextn_predict_layers": 1} | changes
+    whole = mtp_inside(noise, sharpness)
     if kind == "mtp":
-        return (tiny.write(target, architecture="qwen35", keys=nextn, edit=with_layer),) * 2
+        return (tiny.write(target, **whole),) * 2
     architecture, layers, keys, edit = {
-        "mtp-sidecar": ("qwen35", 2, nextn, layer_alone),
+        "mtp-sidecar": ("qwen35", 2, whole["keys"], layer_alone),
         "gemma4-assistant": (kind, 2, {"embedding_length": 32, "feed_forward_length": 32, "embedding_length_out": WIDTH}, lambda t: _assistant(t, noise)),
         "eagle3": (kind, 1, {"target_layers": [0, 1, 2], "target_hidden_size": WIDTH}, lambda t: _eagle(t, noise)),
         "dflash": (kind, 1, {"target_layers": [0, 1], "block_size": BLOCK}, lambda t: _dflash(t, noise)),

@@ -44,7 +44,7 @@ def _stored(path: Path, set_up: dict[str, Any]) -> tuple[Costs | None, int]:
     content = files.read_versioned(path, VERSION) or {}
     try:
         rows, seconds = tuple(map(int, content["rows"])), tuple(map(float, content["seconds"]))
-        rates = {name: float(content[name]) for name in ("attention", "prompt_row", "fetch", "checkpoint")}
+        rates = {name: float(content[name]) for name in ("attention", "prompt_row", "fetch", "checkpoint", "short")}
         busy_tries, rollback = int(content["busy_tries"]), int(content["rollback"])
     except (KeyError, TypeError, ValueError, OverflowError):
         return None, 0

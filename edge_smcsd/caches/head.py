@@ -95,7 +95,7 @@ class BlockView(HeadView):
 
     def row(self, node: Node, slots: list[int], wanted: bool) -> Row:
         state = None if wanted else self._target.states[node]
-        return Row(node.token, node.position, slots, wanted, state, guessed=wanted)
+        return Row(node.token, node.position, slots, wanted, state, guessed=wanted, short=self.short)
 
     def can_read(self, node: Node, wanted: bool = True) -> bool:
         return wanted or node in self._target.states

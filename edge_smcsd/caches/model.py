@@ -20,6 +20,7 @@ class Row(NamedTuple):
     wants_logits: bool
     state: np.ndarray | None = None  # what a draft head reads beside the token: a hidden state of the target's
     guessed: bool = False  # the state is the head's own guess at that
+    short: bool = False  # only the logits of the model's short list are needed
 
 
 class CacheFull(Exception):
@@ -32,6 +33,7 @@ class Model(Protocol):
     window: int  # positions that one sequence may use
     cells: int
     slots: int = SLOTS
+    short_list: int = 0  # if it is cheaper to score only its first tokens, which are the frequent ones: how many
     states: np.ndarray | None = None  # if a draft head reads them: the hidden state after each row of the last batch
 
     def joins(self, rows: Sequence[Row]) -> bool:

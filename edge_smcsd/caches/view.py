@@ -51,6 +51,7 @@ class CacheView(ABC):
         self.steps, self.seconds = 0, 0.0  # batches that gave logits, and the time in all batches
         self.states: dict[Node, np.ndarray] = {}  # hidden ones, until the head that reads them drops them
         self.keeps_states = False
+        self.short = False  # whether the logits of the model's short list will do
         self.landmarks: Collection[int] = ()  # the positions after which a later prompt is likely to part from this one
         self._roots: Sequence[Node] = ()
         self._holders: dict[Node, int] = {}  # a bit for each slot that holds the node
@@ -119,7 +120,7 @@ class CacheView(ABC):
         return {}
 
     def row(self, node: Node, slots: list[int], wanted: bool) -> Row:
-        return Row(node.token, self.seen(node.position), slots, wanted)
+        return Row(node.token, self.seen(node.position), slots, wanted, short=self.short)
 
     def record(self, request: Request, rows: Sequence[Row], seconds: float, states: np.ndarray | None = None) -> None:
         """These rows of a request have run."""

@@ -21,12 +21,12 @@ def _plans(llm: "LLM") -> list[dict[str, Any]]:
     from ..planning.planner import LEAST_GAIN, MOST_BRANCHES
     from ..proposers.draft_model import skipped
 
-    plans = []
+    plans, target, draft = [], llm.profile.target, llm.profile.draft and llm.profile.draft.shortened()
     for context in [context for context in (200, 1000, 4000) if context < llm.info.ctx] or [llm.info.ctx // 2]:
-        costs = CostModel(llm.profile.target, context, draft=llm.profile.draft, skipped=len(skipped(context)))
+        costs = CostModel(target, context, draft=draft, skipped=0 if llm.info.head else len(skipped(context)))
         plain = Shape(1, 0, 1.0, costs.scoring(1))
         for text, acceptance in TEXTS.items():
-            shape = best_shape(costs, acceptance, MOST_BRANCHES) if costs.draft else plain
+            shape = best_shape(costs, acceptance, 1 if target.checkpoint else MOST_BRANCHES) if costs.draft else plain
             shape = shape if shape.rate > LEAST_GAIN * plain.rate else plain
             plans.append({"text": text, "context": context, **shape._asdict(), "gain": shape.rate / plain.rate})
     return plans

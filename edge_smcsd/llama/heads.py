@@ -13,6 +13,8 @@ from .model import LlamaModel
 from .runtime import api
 from .weights import Placement, Weights
 
+SHORT_LIST = 65_536  # tokens: 98% of English prose, and more of code, in Qwen's vocabulary
+
 
 class Head(LlamaModel):
     """MTP. Its weights may be the target's own."""
@@ -26,6 +28,8 @@ class Head(LlamaModel):
         target.tap(self.header.setting("target_layers", None) or [api.llama_model_n_layer(target.weights.handle)])
         api.llama_set_embeddings_nextn(self.context, True, True)
         self._width = api.llama_model_n_embd_out(weights.handle)
+        ours = self.kernels.plugin and not placement.offloaded and "d2t" not in self.header.tensors
+        self.short_list = SHORT_LIST if ours and self.vocabulary.size >= 2 * SHORT_LIST else 0
 
     def _parameters(self) -> Any:
         params = super()._parameters()
@@ -42,6 +46,12 @@ class Head(LlamaModel):
         self.states = floats(api.llama_get_embeddings_nextn(self.context), len(rows), self._width)
         skipped = len(rows) - sum(wanted)
         return logits[skipped:] if all(wanted[skipped:]) else logits[wanted]
+
+    def _decode(self, rows: Sequence[Row], states: np.ndarray | None = None, tokens: bool = True) -> np.ndarray:
+        if not (self.kernels.plugin and all(row.short for row in rows)):
+            return super()._decode(rows, states, tokens)
+        with self.kernels.plugin.cutting(self.vocabulary.stored_size, self.short_list):
+            return super()._decode(rows, states, tokens)[:, : self.short_list]
 
     def _inputs(self, rows: Sequence[Row]) -> np.ndarray:
         return _stacked(rows, self._width)

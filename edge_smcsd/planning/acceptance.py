@@ -23,17 +23,21 @@ def typical_later_odds(rank: int, acceptance: float) -> float:
 
 
 class Acceptance:
-    def __init__(self) -> None:
+    def __init__(self, evidence: float) -> None:
+        """`evidence` is how many draws the priors are worth. Until many more are seen, the steps are longer."""
+        self._draws, self._information = evidence, evidence / 4
         self.mean = PRIOR_MEAN  # of a node's first draw
         self.scale = 1.0  # corrects the odds that the proposer states
 
-    def correct(self, residual: float) -> None:
-        """A gradient step of logistic regression, on the intercept alone."""
-        self.scale *= math.exp(SCALE_STEP * residual)
+    def correct(self, predicted: float, outcome: float) -> None:
+        """A step of logistic regression, on the intercept alone: Newton's, until that would be too short to keep up."""
+        self.scale *= math.exp(max(SCALE_STEP, 1 / self._information) * (outcome - predicted))
+        self._information += predicted * (1 - predicted)
 
     def observe(self, predicted: float, accepted: bool) -> None:
-        self.correct(accepted - predicted)
-        self.mean += MEAN_STEP * (accepted - self.mean)
+        self.correct(predicted, accepted)
+        self._draws += 1
+        self.mean += max(MEAN_STEP, 1 / self._draws) * (accepted - self.mean)
 
     def forget_a_little(self) -> None:
         """Hope returns slowly, until an idle draft is worth another probe."""

@@ -1,7 +1,7 @@
 """What batches cost on a device."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,6 +20,7 @@ class Costs:
     fetch: float = 0.0  # seconds more for each token of context, which a reply's rows fetch from memory together
     rollback: int = 0  # rows that a recurrent model can take back for nothing
     checkpoint: float = 0.0  # seconds to save and restore its state; 0 for a model that has none
+    short: float = 1.0  # the share of a batch's time that is left if only the short list is scored
 
     @functools.cached_property
     def _raw(self) -> list[float]:
@@ -40,6 +41,9 @@ class Costs:
     @functools.cached_property
     def _envelope(self) -> list[float]:
         return list(np.maximum.accumulate([self._raw[size] for size in self._padded]).tolist())
+
+    def shortened(self) -> "Costs":
+        return replace(self, seconds=tuple(self.short * seconds for seconds in self.seconds))
 
     def padded(self, rows: int) -> int:
         """The cheapest batch size that holds `rows`."""

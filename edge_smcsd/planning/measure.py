@@ -31,6 +31,16 @@ def _seconds(model: Model, sequence: int, start: int, tokens: list[int], logits:
     return time.perf_counter() - started
 
 
+def _short_share(model: Model) -> float:
+    best = {False: float("inf"), True: float("inf")}
+    for short in (False, True) * 5:
+        model.trim(0, 0)
+        started = time.perf_counter()
+        model.run([Row(0, 0, [0], True, short=short)])
+        best[short] = min(best[short], time.perf_counter() - started)
+    return min(1.0, best[True] / best[False])
+
+
 def _checkpoint_seconds(model: Recurrent, sequence: int, length: int) -> float:
     started = time.perf_counter()
     model.restore(sequence, model.save(sequence), length)
@@ -76,10 +86,11 @@ def measure(model: Measurable, vocabulary_size: int, seconds: float, static_shap
                 for rows in deep:
                     deep[rows] = min(deep[rows], timed(1, prompt, rows))
         passes += 1
+    short = turn(partial(_short_share, model)) if model.short_list else 1.0
     for sequence in (0, 1):
         turn(partial(model.trim, sequence, 0))
     one, several = (max(0.0, deep[rows] - best[rows]) / context for rows in deep)
     # Capped, because noise that made further rows look free would buy deep tries in long contexts.
     fetch = max(0.0, min((ATTENTION_ROWS * one - several) / (ATTENTION_ROWS - 1), MOST_SHARED * several))
     attention = (several - fetch) / ATTENTION_ROWS
-    return Costs(tuple(best), tuple(best.values()), attention, prompt_row, fetch, rollback, checkpoint)
+    return Costs(tuple(best), tuple(best.values()), attention, prompt_row, fetch, rollback, checkpoint, short)

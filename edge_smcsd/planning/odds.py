@@ -55,4 +55,4 @@ class Odds:
         """The gradient of log chance(taken) in each guesser's log scale."""
         whole = 1 + sum(self._pooled.values())
         for rate, token, odds in self._guesses:
-            rate.correct((odds / self._pooled[token] if token == taken else 0.0) - odds / whole)
+            rate.correct(odds / whole, odds / self._pooled[token] if token == taken else 0.0)

@@ -56,7 +56,7 @@ class Planner:
     """Plans one reply."""
 
     def __init__(self, proposers: Iterable[Proposer], method: Method) -> None:
-        self.acceptance, self._method = {proposer: Acceptance() for proposer in proposers}, method
+        self.acceptance, self._method = {proposer: Acceptance(proposer.evidence) for proposer in proposers}, method
         self._weight_variance = 0.0
         self._tokens = self._time = 1.0  # of recent rounds; the time is in rounds of plain decoding
 

@@ -37,6 +37,7 @@ class DraftModel(Proposer):
     """Without a guard nothing makes up for what q leaves out, so it then sees everything, uncut and unsharpened."""
 
     lenient = True
+    evidence: float = 50
 
     def __init__(self, new_view: Callable[[], CacheView], costs: Costs, state: State) -> None:
         self._view, self._costs, self._state = new_view(), costs, state

@@ -6,12 +6,14 @@ import numpy as np
 
 from ..caches.view import CacheView
 from ..planning.costs import Costs
-from ..planning.proposer import Price
+from ..planning.proposer import Offer, Price
 from ..smc.node import Node
 from ..smc.round import Round, Steps
 from ..smc.state import State
 from .draft_model import DraftModel
 
+RECENT, MOST_RARE = 256, 0.08  # the short list serves while no more than this share of so many tokens lies beyond it
+SUREST = 0.97  # a head is not believed beyond this until a reply has shown it right
 SHORTEST_BLOCK = 4  # rows
 BLOCK_PRICE = 1.5  # the most that a block may cost over a single row; a guess
 
@@ -19,11 +21,28 @@ BLOCK_PRICE = 1.5  # the most that a block may cost over a single row; a guess
 class DraftHead(DraftModel):
     """A step for each level, since a row needs the state that its parent's row gave."""
 
+    evidence = 4
+
+    def __init__(self, new_view: Callable[[], CacheView], costs: Costs, state: State) -> None:
+        self._short_costs = costs.shortened()
+        super().__init__(new_view, costs, state)
+
     def learn(self, verified: Round | None) -> None:
-        self._read = set[Node]()
+        self._read, recent, short_list = set[Node](), self._state.tokens[-RECENT:], self._view.model.short_list
+        if short_list and self._state.method.guarded:
+            self._view.short = sum(token >= short_list for token in recent) <= MOST_RARE * len(recent)
 
     def price(self) -> Price | None:
-        return Price(self._costs, backlog=self._view.unread(self._state.particles[0]))
+        costs = self._short_costs if self._view.short else self._costs
+        return Price(costs, backlog=self._view.unread(self._state.particles[0]))
+
+    def propose(self, node: Node) -> Offer | None:
+        if self._view.short and node in self._logits:  # another reply in the batch may have wanted them all
+            self._logits[node] = self._logits[node][: self._view.model.short_list]
+        return super().propose(node)
+
+    def odds(self, confidence: float) -> float:
+        return super().odds(min(confidence, SUREST))
 
     def can_read(self, node: Node) -> bool:
         return node.parent in self._read or node in self._state.particles
@@ -43,10 +62,11 @@ class BlockHead(DraftHead):
         self._mask, self._rows = mask, min(longest, wanted)
 
     def learn(self, verified: Round | None) -> None:
+        super().learn(verified)
         self._blocks: dict[Node, list[np.ndarray]] = {}  # the logits for each level, by root
 
     def price(self) -> Price | None:
-        return Price(self._costs, backlog=self._view.unread(self._state.particles[0]), block=self._rows)
+        return (price := super().price()) and price._replace(block=self._rows)
 
     def _root(self, node: Node) -> Node:
         return next(step for step in node.back_to(0) if step in self._state.particles)

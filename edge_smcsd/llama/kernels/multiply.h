@@ -62,7 +62,8 @@ inline size_t multiply_scratch(const Tensor * result) {
     return COUNTER_BYTES + result->source[0]->shape[0] / 32 * Routing::rows_of(result) * sizeof(Input);
 }
 
-template <class F> void multiply(const Worker & worker, const Tensor * result, Routing & routing) {
+// Only the first `outputs` are computed.
+template <class F> void multiply(const Worker & worker, const Tensor * result, Routing & routing, int64_t outputs) {
     static constexpr auto kernels = strips_by_rows<F>(std::make_integer_sequence<int, MOST_ROWS<F>>());
     routing.route(worker, result, MOST_ROWS<F>);
     const Tensor * w = result->source[0];
@@ -70,7 +71,7 @@ template <class F> void multiply(const Worker & worker, const Tensor * result, R
     if (experts.empty()) return;
     const int64_t parts = w->shape[0] / 32, blocks = parts / F::PARTS, strip_bytes = blocks * STRIP * F::BYTES;
     // The work is numbered by strip, through all the chosen experts.
-    const int64_t each = w->shape[1] / STRIP, strips = each * experts.size();
+    const int64_t each = outputs / STRIP, strips = each * experts.size();
     const auto weights = [&](int64_t strip) { return experts[strip / each].weights + strip % each * strip_bytes; };
     auto & claimed = *reinterpret_cast<std::atomic<int64_t> *>(worker.scratch);
     auto * inputs = reinterpret_cast<Input *>(worker.scratch + COUNTER_BYTES);

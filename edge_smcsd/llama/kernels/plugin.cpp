@@ -13,6 +13,7 @@ namespace {
 BufferType buffer_type;
 thread_local bool accepting;  // a model loads on one thread, while others may run
 bool release_sources;
+int64_t vocabulary, short_list;  // of a draft head, while it runs
 
 template <class Visit> bool with_format(int type, Visit visit) {
     switch (type) {
@@ -42,8 +43,9 @@ struct Product final : Operation {
     bool compute(Worker * worker, Tensor * result) override {
         static thread_local Routing routing;  // kept for its memory
         count(worker, result->operation == EXPERT_PRODUCT ? EXPERT_PRODUCTS : PRODUCTS);
+        const int64_t outputs = result->shape[0] == vocabulary ? short_list : result->shape[0];
         return with_format(result->source[0]->type, [&](auto format) {
-            multiply<decltype(format)>(*worker, result, routing);
+            multiply<decltype(format)>(*worker, result, routing, outputs);
         });
     }
 } product_operation;
@@ -177,5 +179,8 @@ EXPORT BufferType * few_rows_install() {
 // pages are dropped once it is repacked. Those are the model file's mapping, which would otherwise stay resident as a
 // second copy.
 EXPORT void few_rows_accept(bool accept, bool release) { accepting = accept, release_sources = release; }
+
+// Products with this many outputs compute only their first few, and leave the rest undefined.
+EXPORT void few_rows_cut(int64_t outputs, int64_t first) { vocabulary = outputs, short_list = first; }
 
 EXPORT int64_t few_rows_count(int kind) { return counts[kind]; }

@@ -23,6 +23,7 @@ class Plugin:
         self._library = ctypes.CDLL(str(library))
         self._library.few_rows_install.restype = ctypes.c_void_p
         self._library.few_rows_accept.argtypes = (ctypes.c_bool, ctypes.c_bool)
+        self._library.few_rows_cut.argtypes = (ctypes.c_int64, ctypes.c_int64)
         self._library.few_rows_count.restype = ctypes.c_int64
         self.buffer_type: int = self._library.few_rows_install()
 
@@ -37,6 +38,15 @@ class Plugin:
             yield
         finally:
             self._library.few_rows_accept(False, False)
+
+    @contextmanager
+    def cutting(self, vocabulary: int, short_list: int) -> Iterator[None]:
+        """Output layers of this size score only their first tokens meanwhile, in the whole process."""
+        self._library.few_rows_cut(vocabulary, short_list)
+        try:
+            yield
+        finally:
+            self._library.few_rows_cut(0, 0)
 
     def counts(self) -> Counts:
         return Counts(*map(self._library.few_rows_count, range(len(Counts._fields))))
