@@ -114,7 +114,7 @@ class Evaluation:
     def run(
         self, problems: Sequence[Problem], modes: Sequence[str], progress: Callable[[int, int], None]
     ) -> dict[str, Any]:
-        if DRAFT_ALONE in modes and not self._llm.info.draft:
+        if DRAFT_ALONE in modes and (self._llm.info.head or not self._llm.info.draft):
             raise InputError("mode draft needs a draft model; give one with --draft")
         folders = {mode: self._folder(mode) for mode in modes}
         saved, missing = dict[tuple[int, str], dict[str, Any]](), deque[list[Turn]]()

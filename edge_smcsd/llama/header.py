@@ -41,7 +41,9 @@ class Header:
         return str(self.metadata.get("general.architecture", "unknown"))
 
     def setting(self, key: str, default: Any = 0) -> Any:
-        return self.metadata.get(f"{self.architecture}.{key}", default)
+        """A number or a list of them; in a damaged file it may be text."""
+        value = self.metadata.get(f"{self.architecture}.{key}", default)
+        return default if isinstance(value, str) else value
 
     @property
     def quantization(self) -> str:
@@ -54,7 +56,7 @@ class Header:
 
     @property
     def has_mtp(self) -> bool:
-        return f"blk.{self.layers}.nextn.eh_proj.weight" in self.tensors
+        return any(name.endswith(".nextn.eh_proj.weight") for name in self.tensors)
 
     @property
     def sidecar(self) -> str | None:
