@@ -19,6 +19,7 @@ from conftest import user
 
 import edge_smcsd
 from edge_smcsd import ContextError, InputError, ModelError, machine
+from edge_smcsd.api import profiles
 from edge_smcsd.engine.thread import engine
 from edge_smcsd.llama.model import LlamaModel
 from edge_smcsd.smc.node import Node
@@ -293,7 +294,7 @@ def test_a_damaged_or_stale_profile_is_measured_again(gguf, load, home, damage, 
     (stored,) = (file for file in home.glob("profiles/*.json") if str(path) in file.read_text())
     stored.write_text(json.dumps(json.loads(stored.read_text()) | damage) if damage else "{")
     assert load(path).profile != first
-    assert json.loads(stored.read_text())["version"] == 2
+    assert json.loads(stored.read_text())["version"] == profiles.VERSION
 
 
 def test_measurements_from_a_busy_machine_are_made_again_once_it_is_quiet(gguf, load, monkeypatch):
@@ -332,4 +333,4 @@ def test_a_model_lives_as_long_as_its_replies_and_no_longer(gguf):
     assert reply.text == "".join(DAYS)
     del reply
     gc.collect()
-    assert engine.call(lambda: model._context) is None
+    assert engine.call(lambda: model.context) is None

@@ -81,7 +81,7 @@ def test_a_state_from_the_wrong_position_would_show(pair, load, head_alone, monk
         HeadView, "settle", lambda head, *given: seen.update(head._target.states) or record(head, *given)
     )
     monkeypatch.setattr(view, "row", shifted)
-    assert rounds(load(*pair(kind))) > 9
+    assert rounds(load(*pair(kind)), particles=1) > 9
 
 
 @pytest.mark.parametrize("kind", KINDS[1:])

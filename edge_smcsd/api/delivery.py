@@ -84,6 +84,7 @@ class Delivery:
         except Exception as failure:
             error = error or failure
         with channel.changed:
+            channel.cells = int  # or the reply would keep its view, and so its prompt's nodes
             channel.error, channel.done = public(error) if error else None, True
             channel.changed.notify_all()
 
