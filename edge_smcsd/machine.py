@@ -41,7 +41,10 @@ def cpu_name() -> str:
 
 @functools.cache
 def cpu_features() -> frozenset[str]:
-    return frozenset(_cpuinfo("flags|Features").split())
+    """By Linux's names."""
+    on_a_mac = {"asimddp": "FEAT_DotProd", "i8mm": "FEAT_I8MM"}
+    found = [name for name, key in on_a_mac.items() if _sysctl(f"hw.optional.arm.{key}") == "1"]
+    return frozenset([*found, *_cpuinfo("flags|Features").split()])
 
 
 def _cgroups(root: Path, controller: str) -> list[Path]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-LINE_SECONDS = 15
+LINE_SECONDS = 15.0
 
 
 @contextmanager

@@ -1,17 +1,22 @@
 import contextlib
 import itertools
 import os
+import platform
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import emulated
 import pytest
 import tiny
+from filelock import FileLock
 
 import edge_smcsd
 from edge_smcsd import machine
-from edge_smcsd.llama.kernels.compile import INSTRUCTION_SETS, compile_kernels, supported_sets
+from edge_smcsd.llama.kernels.choose import plugged_in
+from edge_smcsd.llama.kernels.compile import INSTRUCTION_SETS, compile_kernels, sets_of, supported_sets
 from edge_smcsd.llama.kernels.plugin import Plugin
 
 COMMAND = [sys.executable, "-m", "edge_smcsd"]
@@ -26,10 +31,20 @@ def cli(*arguments, stdin="", **options):
     return subprocess.run([*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, text=True, **options)
 
 
+@pytest.fixture(scope="session")
+def built(tmp_path_factory, worker_id):
+    """For what is slow to compile, and so is shared by all workers."""
+    own = tmp_path_factory.getbasetemp()
+    (folder := (own if worker_id == "master" else own.parent) / "built").mkdir(exist_ok=True)
+    return folder
+
+
 @pytest.fixture(scope="session", autouse=True)
-def home(tmp_path_factory):
+def home(tmp_path_factory, built):
     """No test sees the user's files or models."""
     folder = tmp_path_factory.mktemp("home")
+    (folder / "edge_smcsd_home").mkdir()
+    (folder / "edge_smcsd_home/kernels").symlink_to(built)
     with pytest.MonkeyPatch.context() as patch:
         for name in ("EDGE_SMCSD_HOME", "HOME", "OLLAMA_MODELS", "HF_HUB_CACHE", "LLAMA_CACHE"):
             patch.setenv(name, str(folder / name.lower()))
@@ -50,17 +65,31 @@ def gguf(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", params=INSTRUCTION_SETS)
-def plugin(request, tmp_path_factory):
-    """Our kernels for each instruction set. Those that this CPU lacks must still compile."""
-    supported = supported_sets(machine.cpu_features())
-    if not supported:
-        pytest.skip("the kernels are for x86 Linux")
-    library = tmp_path_factory.mktemp("kernels") / "few_rows.so"
-    flags = ["-Wall", "-Wextra", "-Werror", *shlex.split(os.environ.get("EDGE_SMCSD_TEST_CXXFLAGS", ""))]
-    compile_kernels(request.param, library, flags)
-    if request.param not in supported:
-        pytest.skip(f"this CPU lacks {request.param}")
-    return Plugin(library)
+def any_plugin(request, built):
+    """Our kernels for each instruction set, ARM's in emulation. Those that this CPU lacks must still compile."""
+    name, flags = request.param, ["-Wall", "-Wextra", "-Werror"]
+    if native := name in sets_of(platform.machine()):
+        flags += shlex.split(os.environ.get("EDGE_SMCSD_TEST_CXXFLAGS", ""))
+    elif name not in emulated.CPUS or not all(map(shutil.which, (emulated.COMPILER, emulated.EMULATOR))):
+        pytest.skip(f"{name} needs its own CPU, or for ARM {emulated.COMPILER} and {emulated.EMULATOR}")
+    with FileLock(built / f"{name}.lock"):
+        if not (library := built / name).exists():
+            (compile_kernels if native else emulated.compile_program)(name, library, flags)
+    if not native:
+        with (plugin := emulated.Emulated(name, library)).process:
+            yield plugin
+    elif name in supported_sets(machine.cpu_features()):
+        yield Plugin(library)
+    else:
+        pytest.skip(f"this CPU lacks {name}")
+
+
+@pytest.fixture
+def plugin(any_plugin):
+    """For tests that need llama.cpp itself to call the kernels."""
+    if not isinstance(any_plugin, Plugin):
+        pytest.skip("llama.cpp does not run in the emulator")
+    return any_plugin
 
 
 @pytest.fixture(scope="session")
@@ -70,6 +99,16 @@ def templates():
         pytest.skip("set EDGE_SMCSD_TEST_WORKER to the ggml-rpc-server that .ci/run builds")
     folder = next(Path(worker).parents[2].glob("source/*/vendor/llama.cpp/models/templates"))
     return {path.stem: path.read_text("utf-8") for path in folder.glob("*.jinja")}
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    """A home of its own."""
+    plugged_in()  # this process keeps its first verdict, so reach it before the compiler is hidden
+    for name in ("EDGE_SMCSD_HOME", "HOME", "OLLAMA_MODELS", "HF_HUB_CACHE", "LLAMA_CACHE"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    monkeypatch.setenv("CXX", "none")  # a fresh home would compile the kernels again
+    return tmp_path
 
 
 @pytest.fixture

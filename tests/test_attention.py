@@ -33,24 +33,24 @@ def chain(kind, *shape, seed=0):
 
 @pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize(("heads", "kv_heads"), [(5, 5), (9, 3), (8, 1)])
-def test_any_number_of_rows_and_cells(plugin, kind, heads, kv_heads):
+def test_any_number_of_rows_and_cells(any_plugin, kind, heads, kv_heads):
     for i, rows in enumerate([*range(1, 15), 23, 63, 64, 131, 300]):
         cells = rows + [0, 1, 31, 63, 64, 250, 700][i % 7] + (rows == 1)
-        check(plugin, chain(kind, rows, cells, heads, kv_heads, 64), threads=1 + i % 5)
+        check(any_plugin, chain(kind, rows, cells, heads, kv_heads, 64), threads=1 + i % 5)
 
 
 @pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize("sizes", [(32, 32), (80, 80), (96, 96), (112, 112), (128, 128), (192, 128), (64, 160), (256, 256), (512, 512), (576, 512)])  # fmt: skip
-def test_head_sizes(plugin, kind, sizes):
+def test_head_sizes(any_plugin, kind, sizes):
     types = ["F16" if size % 32 else kind for size in sizes]
     for rows in (1, 3, 9, 70):
-        check(plugin, replace(chain(kind, rows, 200, 4, 2, *sizes), cache_types=types), threads=2)
+        check(any_plugin, replace(chain(kind, rows, 200, 4, 2, *sizes), cache_types=types), threads=2)
 
 
 @pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize("rows", [1, 5, 100])
 @pytest.mark.parametrize("feature", ["window", "sinks", "cap", "tight cap", "no lists", "mixed types", "steep"])
-def test_features(plugin, kind, rows, feature):
+def test_features(any_plugin, kind, rows, feature):
     attention = chain(kind, rows, 400, 6, 3, 64)
     too_old = np.arange(512) <= np.arange(400 - rows, 400)[:, None] - 37
     change = {
@@ -62,11 +62,11 @@ def test_features(plugin, kind, rows, feature):
         "mixed types": {"cache_types": ("Q8_0", kind)},
         "steep": {"keys": attention.keys * np.linspace(0.1, 5, 512, dtype=np.float32)[:, None, None]},
     }
-    check(plugin, replace(attention, **change[feature]), threads=3)
+    check(any_plugin, replace(attention, **change[feature]), threads=3)
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_conversations_that_share_a_pool(plugin, seed):
+def test_conversations_that_share_a_pool(any_plugin, seed):
     """Cells are scattered among owners; rows branch, and come as one merged list or as a slice each."""
     rng = np.random.default_rng(seed)
     replies, rows = int(rng.integers(2, 6)), int(rng.choice([1, 3, 30]))
@@ -81,33 +81,33 @@ def test_conversations_that_share_a_pool(plugin, seed):
     lists = np.where(np.take_along_axis(sees.any(axis=1), order, 1), order, -1).astype(np.int32)
     mask = np.where(np.take_along_axis(sees, order[:, None], 2), 0.0, -np.inf)
     attention = replace(attention, queries=attention.queries.reshape(slices, -1, 4, 64), mask=mask, lists=lists)
-    check(plugin, attention, threads=1 + seed % 4)
+    check(any_plugin, attention, threads=1 + seed % 4)
 
 
-def test_cells_that_no_row_sees_are_never_read(plugin):
+def test_cells_that_no_row_sees_are_never_read(any_plugin):
     attention = chain("F16", 4, 300, 4, 4, 64)
     attention.mask[:, :, 50:200:3] = -np.inf
-    expected, hidden = ours(plugin, attention), (attention.mask[0] < 0).all(axis=0)
+    expected, hidden = ours(any_plugin, attention), (attention.mask[0] < 0).all(axis=0)
     attention.keys[hidden] = attention.values[hidden] = np.nan
-    assert np.array_equal(ours(plugin, attention), expected)
+    assert np.array_equal(ours(any_plugin, attention), expected)
 
 
 @pytest.mark.parametrize("rows", [1, 3])
-def test_a_row_that_sees_nothing_gives_zeros(plugin, rows):
+def test_a_row_that_sees_nothing_gives_zeros(any_plugin, rows):
     attention = chain("F16", rows, 100, 2, 2, 64)
     attention.mask[0, 0] = -np.inf
-    found = ours(plugin, attention, threads=2)
+    found = ours(any_plugin, attention, threads=2)
     assert not found[0, 0].any() and found[0, 1:].all()
 
 
 @pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize("cells", [63, 290])
-def test_a_chain_rounds_as_its_rows_do_alone(plugin, kind, cells):
+def test_a_chain_rounds_as_its_rows_do_alone(any_plugin, kind, cells):
     attention = chain(kind, 63, cells, 4, 2, 64)
-    together = ours(plugin, attention, threads=3)
+    together = ours(any_plugin, attention, threads=3)
     for rows in [slice(i, i + 1 + i % 5) for i in range(0, 60, 3)]:
         alone = replace(attention, queries=attention.queries[:, rows], mask=attention.mask[:, rows])
-        assert np.array_equal(ours(plugin, alone, threads=3), together[:, rows])
+        assert np.array_equal(ours(any_plugin, alone, threads=3), together[:, rows])
 
 
 @pytest.mark.parametrize("change", [{"alibi": 8.0}, {"cache_types": ("Q5_0", "Q5_0")}, {"size": 72}, {"size": 640}])

@@ -54,7 +54,7 @@ def linear(reference, tip):
     return logits
 
 
-def exercise(path, seed, placement):
+def exercise(path, seed, placement, tolerance=0.03):
     rng, header = np.random.default_rng(seed), read_header(path)
     with closing(open_model(header, placement)) as model, closing(open_model(header, Placement(256, 1))) as reference:
         pool, replies, shared = SlotPool(model), {}, rng.integers(7, 200, 20).tolist()
@@ -77,7 +77,7 @@ def exercise(path, seed, placement):
             for request, rows in batch:
                 request.view.record(request, rows, 0.0)
                 for node in (node for node in request.nodes if node in request.wanted):
-                    np.testing.assert_allclose(next(logits), linear(reference, node), atol=0.03)
+                    np.testing.assert_allclose(next(logits), linear(reference, node), atol=tolerance)
                 assert list(map(model.held, request.view.slots)) == [tip.position + 1 for tip in replies[request.view]]
             if rng.random() < 0.15:
                 view = list(replies)[rng.integers(len(replies))]

@@ -188,11 +188,11 @@ def test_a_set_is_downloaded_once_and_only_if_it_is_the_expected_one(pack, tmp_p
     task = dataclasses.replace(TASKS["gsm8k"], sha256=hashlib.sha256(data).hexdigest())
     answers = [(404, b""), (200, pack(b"<html>")), (200, pack(data)[:-9]), (200, pack(data))]
 
-    def get(url, **_):
+    def get(_method, url, **_):
         status, content = answers.pop(0)
         return httpx.Response(status, content=content, request=httpx.Request("GET", url))
 
-    monkeypatch.setattr(httpx, "get", get)
+    monkeypatch.setattr("huggingface_hub.utils.http_backoff", get)
     monkeypatch.setenv("EDGE_SMCSD_HOME", str(tmp_path))
     for _ in range(3):
         with pytest.raises(ModelError, match="--data"):

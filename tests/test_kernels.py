@@ -3,29 +3,34 @@
 import json
 import os
 from contextlib import ExitStack, closing
+from ctypes import c_int64, c_void_p, string_at
 
 import gguf as gguf_library
 import numpy as np
 import pytest
 from conftest import cli
+from emulated import Emulated
 
 from edge_smcsd import machine
 from edge_smcsd.caches.model import Row
 from edge_smcsd.llama.header import read_header
 from edge_smcsd.llama.kernels import choose, product
 from edge_smcsd.llama.kernels import compile as compiling
+from edge_smcsd.llama.kernels.graph import F32, Graph
 from edge_smcsd.llama.opening import open_model
+from edge_smcsd.llama.runtime import function, plain_buffer_type
 from edge_smcsd.llama.weights import Placement
 
 pytestmark = pytest.mark.skipif(
-    not compiling.supported_sets(machine.cpu_features()), reason="the kernels are for x86 Linux"
+    not compiling.supported_sets(machine.cpu_features()), reason="the kernels are not for this CPU"
 )
 
 
 @pytest.fixture
-def multiply(plugin):
+def multiply(any_plugin):
     def run(kind, weights, inputs, threads=1, experts=None):
-        result = product.multiply(kind, weights, inputs, plugin.buffer_type, threads, experts=experts)
+        with any_plugin.accepting():
+            result = product.multiply(kind, weights, inputs, any_plugin.buffer_type, threads, experts=experts)
         return result and result.values
 
     return run
@@ -129,6 +134,23 @@ def test_a_loaded_model_runs_on_our_kernels_unless_they_are_off_for_it(gguf, arc
     assert np.median(np.abs(logits[0] - logits[1])) < 0.05 * logits[1].std()
 
 
+def test_weights_that_several_threads_repack_come_out_alike(plugin):
+    rng = np.random.default_rng(4)
+    weights, inputs = product.random_weights(rng, "Q8_0", 16 * 203, 1024), rng.standard_normal((2, 1024), np.float32)
+    with plugin.accepting(threads=3):
+        check("Q8_0", weights, inputs, product.multiply("Q8_0", weights, inputs, plugin.buffer_type).values)
+
+
+@pytest.mark.parametrize("size", [64, 5000, 3 << 20])
+def test_a_cache_is_cleared_to_its_last_byte(plugin, size):
+    with plugin.accepting():
+        buffer = function("ggml_backend_buft_alloc_buffer", c_void_p, c_void_p, c_int64)(plain_buffer_type(), size)
+    for value in (7, 0):
+        function("ggml_backend_buffer_clear", None, c_void_p, c_int64)(buffer, value)
+        assert set(string_at(function("ggml_backend_buffer_get_base", c_void_p, c_void_p)(buffer), size)) == {value}
+    function("ggml_backend_buffer_free", None, c_void_p)(buffer)
+
+
 @pytest.mark.parametrize(("rollback", "threads"), [(0, 1), (3, 2), (7, 3)])
 def test_a_hybrids_own_operations_give_llama_cpps_results(gguf, plugin, monkeypatch, rollback, threads):
     monkeypatch.setattr("edge_smcsd.llama.weights.plugged_in", lambda: choose.Kernels("any", plugin=plugin))
@@ -147,6 +169,26 @@ def test_a_hybrids_own_operations_give_llama_cpps_results(gguf, plugin, monkeypa
     np.testing.assert_allclose(*found, atol=0.02)
 
 
+@pytest.mark.parametrize(("tokens", "snapshots"), [(1, 1), (5, 3)])
+def test_the_delta_rule_on_arm_gives_llama_cpps_results(any_plugin, tokens, snapshots):
+    if not isinstance(any_plugin, Emulated):
+        pytest.skip("a whole hybrid runs on these")
+    rng, (sequences, heads, size) = np.random.default_rng(0), (2, 3, 32)
+    shapes = [(sequences, tokens, heads, width) for width in (size, size, size, 1, 1)] + [
+        (sequences, heads, size, size)
+    ]
+    inputs = [rng.uniform(-0.3, 0.3, shape).astype(np.float32) for shape in shapes]
+
+    def run():
+        with Graph() as graph:
+            output = graph.apply("gated_delta_net", *(graph.input(F32, one) for one in inputs), c_int64(snapshots))
+            return graph.run(output, (sequences * (tokens + snapshots * size), heads * size), 2, 1).values
+
+    with any_plugin.accepting():
+        found = run()
+    np.testing.assert_allclose(found, run(), atol=1e-5)
+
+
 @pytest.fixture
 def attempt(tmp_path, monkeypatch):
     monkeypatch.setenv("EDGE_SMCSD_HOME", str(tmp_path))
@@ -158,7 +200,7 @@ def attempt(tmp_path, monkeypatch):
     [
         ("CXX", "no-such-compiler", "no C++ compiler"),
         ("CXX", "false", "could not compile"),
-        ("EDGE_SMCSD_ISA", "neon", "this CPU offers"),
+        ("EDGE_SMCSD_ISA", "mmx", "this CPU offers"),
         ("LLAMA_CPP_LIB_PATH", "elsewhere", "need the llama.cpp of"),
     ],
 )
@@ -187,18 +229,29 @@ def test_wrong_or_crashing_kernels_fail_their_check(attempt, monkeypatch, tmp_pa
     for source in (*compiling.SOURCES.glob("*.h"), *compiling.SOURCES.glob("*.cpp")):
         (tmp_path / source.name).write_text(source.read_text().replace(right, wrong))
     monkeypatch.setattr(compiling, "SOURCES", tmp_path)
+    monkeypatch.setattr(compiling, "options_for", lambda name, usual=compiling.options_for: [*usual(name), "-O1"])
     assert reason in attempt().reason
 
 
 def test_kernels_that_gain_nothing_are_not_used_and_the_verdict_is_kept(attempt, monkeypatch, tmp_path):
     built = []
-    monkeypatch.setattr(choose, "compile_kernels", lambda _, library: built.append(library.write_text("x")))
+    monkeypatch.setattr(compiling, "compile_kernels", lambda _, library: built.append(library.write_text("x")))
     monkeypatch.setattr(choose, "run_check", lambda _: {"gain": 0.9})
     assert "gain nothing" in attempt().reason and "gain nothing" in attempt().reason
     assert len(built) == 1
-    next(tmp_path.rglob("few_rows.so")).write_text("damaged")
+    next(tmp_path.rglob("*.so")).write_text("damaged")
     attempt()
     assert len(built) == 2
+
+
+def test_kernels_that_came_compiled_need_no_compiler(attempt, monkeypatch, tmp_path):
+    monkeypatch.setattr(compiling, "SOURCES", tmp_path)
+    (tmp_path / "built").mkdir()
+    (tmp_path / "built" / compiling.file_name(choose.choose_instruction_set())).write_text("compiled")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(choose, "run_check", lambda _: {"gain": 2})
+    monkeypatch.setattr(choose, "Plugin", lambda library: library.read_text())
+    assert attempt().plugin == "compiled"
 
 
 def test_the_product_runs_without_a_compiler_and_says_why(gguf, tmp_path):

@@ -1,10 +1,7 @@
 """Finding, naming, pairing, pulling and removing models."""
 
 import hashlib
-import http.server
 import json
-import shutil
-import threading
 from pathlib import Path
 
 import gguf as library
@@ -14,18 +11,8 @@ from conftest import cli, user
 
 from edge_smcsd import ModelError
 from edge_smcsd.llama.header import read_header
-from edge_smcsd.llama.kernels.choose import plugged_in
 from edge_smcsd.models import drafts, hub, inventory, pairs, resolve
 from edge_smcsd.models.finder import on_disk
-
-
-@pytest.fixture
-def root(tmp_path, monkeypatch):
-    plugged_in()  # this process keeps its first verdict, so reach it before the compiler is hidden
-    for name in ("EDGE_SMCSD_HOME", "HOME", "OLLAMA_MODELS", "HF_HUB_CACHE", "LLAMA_CACHE"):
-        monkeypatch.setenv(name, str(tmp_path / name))
-    monkeypatch.setenv("CXX", "none")  # a fresh home would compile the kernels again
-    return tmp_path
 
 
 def put(path, content):
@@ -180,75 +167,6 @@ def test_every_shipped_pair_names_hub_files():
     shipped = pairs.all_pairs()
     assert len(shipped) == 19
     assert all(hub.Reference.parse(text) for pair in shipped.values() for text in resolve.members(pair))
-
-
-@pytest.fixture
-def mock_hub(root, gguf, monkeypatch):
-    data, ranges, faults = (
-        gguf(script=("pulled",)).read_bytes(),
-        [],
-        {"cuts": 0, "corrupt": False, "size": None, "others": []},
-    )
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self, status=200, length=None):
-            self.send_response(404 if "absent" in self.path else status)
-            headers = {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": "0" * 40}
-            for name, value in {**headers, "Content-Length": length or faults["size"] or len(data)}.items():
-                self.send_header(name, value)
-            self.end_headers()
-
-        def do_GET(self):
-            if self.path.startswith("/api/"):
-                names = ["m-Q8_0.gguf", "m-Q4_0.gguf", *faults["others"]]
-                tree = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
-                info = {"id": "a/b", "siblings": [{"rfilename": name} for name in names]}
-                body = json.dumps(tree if "/tree/" in self.path else info).encode()
-                self.do_HEAD(length=len(body))
-                return self.wfile.write(body)
-            ranges.append(start := int(self.headers["Range"][6:-1]))
-            self.do_HEAD(206, len(data) - start)
-            faults["cuts"] -= 1
-            self.wfile.write(
-                (data[::-1] if faults["corrupt"] else data)[start : start + 1000 if faults["cuts"] >= 0 else None]
-            )
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        yield ranges, faults
-        server.shutdown()
-
-
-def test_a_pull_resumes_and_never_leaves_half_a_file(root, mock_hub):
-    ranges, faults = mock_hub
-    faults["cuts"] = 4
-    assert "run it again to resume" in cli("pull", "a/b:Q8_0").stderr
-    assert not list(root.rglob("*.gguf"))
-    done = cli("run", "-m", "a/b:Q8_0", "x")
-    assert (done.stdout, ranges) == ("pulled\n", [0, 1000, 2000, 3000, 4000])
-    assert "Downloading a/b:Q8_0 (" in done.stderr
-
-
-def test_a_pull_explains_what_stops_it(root, mock_hub):
-    assert "it offers Q4_0, Q8_0" in cli("pull", "a/b:Q2_K").stderr
-    assert "the Hub has no a/b/absent.gguf" in cli("pull", "a/b/absent.gguf").stderr
-    mock_hub[1]["corrupt"] = True
-    assert "arrived damaged" in cli("pull", "a/b/m.gguf").stderr
-    mock_hub[1]["size"] = 2 * shutil.disk_usage(root).total
-    assert "this needs" in cli("pull", "a/b/m.gguf").stderr
-    assert len(mock_hub[0]) == 1 and not list(root.rglob("*.gguf*"))
-
-
-def test_a_head_on_the_hub_comes_and_goes_with_its_target_and_is_never_taken_for_it(root, mock_hub):
-    mock_hub[1]["others"] = ["imatrix-Q8_0.gguf", "dflash-m-Q4_0.gguf", "MTP/mtp-m-BF16.gguf", "MTP/mtp-m-Q8_0.gguf"]
-    assert cli("pull", "a/b:Q8_0").stdout.endswith("/m-Q8_0.gguf\n")
-    assert sorted(model.name for model in on_disk()) == ["a/b:Q8_0", "a/b:mtp-m-Q8_0"]
-    assert resolve.pair("a/b", None, download=False)[0].path.name == "m-Q8_0.gguf"
-    assert inventory.remove("a/b:Q8_0") == ["Removed a/b:Q8_0.", "Removed a/b:mtp-m-Q8_0."]
 
 
 def test_rm_keeps_what_another_pair_uses(root, gguf):

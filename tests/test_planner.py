@@ -172,3 +172,20 @@ def test_a_gpu_sees_the_same_shape_again_and_again(profile):
         return Counter(a == b for a, b in pairwise(shapes))[True] / len(shapes)
 
     assert repeats(True) > 0.6 > 0.55 > repeats(False)
+
+
+def test_a_gpu_keeps_one_shape_through_a_drafts_steps_and_leaves_plain_decoding_unpadded():
+    bench = pair(1.5, JETSON)
+    bench.one(max_tokens=200, seed=0, mode="exact", particles=2)
+    sizes = [len(batch) for batch in bench.draft.batches]
+    assert sum(a != b for a, b in pairwise(sizes)) < 0.1 * len(sizes)
+    bench.one(max_tokens=40, mode="plain")
+    assert {len(batch) for batch in bench.target.batches[-25:]} == {1}
+
+
+def test_no_batch_wants_more_logits_than_the_model_has_room_for():
+    bench = Bench(ToyModel(1, size=8), ToyModel(2, size=8), parallel=3)
+    bench.target.most_outputs = 48
+    jobs = bench.finish([bench.submit(mode="paper", particles=12, draft_tokens=6, max_tokens=20) for _ in range(3)])
+    assert [len(job.reply) for job in jobs] == [20] * 3
+    assert 24 < max(sum(row.wants_logits for row in batch) for batch in bench.target.batches) <= 48

@@ -19,7 +19,7 @@ from edge_smcsd.llama.header import read_header
 from edge_smcsd.llama.opening import open_model
 from edge_smcsd.llama.recurrent import RecurrentModel
 from edge_smcsd.llama.weights import Placement
-from edge_smcsd.models import fit
+from edge_smcsd.models.layout import state_bytes
 from edge_smcsd.planning.costs import Profile
 from edge_smcsd.settings import resolve
 from edge_smcsd.smc.node import Node, chain
@@ -80,13 +80,16 @@ def wander(rng, state, view, check):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("architecture", "rollback"), KINDS)
 def test_any_forks_rollbacks_and_cancellations_give_a_fresh_reads_logits(opened, architecture, rollback, seed):
-    rng, model, reference = np.random.default_rng(seed), opened(architecture, rollback), opened(architecture)
+    stray(opened(architecture, rollback), opened(architecture), np.random.default_rng(seed))
+
+
+def stray(model, reference, rng, tolerance=0.03):
     runner, checked, jobs, texts = Runner(model, model.cache, CHEAP_ROWS, False), [], [], [[9] * 40]
     scheduler = Scheduler(runner, [], 3)
 
     def check(logits):
         for node, row in logits.items():
-            np.testing.assert_allclose(row, linear(reference, node), atol=0.03)
+            np.testing.assert_allclose(row, linear(reference, node), atol=tolerance)
             checked.append(node)
 
     for _ in range(90):
@@ -192,4 +195,4 @@ def test_a_turn_reads_only_the_last_two_messages_although_the_template_rewrites_
 def test_the_estimate_of_a_state_is_its_size(opened, architecture):
     model = opened(architecture)
     model.run([Row(7, 0, [0], False)])
-    assert 0 <= len(model.save(0)) - fit.state_bytes(model.header) < 200
+    assert 0 <= len(model.save(0)) - state_bytes(model.header) < 200

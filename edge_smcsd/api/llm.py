@@ -228,6 +228,11 @@ def apart(llm: LLM, alone: bool = False) -> LLM:
     return view
 
 
+def models_of(llm: LLM) -> list[LlamaModel]:
+    """For measurements: the target, and any draft."""
+    return list(llm._models)
+
+
 def _proposer(model: LlamaModel) -> Callable[..., Proposer]:
     if isinstance(model, DFlash):
         return partial(BlockHead, model.mask, model.block_size)

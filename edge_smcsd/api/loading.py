@@ -15,14 +15,13 @@ from ..llama import rpc as workers
 from ..llama import runtime
 from ..llama.head_trial import vet_head
 from ..llama.header import MTP, Header, read_header
-from ..llama.model import LlamaModel
-from ..llama.opening import open_head, open_model
+from ..llama.opening import open_pair
 from ..llama.pairing import is_head_of, mismatch
 from ..llama.trial import vet
-from ..llama.weights import Placement
 from ..models import drafts, fit
 from ..models.defaults import sampling_defaults
 from ..models.found import Found
+from ..models.layout import needs, wanted_layout
 from ..models.resolve import pair
 from ..settings import DEFAULT_MODEL, DEFAULTS, LoadOptions, Settings, parse, pick, resolve
 from ..text.template import CHATML
@@ -58,29 +57,25 @@ def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **o
     if draft is None and not found.paired:
         draft_header = _chosen_draft(target, found.draft, notices)
     gpus = runtime.gpus()
-    layout = fit.wanted_layout(list(filter(None, [target, draft_header])), found.ctx, given)
+    layout = wanted_layout(list(filter(None, [target, draft_header])), found.ctx, given)
     if ctx and layout.window < ctx:
         notices.append(f"{found.name} was trained on {layout.window} tokens, so that is its context, not {ctx}.")
     if given.get("gpu_layers") and not gpus and not remote:
         notices.append("This llama.cpp sees no GPU, so --gpu-layers has no effect; `edge-smcsd doctor` says why.")
-    layout, retreat = fit.fit(replace(layout, remote_target=bool(remote)), set(given), machine.available_memory(), gpus)
+    layout, retreat = fit.fit(replace(layout, remote_target=bool(remote)), set(given), fit.free_memory(), gpus)
     notices += filter(None, [retreat])
 
-    placement = Placement(
-        layout.window,
-        chosen["threads"] or machine.default_threads(),
-        layout.kv_type,
-        layout.gpu_layers,
-        tuple(gpus),
-        chosen["kernels"] == "auto",
-        layout.parallel,
-        layout.rollback,
-    )
+    placement = layout.placement(gpus, chosen["threads"] or machine.default_threads(), chosen["kernels"] == "auto")
+    warming = engine.post(warm_up)  # while llama.cpp reads the files
     with ExitStack() as undo:
-        models = _open(layout, placement, remote, undo)
+        models = []
+        for opened in open_pair(layout.target, layout.draft, placement, remote):
+            models.append(opened)
+            undo.callback(engine.call, opened.close)  # the engine may be measuring it
+        fit.promise(models[bool(remote) :], (need := needs(layout, gpus))[bool(remote) :])
         for notice in notices:
             runtime.log.warning("%s", notice)
-        warm_up()
+        warming.result()
         info = Info(
             name=found.name,
             target=target.path,
@@ -91,7 +86,7 @@ def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **o
             kv_type=layout.kv_type,
             kernels=str(models[0].kernels),
             parallel=placement.parallel,
-            memory=sum(fit.sizes(layout)),
+            memory=sum(one.held for one in need),
             speculates=True,
             chat_template=template or _own_template(target),
             system=given.get("system", found.system),
@@ -154,15 +149,3 @@ def _checked_draft(target: Header, found: Found) -> Header:
     if head:
         vet_head(target, header)
     return header
-
-
-def _open(layout: fit.Layout, placement: Placement, remote: list[runtime.Device], undo: ExitStack) -> list[LlamaModel]:
-    draft, everywhere = layout.draft, replace(placement, devices=(*remote, *placement.devices))
-    models = [open_model(layout.target, everywhere, mtp=bool(draft and layout.headed and not draft.sidecar))]
-    undo.callback(engine.call, models[0].close)  # the engine may be measuring it
-    if draft:
-        # A draft reads a row at a time, and a rollback reaches only into the last batch.
-        own = replace(placement, window=fit.window_of(draft, layout.window), rollback=0)
-        models.append(open_head(draft, models[0]) if layout.headed else open_model(draft, own))
-        undo.callback(engine.call, models[1].close)
-    return models

@@ -32,7 +32,7 @@ def _set_up(model: LlamaModel) -> dict[str, Any]:
         "cpu": machine.cpu_name(),
         "threads": placement.threads,
         "devices": [device.description for device in placement.devices if placement.offloaded],
-        "gpu_layers": placement.gpu_layers,
+        "gpu_layers": [placement.gpu_layers, placement.cpu_experts],
         "kv_type": placement.kv_type,
         "kernels": model.kernels.instruction_set and f"{model.kernels.instruction_set} {source_digest()}",
         "llama.cpp": runtime.build_id(),

@@ -33,12 +33,13 @@ class Model(Protocol):
     window: int  # positions that one sequence may use
     cells: int
     slots: int = SLOTS
+    most_outputs: int = MAX_ROWS  # rows of a batch that may want logits
     short_list: int = 0  # if it is cheaper to score only its first tokens, which are the frequent ones: how many
     states: np.ndarray | None = None  # if a draft head reads them: the hidden state after each row of the last batch
 
     def joins(self, rows: Sequence[Row]) -> bool:
         """Whether these rows of several replies should be one batch."""
-        return len(rows) <= MAX_ROWS
+        return len(rows) <= MAX_ROWS and sum(row.wants_logits for row in rows) <= self.most_outputs
 
     def run(self, rows: Sequence[Row]) -> np.ndarray:
         """The logits of the rows that want them, valid until the next call. Parents come before children."""

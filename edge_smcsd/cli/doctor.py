@@ -1,25 +1,43 @@
 """`doctor`."""
 
 import re
+from typing import Any
 
 import click
 
 from .. import files
+from ..errors import InputError, ModelError
 from ..files import size_text
+from . import options
+from .check import check_device
 from .output import print_table, printable
 
 
 @click.command()
-def doctor() -> None:
+@click.option(
+    "--check", is_flag=True, help="Prove this device with a model: results, memory and speed. Takes two minutes."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the check as one JSON object, free of private paths.")
+@options.loading_options
+def doctor(check: bool, as_json: bool, **given: Any) -> None:
     """Report the build, the devices and which pairs fit, and how to mend what slows this machine down."""
+    loading, _ = options.split(given)
+    if check:
+        return check_device(loading, as_json)
+    if loading or as_json:
+        raise InputError("doctor takes a model's options, and --json, only with --check")
+    _survey()
+
+
+def _survey() -> None:
     import psutil
 
     from .. import machine
-    from ..errors import ModelError
     from ..llama import diagnosis, runtime
     from ..llama.kernels.choose import plugged_in
     from ..models import fit
     from ..models.inventory import inventory
+    from ..models.layout import wanted_layout
     from ..models.pairs import all_pairs, own_list
 
     facts, gpus, free = diagnosis.gather(), runtime.gpus(), machine.available_memory()
@@ -43,7 +61,7 @@ def doctor() -> None:
     verdicts = {}
     for entry in (entry for entry in inventory([]) if entry.owner == "pair"):
         try:
-            verdicts[entry.name] = fit.fit(fit.wanted_layout(entry.headers), set(), free, gpus)[1] or "fits"
+            verdicts[entry.name] = fit.fit(wanted_layout(entry.headers), set(), free, gpus)[1] or "fits"
         except ModelError as error:
             verdicts[entry.name] = f"does not fit: {error}"
     room = free + sum(gpu.free for gpu in gpus if not gpu.shares_host_memory)

@@ -1,5 +1,6 @@
 """The entry point."""
 
+import gc
 import sys
 
 import click
@@ -27,6 +28,7 @@ for command in (chat, run, serve, pull, list_models, remove, doctor, tune, bench
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # importing numba makes so many objects that collections would take a sixth of its time
     show_notices()
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")

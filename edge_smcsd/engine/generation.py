@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 from ..caches.head import HeadView
+from ..caches.view import RIDE_ALONG
 from ..planning.cost_model import CostModel
 from ..planning.growth import Growth
 from ..planning.planner import Plan, Planner
@@ -103,7 +104,8 @@ class Generation(Job):
             self.state.decide()
         if plan.particles != len(self.state.particles):
             self.state.resample(plan.particles)
-        rows = min(plan.rows, self._room(plan))
+        # A head gives logits for the rows that ride along, too.
+        rows = min(plan.rows, self._room(plan), self.target.model.most_outputs - RIDE_ALONG)
         return plan._replace(rows=rows, depth=max(0, min(plan.depth, rows // plan.particles - 1)))
 
     def _room(self, plan: Plan) -> int:

@@ -9,12 +9,14 @@ from ..planning.costs import Costs
 
 STATIC_SHAPES = [(rows, slots) for slots in (2, 4, *range(8, 80, 8)) for rows in (4, 8, 16, 24, 32, 48, 64, 96, 128)]
 STATIC_PRICE = 1.15  # the most that a repeated shape may cost over the plain one; a guess
+LONE_ROWS = 8  # batches of one row in a row, after which that is taken for the shape to keep
 
 
 class Runner:
     def __init__(self, model: Model, cache: type[CacheView], costs: Costs, static_shapes: bool) -> None:
         self.pool, self.costs, self.static_shapes = SlotPool(model), costs, static_shapes
         self.cache, self._last_shape = cache, (0, 0)
+        self._lone_rows = LONE_ROWS
         self.most_particles = min(MAX_PARTICLES, model.slots - cache.conversations)  # of all replies together
 
     def view(self) -> CacheView:
@@ -41,7 +43,8 @@ class Runner:
     def _padding(self, rows: list[Row]) -> tuple[int, int]:
         """How many filler rows to add, and over how many slots of their own."""
         size, slots = len(rows), len({slot for row in rows for slot in row.sequences})
-        if not self.static_shapes or size == 1:
+        self._lone_rows = self._lone_rows + 1 if size == 1 else 0
+        if not self.static_shapes or self._lone_rows > LONE_ROWS:
             return self.costs.padded(size) - size, 1
         most = STATIC_PRICE * self.costs.batch(size)
         for all_rows, all_slots in (self._last_shape, *STATIC_SHAPES):

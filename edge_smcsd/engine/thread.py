@@ -25,6 +25,7 @@ class Engine:
         self._busy: set[Scheduler] = set()
         self._thread: threading.Thread | None = None
         self._starting, self._process = threading.Lock(), 0
+        self._stopped = False
 
     @property
     def forked(self) -> bool:
@@ -48,6 +49,8 @@ class Engine:
         """Queue a task. It takes no lock, so a finalizer may call it."""
         future: Future[Result] = Future()
         self._inbox.put((task, future))
+        if self._stopped:  # a finalizer at exit. Metal aborts if a model outlives it
+            self._run_task()
         return future
 
     def call(self, task: Callable[[], Result]) -> Result:
@@ -86,6 +89,9 @@ class Engine:
         """llama.cpp must not be computing while the process unloads it."""
         self._inbox.put(None)
         thread.join()
+        self._stopped = not self.forked
+        while self._stopped and not self._inbox.empty():
+            self._run_task()
 
 
 engine = Engine()

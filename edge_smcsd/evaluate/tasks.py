@@ -61,14 +61,14 @@ class Task:
         return problems
 
     def _downloaded(self) -> Path:
-        import httpx
+        from huggingface_hub.utils import http_backoff
 
         path = files.cache_folder() / "data" / f"{self.name}.jsonl"
         if not path.exists():
             try:
-                data = httpx.get(self.source, follow_redirects=True, timeout=60).raise_for_status().content
+                data = http_backoff("GET", self.source, timeout=60).raise_for_status().content
                 data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-            except (httpx.HTTPError, OSError, EOFError) as error:
+            except Exception as error:  # the client's error classes change with its HTTP library
                 raise ModelError(
                     f"cannot download {self.source} ({type(error).__name__}); give a copy with --data"
                 ) from None

@@ -20,6 +20,7 @@ VECTOR_FEATURES = {
     "asimddp": "DOTPROD",
     "i8mm": "MATMUL_INT8",
 }
+VULKAN_VENDORS = {"0x1002", "0x8086"}  # AMD and Intel
 _ROOMIEST_MODES = ("MAXN_SUPER", "MAXN")
 
 
@@ -28,7 +29,7 @@ class Facts:
     backends: list[str]
     build: str  # llama.cpp's list of the features that it was built with
     cpu_features: frozenset[str]
-    gpu_hardware: str | None  # "jetson", "cuda" or "metal"
+    gpu_hardware: str | None  # "jetson", "cuda", "metal" or "vulkan"
     sees_gpu: bool
     power_mode: str = ""  # what `nvpmodel -q` prints
     power_modes: str = ""  # /etc/nvpmodel.conf
@@ -41,10 +42,17 @@ def _output(*command: str) -> str:
         return ""
 
 
+def _render_vendors() -> set[str]:
+    nodes = Path("/dev/dri").glob("renderD*")
+    return {machine.read_system_file(Path("/sys/class/drm", node.name, "device/vendor")) for node in nodes}
+
+
 def gather() -> Facts:
     hardware = "metal" if sys.platform == "darwin" else "cuda" if "GPU" in _output("nvidia-smi", "-L") else None
     if Path("/etc/nv_tegra_release").exists():
         hardware = "jetson"
+    if not hardware and VULKAN_VENDORS & _render_vendors():
+        hardware = "vulkan"
     power = _output("nvpmodel", "-q"), machine.read_system_file(Path("/etc/nvpmodel.conf"))
     return Facts(
         runtime.backends(), runtime.system_info(), machine.cpu_features(), hardware, bool(runtime.gpus()), *power
@@ -60,13 +68,17 @@ def _rebuild(flags: str) -> str:
 def traps(facts: Facts) -> Iterator[tuple[str, str]]:
     cuda = "-DGGML_CUDA=ON"
     gpu_flags = {"cuda": cuda, "jetson": f"{cuda} -DCMAKE_CUDA_ARCHITECTURES=native", "metal": "-DGGML_METAL=ON"}
-    flags = gpu_flags.get(facts.gpu_hardware or "", "")
+    flags = (gpu_flags | {"vulkan": "-DGGML_VULKAN=ON"}).get(facts.gpu_hardware or "", "")
     if flags and not facts.sees_gpu:
         if "CUDA" in facts.backends:
             problem = "llama.cpp has CUDA but sees no GPU: it is hidden, or the driver is too old."
             yield problem, "unset CUDA_VISIBLE_DEVICES; nvidia-smi"
+        elif "Vulkan" in facts.backends:
+            problem = "llama.cpp has Vulkan but sees no GPU: its driver is missing, or you may not use the device."
+            yield problem, "sudo apt install mesa-vulkan-drivers; sudo usermod -aG render $USER"
         else:
-            yield "This machine has a GPU, but llama.cpp was built for the CPU only.", _rebuild(flags)
+            sdk = "sudo apt install glslc libvulkan-dev spirv-headers && " * (facts.gpu_hardware == "vulkan")
+            yield "This machine has a GPU, but llama.cpp was built for the CPU only.", sdk + _rebuild(flags)
     built = set(re.findall(r"(\w+) = 1", facts.build))
     unused = [name for feature, name in VECTOR_FEATURES.items() if feature in facts.cpu_features and name not in built]
     if unused := [name for name in unused if not (name == "AVX_VNNI" and "AVX512_VNNI" in built)]:

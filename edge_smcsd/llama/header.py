@@ -14,10 +14,11 @@ import numpy as np
 from ..errors import ModelError
 from ..files import size_text
 from . import runtime
+from .parts import parts_of
 from .runtime import function
 
-SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 MTP, ASSISTANT, EAGLE, DFLASH = "mtp", "gemma4-assistant", "eagle3", "dflash"  # the last three are architectures
+EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"  # in a tensor's name
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "u1 i1 u2 i2 u4 i4 f4 ? u8 i8 f8".split()))  # noqa: SIM905
 _LONGEST_KEPT_ARRAY = 1024  # per-layer settings are kept, vocabularies are not
@@ -45,6 +46,9 @@ class Header:
         value = self.metadata.get(f"{self.architecture}.{key}", default)
         return default if isinstance(value, str) else value
 
+    def window(self, wanted: int) -> int:
+        return int(min(wanted, self.setting("context_length") or wanted))
+
     @property
     def quantization(self) -> str:
         names = {value: key for key, value in vars(runtime.api).items() if re.match("LLAMA_FTYPE_(MOSTLY|ALL)_", key)}
@@ -57,6 +61,10 @@ class Header:
     @property
     def has_mtp(self) -> bool:
         return any(name.endswith(".nextn.eh_proj.weight") for name in self.tensors)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(re.search(EXPERTS, name) for name in self.tensors)
 
     @property
     def sidecar(self) -> str | None:
@@ -87,14 +95,6 @@ class Header:
         if self.setting("pooling_type") or self.setting("attention.causal", True) is False:
             return "an embedding model"
         return None if self.parameters and self.vocabulary_size else "a GGUF without weights or a vocabulary"
-
-
-def parts_of(path: Path) -> list[Path]:
-    """A split file's parts. They are found by name, so links stay unresolved."""
-    split = SPLIT_NAME.fullmatch(path.name)
-    if not split:
-        return [path]
-    return [path.with_name(f"{split[1]}-{part:05}-of-{split[3]}.gguf") for part in range(1, max(1, int(split[3])) + 1)]
 
 
 @contextmanager

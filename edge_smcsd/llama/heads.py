@@ -36,6 +36,9 @@ class Head(LlamaModel):
         params.ctx_type, params.ctx_other = self.context_type, self._target.context
         return params
 
+    def joins(self, rows: Sequence[Row]) -> bool:
+        return len(rows) <= self.most_outputs
+
     def run(self, rows: Sequence[Row]) -> np.ndarray:
         wanted = [row.wants_logits for row in rows]
         if not any(wanted):
@@ -75,8 +78,9 @@ class Eagle(Head):
         """Its encoder joins three of the target's layers into a state of the kind that it guesses itself."""
         inputs = _stacked([row if row.guessed else row._replace(state=None) for row in rows], self._width)
         true = [i for i, row in enumerate(rows) if not row.guessed]
-        for start in range(0, len(true), self._pass_rows):
-            places = true[start : start + self._pass_rows]
+        most = min(self._pass_rows, self.most_outputs)
+        for start in range(0, len(true), most):
+            places = true[start : start + most]
             # It writes no cells, but checks positions; no reply takes the last id.
             part = [Row(0, position, [self.slots - 1], True, rows[i].state) for position, i in enumerate(places)]
             layers = _stacked(part, len(self._target.taps) * self.header.setting("target_hidden_size"))
@@ -96,7 +100,7 @@ class DFlash(Head):
         self.block_size: int = self.header.setting("block_size", 16)
 
     def joins(self, rows: Sequence[Row]) -> bool:
-        return len(rows) <= self._pass_rows
+        return len(rows) <= self._pass_rows and sum(row.wants_logits for row in rows) <= self.most_outputs
 
     def run(self, rows: Sequence[Row]) -> np.ndarray:
         if not self.joins(rows):

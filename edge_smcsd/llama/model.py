@@ -1,6 +1,7 @@
 """A context on loaded weights, with its KV cache: the `Model` that the engine runs."""
 
 import ctypes
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from .runtime import api
 from .weights import Placement, Weights
 
 SPARE_CELLS = 256  # beyond the window, for the branches of a reply that nearly fills it
+GPU_OUTPUTS = 192  # rows of logits to a batch. A GPU reserves room for them, and llama.cpp aborts past that
 _NO_ROOM = 1
 
 
@@ -33,6 +35,9 @@ class LlamaModel(Model):
         # A sliding window recycles old cells that only one id holds, and a rewind would miss them.
         # So each id has a twin that holds the same cells.
         self._twins = (0, SLOTS) if self.cache.shares_rows and api.llama_model_n_swa(weights.handle) > 0 else (0,)
+        self.most_outputs = GPU_OUTPUTS if placement.offloaded else MAX_ROWS
+        if placement.offloaded and any(device.name.startswith("MTL") for device in placement.devices):
+            os.environ["LLAMA_KV_ROWS_DISABLE"] = "1"  # or Metal reserves a copy of K and V for each sequence id
         params = self._parameters()
         runtime.forget_errors()
         with runtime.loading, self.kernels.loading():
@@ -50,7 +55,7 @@ class LlamaModel(Model):
         placement, params = self.placement, api.llama_context_default_params()
         params.n_ctx = cells_for(self.window)
         params.n_batch, params.n_ubatch = MAX_ROWS, 512 if placement.offloaded else 128
-        params.n_seq_max = self.slots * len(self._twins)
+        params.n_seq_max, params.n_outputs_max = self.slots * len(self._twins), self.most_outputs
         params.n_threads = params.n_threads_batch = placement.threads
         params.type_k = params.type_v = getattr(api, f"GGML_TYPE_{placement.kv_type.upper()}")
         params.kv_unified = params.swa_full = params.no_perf = True
@@ -83,10 +88,11 @@ class LlamaModel(Model):
         return logits
 
     def _decode(self, rows: Sequence[Row], states: np.ndarray | None = None, tokens: bool = True) -> np.ndarray:
-        if len(rows) > min(MAX_ROWS, self.cells):
+        outputs = sum(row.wants_logits for row in rows)
+        if len(rows) > min(MAX_ROWS, self.cells) or outputs > self.most_outputs:
             raise CacheFull
         self._call(api.llama_decode, self._batch.of(rows, self._with_twins, states, tokens))
-        if not (outputs := sum(row.wants_logits for row in rows)):
+        if not outputs:
             api.llama_synchronize(self.context)
             return np.empty((0, self.vocabulary.size), np.float32)
         return floats(api.llama_get_logits(self.context), outputs, self.vocabulary.stored_size)[

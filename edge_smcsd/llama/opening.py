@@ -1,14 +1,16 @@
 """Open each file as the kind of model that it is."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from ..errors import ModelError
 from .header import MTP, Header
 from .heads import HEADS, Head
 from .model import LlamaModel
+from .pairing import is_head_of
 from .recurrent import RecurrentModel
-from .runtime import api
+from .runtime import Device, api
 from .weights import Placement, Weights
 
 
@@ -34,3 +36,16 @@ def open_head(header: Header, target: LlamaModel) -> Head:
         return Head(target.weights, target.placement, target)
     with _closed_on_failure(Weights(header, target.placement, header.sidecar == MTP)) as weights:
         return HEADS[header.sidecar](weights, target.placement, target)
+
+
+def open_pair(
+    target: Header, draft: Header | None, placement: Placement, remote: Sequence[Device] = ()
+) -> Iterator[LlamaModel]:
+    """The target, which `remote` devices may share, and then any draft. Close them in reverse."""
+    headed = bool(draft and is_head_of(target, draft))
+    everywhere = replace(placement, devices=(*remote, *placement.devices))
+    yield (model := open_model(target, everywhere, mtp=bool(draft and headed and not draft.sidecar)))
+    if draft:
+        # A draft reads a row at a time, and a rollback reaches only into the last batch.
+        own = replace(placement, window=draft.window(placement.window), rollback=0)
+        yield open_head(draft, model) if headed else open_model(draft, own)

@@ -1,6 +1,7 @@
 """Whether one model can draft for another."""
 
 from .header import ASSISTANT, DFLASH, EAGLE, MTP, Header, token_texts
+from .trial import Pass
 
 MOST_PADDING = 128
 _FIRST_COMPARED = 5  # as in llama.cpp: fine-tunes rename the first few control tokens
@@ -47,8 +48,11 @@ def _other_vocabulary(target: Header, draft: Header) -> str | None:
         return f"the tokenizers are of kinds {ours} and {theirs}"
     if abs(target.vocabulary_size - draft.vocabulary_size) > MOST_PADDING:
         return f"the vocabularies have {target.vocabulary_size} and {draft.vocabulary_size} tokens"
+    if passed := Pass(__name__, [target.path, draft.path]):
+        return None
     for token, texts in enumerate(zip(token_texts(target), token_texts(draft))):
         if texts[0] != texts[1] and token >= _FIRST_COMPARED:
             ours, theirs = (text.decode(errors="replace") for text in texts)
             return f"token {token} is {ours!r} in the target's vocabulary and {theirs!r} in the draft's"
+    passed.grant()
     return None

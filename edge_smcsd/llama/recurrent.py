@@ -48,7 +48,8 @@ class RecurrentModel(LlamaModel, Recurrent):
     def joins(self, rows: Sequence[Row]) -> bool:
         """Each further length would be a further pass over the weights."""
         lengths = _lengths(rows).values()
-        return self.can_rewind(lengths) or (len(set(lengths)) == 1 and sum(lengths) <= self._pass_rows)
+        one_pass = self.can_rewind(lengths) or (len(set(lengths)) == 1 and sum(lengths) <= self._pass_rows)
+        return one_pass and super().joins(rows)
 
     def run(self, rows: Sequence[Row]) -> np.ndarray:
         for sequence in list(self._fresh):

@@ -15,10 +15,7 @@ CONNECT_SECONDS = 5
 
 
 def _add(endpoint: str) -> list[runtime.Device]:
-    registry = function("ggml_backend_reg_by_name", c_void_p, c_char_p)(b"RPC")
-    address = function("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)(
-        registry, b"ggml_backend_rpc_add_server"
-    )
+    address = runtime.offered("RPC", "ggml_backend_rpc_add_server")
     # The worker is not registered with ggml, or it would become a default device of every later model.
     worker = ctypes.CFUNCTYPE(c_void_p, c_char_p)(address)(endpoint.encode())
     count = function("ggml_backend_reg_dev_count", c_size_t, c_void_p)(worker) if worker else 0

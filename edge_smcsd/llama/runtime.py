@@ -3,10 +3,11 @@
 import ctypes
 import functools
 import logging
+import os
 import re
 import sys
 import threading
-from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import byref, c_bool, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,10 +42,6 @@ def _on_log(level: int, text: bytes, _: c_void_p) -> None:
         vars(_thread).setdefault("error", text.decode(errors="replace"))
 
 
-api.llama_log_set(_on_log, None)
-api.llama_backend_init()
-
-
 def set_verbose(verbose: bool) -> None:
     global _verbose
     _verbose = verbose
@@ -62,7 +59,36 @@ def first_error() -> str:
 @functools.cache
 def function(name: str, result: Any, *arguments: Any) -> Any:
     """A ggml function, which the binding leaves out."""
-    return ctypes.CFUNCTYPE(result, *arguments)((name, _library))
+    library = cpu_library() if name.startswith("ggml_backend_cpu_") else _library
+    return ctypes.CFUNCTYPE(result, *arguments)((name, library))
+
+
+def _start() -> None:
+    """A portable build's backends are modules. Left to itself, llama.cpp would seek them in the current directory."""
+    api.llama_log_set(_on_log, None)
+    if not backends():
+        function("ggml_backend_load_all_from_path", None, c_char_p)(bytes(LIBRARY_FOLDER))
+    if "CPU" not in backends():
+        raise ModelError(f"llama.cpp has no backend for this CPU in {LIBRARY_FOLDER}; reinstall llama-cpp-python")
+    api.llama_backend_init()
+
+
+def registry(name: str) -> int:
+    return int(function("ggml_backend_reg_by_name", c_void_p, c_char_p)(name.encode()))
+
+
+def offered(backend: str, name: str) -> int:
+    """The address of one of a backend's own functions."""
+    look_up = function("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
+    return int(look_up(registry(backend), name.encode()))
+
+
+@functools.cache
+def cpu_library() -> ctypes.CDLL:
+    """The CPU backend's library: in a portable build, the variant that was chosen."""
+    found = (c_char_p * 4)()  # a Dl_info, which begins with the path
+    ctypes.CDLL(None).dladdr(c_void_p(offered("CPU", "ggml_backend_get_features")), found)
+    return ctypes.CDLL(os.fsdecode(found[0] or b""))
 
 
 def system_info() -> str:
@@ -106,9 +132,22 @@ def _device_type(handle: int) -> int:
     return int(function("ggml_backend_dev_type", c_int, c_void_p)(handle))
 
 
+def on_gpu(buffer_type: int) -> bool:
+    device = function("ggml_backend_buft_get_device", c_void_p, c_void_p)(buffer_type)
+    in_host = function("ggml_backend_buft_is_host", c_bool, c_void_p)(buffer_type)
+    return bool(device) and not in_host and _device_type(device) in (_GPU, _INTEGRATED_GPU)
+
+
+def plain_buffer_type() -> int:
+    return int(function("ggml_backend_cpu_buffer_type", c_void_p)())
+
+
 def gpus() -> list[Device]:
-    """The local GPUs; an integrated one only if there is no other."""
+    """The local GPUs; an integrated one only if there is no other. llama.cpp lists no software device unasked."""
     get = function("ggml_backend_dev_get", c_void_p, c_size_t)
     handles = [get(i) for i in range(function("ggml_backend_dev_count", c_size_t)())]
     discrete, integrated = ([h for h in handles if _device_type(h) == kind] for kind in (_GPU, _INTEGRATED_GPU))
     return [describe_device(handle) for handle in discrete or integrated]
+
+
+_start()

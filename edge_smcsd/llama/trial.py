@@ -44,11 +44,25 @@ def vet(path: Path) -> None:
     try_out(__name__, [path], str(path), "the file is damaged or unsupported")
 
 
+class Pass:
+    """The record that some files have passed a test."""
+
+    def __init__(self, test: str, paths: list[Path]) -> None:
+        key = f"{test} {' '.join(map(file_identity, paths))} {runtime.VERSION} {VERSION}"
+        self._path = files.cache_folder() / "vetted" / hashlib.sha256(key.encode()).hexdigest()[:16]
+
+    def __bool__(self) -> bool:
+        return self._path.exists()
+
+    def grant(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.touch()
+
+
 def try_out(module: str, paths: list[Path], subject: str, diagnosis: str) -> None:
     """Raise unless a module ends well on these files. That is remembered."""
-    key = hashlib.sha256(f"{' '.join(map(file_identity, paths))} {runtime.VERSION} {VERSION}".encode()).hexdigest()[:16]
-    passed = files.cache_folder() / "vetted" / key
-    if passed.exists():
+    if passed := Pass(module, paths):
         return
     try:
         done = run_module(module, *(str(path.absolute()) for path in paths), timeout=300)
@@ -61,9 +75,7 @@ def try_out(module: str, paths: list[Path], subject: str, diagnosis: str) -> Non
         raise ModelError(f"llama.cpp cannot load {subject}: {reason}")
     if done.returncode:
         raise ModelError(f"cannot check {subject}: the child process ended with status {done.returncode} ({reason})")
-    with contextlib.suppress(OSError):
-        passed.parent.mkdir(parents=True, exist_ok=True)
-        passed.touch()
+    passed.grant()
 
 
 def _open_without_weights(path: str) -> None:

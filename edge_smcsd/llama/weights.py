@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import ModelError
 from . import runtime
-from .header import Header
+from .header import EXPERTS, Header
 from .kernels.choose import Kernels, plugged_in
 from .runtime import api
 from .vocabulary import Vocabulary
@@ -24,11 +24,17 @@ class Placement:
     kernels: bool = True
     parallel: int = 1
     rollback: int = 0  # rows that a recurrent model should be able to take back
+    cpu_experts: int = 0  # the first layers, whose experts stay on the CPU
+    simulated: bool = False  # allocate nothing: good only for asking what would be
     mapped: bool = False  # leave the weights in their file, which is slow and takes no memory
 
     @property
     def offloaded(self) -> bool:
         return bool(self.devices) and self.gpu_layers != 0
+
+
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
 class Weights:
@@ -37,7 +43,7 @@ class Weights:
         self.header = header
         with runtime.loading:
             self.kernels = _kernels_for(placement)
-            with self.kernels.loading():
+            with self.kernels.loading(placement.threads):
                 self.handle = self._load(placement, mtp)
         try:
             self.vocabulary = Vocabulary(self.handle)
@@ -57,8 +63,15 @@ class Weights:
         params.devices, params.load_mtp = ctypes.cast(self._devices, ctypes.c_void_p), mtp
         params.n_gpu_layers = placement.gpu_layers if handles else 0
         params.use_extra_bufts = not placement.mapped
-        if not (handles or placement.mapped or self.kernels.plugin) and _repacked(self.header):
-            params.load_mode = api.LLAMA_LOAD_MODE_NONE  # a mapping would stay resident beside the repacked copy
+        params.no_host = bool(self.kernels.plugin)  # a GPU's pinned buffer would take the weights before ours could
+        params.no_alloc = placement.simulated
+        # A mapping would stay resident beside llama.cpp's repacked copy.
+        if placement.simulated or (not (handles or placement.mapped or self.kernels.plugin) and _repacked(self.header)):
+            params.load_mode = api.LLAMA_LOAD_MODE_NONE
+        if handles and placement.cpu_experts:
+            layers = "|".join(map(str, range(placement.cpu_experts)))
+            self._moved = (_Override * 2)(_Override(rf"blk\.({layers}){EXPERTS}".encode(), runtime.plain_buffer_type()))
+            params.tensor_buft_overrides = ctypes.addressof(self._moved)
         overrides = (api.llama_model_kv_override * 2)()  # an empty key ends the list
         if pre := self.header.implied_pre_tokenizer:
             overrides[0].key, overrides[0].tag = b"tokenizer.ggml.pre", api.LLAMA_KV_OVERRIDE_TYPE_STR
@@ -77,7 +90,7 @@ class Weights:
 
 def _kernels_for(placement: Placement) -> Kernels:
     """No native code of ours runs until a model wants it."""
-    if placement.offloaded and placement.gpu_layers < 0:
+    if placement.offloaded and placement.gpu_layers < 0 and not placement.cpu_experts:
         return Kernels(None, "every layer is offloaded")
     return plugged_in() if placement.kernels else Kernels(None, "ours are switched off")
 

@@ -1,4 +1,7 @@
-"""Write a Hugging Face checkpoint of the SmolLM2 family as an F16 GGUF, with NumPy alone."""
+"""Write a Hugging Face checkpoint of the SmolLM2 family as a GGUF for the quantizer, with NumPy alone.
+
+Its matrices keep their type: NumPy takes longer to narrow them than all the rest takes.
+"""
 
 import json
 from collections.abc import Callable
@@ -30,7 +33,6 @@ def _read(folder: Path, name: str) -> dict[str, Any]:
 
 
 def _add_architecture(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -68,9 +70,10 @@ def _converted(path: Path, data_start: int, name: str, entry: dict[str, Any], co
     values: np.ndarray = np.fromfile(
         path, _STORED_TYPES[entry["dtype"]], count, offset=data_start + entry["data_offsets"][0]
     )
-    if entry["dtype"] == "BF16":
-        values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
-    values = values.reshape(entry["shape"]).astype(np.float16 if len(entry["shape"]) > 1 else np.float32)
+    values = values.reshape(entry["shape"])
+    if values.ndim == 1:
+        bf16 = entry["dtype"] == "BF16"
+        values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32) if bf16 else values.astype(np.float32)
     # llama.cpp rotates neighbouring pairs of a head, where the checkpoint pairs its two halves.
     for projection, heads in (("q_proj", "num_attention_heads"), ("k_proj", "num_key_value_heads")):
         if projection in name:
@@ -92,9 +95,10 @@ def convert(folder: Path, destination: Path, name: str, progress: Callable[[int,
             writer, _read(folder, "tokenizer.json"), _read(folder, "tokenizer_config.json"), config["vocab_size"]
         )
         for key, entry in entries.items():
-            kind = np.dtype(np.float16 if len(entry["shape"]) > 1 else np.float32)
-            size = int(np.prod(entry["shape"])) * kind.itemsize
-            writer.add_tensor_info(names.get_name(key, (".weight", ".bias")), entry["shape"], kind, size)
+            kind = entry["dtype"] if len(entry["shape"]) > 1 else "F32"
+            stored, label = np.dtype(_STORED_TYPES[kind]), names.get_name(key, (".weight", ".bias"))
+            size = int(np.prod(entry["shape"])) * stored.itemsize
+            writer.add_tensor_info(label, entry["shape"], stored, size, gguf.GGMLQuantizationType[kind])
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()

@@ -1,17 +1,27 @@
-"""Resumable downloads. huggingface_hub's own start again after an interruption."""
+"""Downloads that resume in a later run and are verified. huggingface_hub's own do neither, but its client is used:
+it waits out rate limits and servers' errors, and trusts the system's certificates.
+"""
 
 import hashlib
 import re
-from collections.abc import Callable
+import shutil
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from pathlib import Path
 
-import httpx
+from huggingface_hub.constants import MAX_HTTP_DOWNLOAD_SIZE
+from huggingface_hub.utils import hf_raise_for_status, http_stream_backoff
 
 from ..errors import ModelError
 from ..progress import progress_bar
 
-ATTEMPTS = 4
+PAUSES = (0, 1, 2, 4)  # seconds, after tries in a row that broke off and got no further
+
+
+class _BrokenOff(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,7 @@ class Remote:
     size: int
     digest: str  # SHA-256 if it has 64 digits; else it only tells versions apart
     headers: dict[str, str] = field(default_factory=dict)
+    whole: Callable[..., str] | None = None  # fetches it into a `local_dir`, if it is too large for plain HTTP
 
     def partial(self, destination: Path) -> Path:
         return destination.with_name(
@@ -32,19 +43,53 @@ class Remote:
         return self.size - (self.partial(destination).stat().st_size if self.partial(destination).exists() else 0)
 
 
+def reason_of(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def _blocks(remote: Remote, start: int) -> Iterator[tuple[int, bytes]]:
+    """Each with its offset, since a server may ignore the range."""
+    headers = {**remote.headers, "Range": f"bytes={start}-", "Accept-Encoding": "identity"}
+    # The client drops the token when a redirect leaves the host.
+    with http_stream_backoff("GET", remote.url, headers=headers, timeout=60) as response:
+        hf_raise_for_status(response)
+        offset = start if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0
+        try:
+            for block in response.iter_bytes():
+                yield offset, block
+                offset += len(block)
+        except Exception as error:
+            raise _BrokenOff(reason_of(error)) from None
+    if offset < remote.size:
+        raise _BrokenOff("it ended early")
+
+
 def _append(remote: Remote, partial: Path, progress: Callable[[int, int], None]) -> None:
     with partial.open("ab") as file:
-        if file.tell() >= remote.size:
-            return
-        headers = {**remote.headers, "Range": f"bytes={file.tell()}-", "Accept-Encoding": "identity"}
-        # httpx drops the token when a redirect leaves the host.
-        with httpx.stream("GET", remote.url, headers=headers, follow_redirects=True, timeout=60) as response:
-            response.raise_for_status()
-            if response.status_code != httpx.codes.PARTIAL_CONTENT:
-                file.seek(file.truncate(0))
-            for block in response.iter_bytes():
-                file.write(block)
-                progress(file.tell(), remote.size)
+        furthest, pauses = file.tell(), iter(PAUSES)
+        while file.tell() < remote.size:
+            try:
+                for offset, block in _blocks(remote, file.tell()):
+                    if offset < file.tell():
+                        file.seek(file.truncate(offset))
+                    file.write(block)
+                    progress(file.tell(), remote.size)
+            except _BrokenOff:
+                if file.tell() > furthest:
+                    furthest, pauses = file.tell(), iter(PAUSES)
+                if (pause := next(pauses, None)) is None:
+                    raise
+                time.sleep(pause)
+
+
+def _fetch(remote: Remote, partial: Path, name: str) -> None:
+    if remote.whole and remote.size > MAX_HTTP_DOWNLOAD_SIZE:
+        folder = partial.with_name(f".{partial.name}")
+        Path(remote.whole(local_dir=folder)).replace(partial)
+        shutil.rmtree(folder)
+    else:
+        with progress_bar(name, in_bytes=True) as progress:
+            _append(remote, partial, progress)
 
 
 def _intact(remote: Remote, path: Path) -> bool:
@@ -64,17 +109,12 @@ def download(remote: Remote, destination: Path) -> None:
         return
     partial = remote.partial(destination)
     partial.parent.mkdir(parents=True, exist_ok=True)
-    with progress_bar(destination.name, in_bytes=True) as progress:
-        for attempt in range(1, ATTEMPTS + 1):
-            try:
-                _append(remote, partial, progress)
-                break
-            except httpx.HTTPError as error:
-                if attempt == ATTEMPTS or isinstance(error, httpx.HTTPStatusError):
-                    reason = (str(error) or type(error).__name__).splitlines()[0]
-                    raise ModelError(
-                        f"downloading {destination.name} failed ({reason}); run it again to resume"
-                    ) from None
+    try:
+        _fetch(remote, partial, destination.name)
+    except Exception as error:  # the client's error classes change with its HTTP library
+        raise ModelError(
+            f"downloading {destination.name} failed ({reason_of(error)}); run it again to resume"
+        ) from None
     if not _intact(remote, partial):
         partial.unlink()
         raise ModelError(f"{destination.name} arrived damaged; run it again")

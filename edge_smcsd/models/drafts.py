@@ -10,8 +10,8 @@ from ..errors import ModelError
 from ..llama.header import Header, read_header
 from ..llama.pairing import mismatch
 from .finder import HEAD_PREFIXES, is_head_file, is_main_file, on_disk
-from .fit import state_bytes
 from .found import Found
+from .layout import state_bytes
 
 LARGEST_SHARE, BEST_SHARE = 0.5, 0.1  # of the target's bytes
 MOST_NEIGHBOURS = 32

@@ -1,57 +1,64 @@
-"""Estimate a pair's memory before loading it, and give up the least to make it fit."""
+"""Give up the least that makes a pair fit into memory."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import psutil
 
 from .. import machine
-from ..caches.recurrent import MOST_CHECKPOINTS
 from ..errors import ModelError
 from ..files import size_text
 from ..llama import runtime
-from ..llama.header import ASSISTANT, MTP, Header
-from ..llama.model import cells_for
-from ..llama.pairing import is_head_of
-from ..llama.recurrent import slots_for
+from ..llama.accounting import Memory
+from ..llama.header import Header
+from ..llama.model import LlamaModel
 from ..llama.runtime import Device
-from ..settings import DEFAULTS
+from .layout import Layout, needs, state_bytes
 
-KV_BYTES = {"f16": 2.0, "q8_0": 34 / 32, "q4_0": 18 / 32}
-HOST_OVERHEAD = 300_000_000  # Python, numba, logits and llama.cpp's work buffers
-GPU_OVERHEAD = 400_000_000
-SMALLEST_WINDOW = 1024
-ROLLBACKS = (15, 7, 3)  # rows. The shortest covers what is cheap on a CPU
-SNAPSHOT_SHARE = 0.25  # of the file's size, which a longer one may take
+HOST_OVERHEAD = 300_000_000  # Python, numba, and our own copies of logits
+GPU_OVERHEAD = 400_000_000  # the driver's context and pools
+USEFUL_WINDOW, SMALLEST_WINDOW = 4096, 1024  # layers leave the GPU before the context falls below the first
 
 
-@dataclass(frozen=True)
-class Layout:
-    target: Header
-    draft: Header | None
-    window: int
-    kv_type: str
-    gpu_layers: int  # negative: all
-    remote_target: bool = False  # on RPC workers, whose memory is theirs to refuse
-    parallel: int = 1
-    rollback: int = 0
-
-    @property
-    def headed(self) -> bool:
-        return bool(self.draft and is_head_of(self.target, self.draft))
+_promised: WeakKeyDictionary[LlamaModel, int] = WeakKeyDictionary()  # of the host's memory
 
 
-def wanted_layout(headers: Sequence[Header], own_ctx: int | None = None, given: Mapping[str, Any] = {}) -> Layout:
-    """For a target and perhaps a draft. Options that are `given` come before the model's own, and the defaults last."""
-    chosen, (target, *draft) = {**DEFAULTS, "ctx": own_ctx or DEFAULTS["ctx"], **given}, headers
-    window = window_of(target, chosen["ctx"])
-    parallel, row = chosen["parallel"], slots_for(chosen["parallel"]) * state_bytes(target)
-    rollback = next((rows for rows in ROLLBACKS if rows * row <= SNAPSHOT_SHARE * target.size), ROLLBACKS[-1])
-    layout = Layout(target, next(iter(draft), None), window, chosen["kv_type"], chosen["gpu_layers"])
-    return replace(layout, parallel=parallel, rollback=rollback)
+def promise(models: Sequence[LlamaModel], need: Sequence[Memory]) -> None:
+    _promised.update({model: memory.host for model, memory in zip(models, need)})
+
+
+def free_memory() -> int:
+    """A cache takes its pages as it fills, so what open models have yet to take is not free."""
+    promised = sum(size for model, size in list(_promised.items()) if model.context)
+    return max(0, machine.available_memory() - max(0, promised - psutil.Process().memory_info().rss))
 
 
 def fits_now(layout: Layout) -> bool:
-    return shortfall(layout, machine.available_memory(), runtime.gpus()) is None
+    return shortfall(layout, free_memory(), runtime.gpus()) is None
+
+
+def estimate(layout: Layout, gpus: Sequence[Device]) -> tuple[int, int]:
+    """The bytes that the whole process takes of the host, and of the GPUs."""
+    local = needs(layout, gpus)[layout.remote_target :]
+    gpu = sum(one.gpu for one in local)
+    return HOST_OVERHEAD + sum(one.host for one in local), gpu + GPU_OVERHEAD * (gpu > 0)
+
+
+def _gpu_room(gpus: Sequence[Device]) -> int:
+    """A Jetson's driver calls the file cache used, so of a shared pool only the total binds."""
+    return sum(gpu.total if gpu.shares_host_memory else gpu.free for gpu in gpus)
+
+
+def shortfall(layout: Layout, host_free: int, gpus: Sequence[Device]) -> str | None:
+    """What is needed against what is free, if it is too much."""
+    host, gpu = estimate(layout, gpus)
+    host += gpu * any(device.shares_host_memory for device in gpus)
+    limits = [(host, host_free, "memory"), (gpu, _gpu_room(gpus), "GPU memory")]
+    return next(
+        (f"{size_text(need)} of {name} with {size_text(free)} free" for need, free, name in limits if need > free), None
+    )
 
 
 def _head_sizes(header: Header) -> list[int]:
@@ -60,83 +67,44 @@ def _head_sizes(header: Header) -> list[int]:
     return [header.setting(f"attention.{part}_length", usual) for part in ("key", "value")]
 
 
-def _kv_heads(header: Header) -> list[int]:
-    """By layer; 0 for a recurrent one."""
-    heads = header.setting("attention.head_count_kv", header.setting("attention.head_count"))
-    every = header.setting("full_attention_interval", 1) or 1
-    return (
-        heads if isinstance(heads, list) else [heads * (i % every == every - 1) for i in range(min(header.layers, 512))]
+def _within_gpus(layout: Layout, gpus: Sequence[Device]) -> Layout:
+    """The most that the GPUs can hold. Experts leave first, since a token uses few of them."""
+    layers = layout.target.setting("block_count")
+    steps = [replace(layout, cpu_experts=count) for count in range(1 + layers * layout.target.has_experts)]
+    steps += [replace(steps[-1], gpu_layers=count) for count in range(layers, -1, -1)]
+    first = bisect.bisect_left(
+        steps, True, hi=len(steps) - 1, key=lambda one: estimate(one, gpus)[1] <= _gpu_room(gpus)
     )
+    return steps[first]
 
 
-def kv_bytes(header: Header, window: int, kv_type: str, heads: int | None = None) -> int:
-    heads = sum(_kv_heads(header)) if heads is None else heads
-    return int(cells_for(window_of(header, window)) * heads * sum(_head_sizes(header)) * KV_BYTES[kv_type])
-
-
-def state_bytes(header: Header) -> int:
-    """One sequence's recurrent state: Mamba's or a delta net's, LFM2's convolutions, or RWKV's."""
-    names = ("conv_kernel", "inner_size", "state_size", "group_count")
-    kernel, inner, size, groups = (header.setting(f"ssm.{name}") for name in names)
-    columns = max(0, header.setting("shortconv.l_cache") - 1) + header.setting("wkv.head_size")
-    floats = (
-        size * inner + max(0, kernel - 1) * (inner + 2 * groups * size) + columns * header.setting("embedding_length")
-    )
-    return int(4 * floats * (_kv_heads(header)[: header.layers].count(0) or header.layers))
-
-
-def sizes(layout: Layout) -> list[int]:
-    """Of the target and the draft, each with its caches and checkpoints."""
-    target, draft, slots = layout.target, layout.draft, slots_for(layout.parallel)
-
-    def model(header: Header, rollback: int) -> int:
-        states = slots * (1 + rollback) + 3 * MOST_CHECKPOINTS
-        return header.size + kv_bytes(header, layout.window, layout.kv_type) + states * state_bytes(header)
-
-    if not draft or not layout.headed:
-        return [model(target, layout.rollback), *([model(draft, 0)] if draft else [])]
-    heads = {MTP: max(_kv_heads(draft), default=0), ASSISTANT: 0}.get(draft.sidecar or MTP)
-    head = draft.size * bool(draft.sidecar) + kv_bytes(draft, layout.window, layout.kv_type, heads)
-    return [model(target, layout.rollback), head]
-
-
-def window_of(header: Header, wanted: int) -> int:
-    return int(min(wanted, header.setting("context_length") or wanted))
-
-
-def shortfall(layout: Layout, host_free: int, gpus: Sequence[Device]) -> str | None:
-    """What is needed against what is free, if it is too much."""
-    host, gpu = float(HOST_OVERHEAD), 0.0
-    for header, size in list(zip((layout.target, layout.draft or layout.target), sizes(layout)))[
-        layout.remote_target :
-    ]:
-        layers = header.setting("block_count") + 1
-        offloaded = 0 if not gpus else 1 if layout.gpu_layers < 0 else min(1, layout.gpu_layers / layers)
-        host, gpu = host + size * (1 - offloaded), gpu + size * offloaded
-    gpu += GPU_OVERHEAD * (gpu > 0)
-    if any(device.shares_host_memory for device in gpus):
-        # One pool, counted once. A Jetson's driver calls the file cache used, so only the GPU's total binds.
-        limits = [(host + gpu, host_free, "memory"), (gpu, sum(device.total for device in gpus), "GPU memory")]
-    else:
-        limits = [(host, host_free, "memory"), (gpu, sum(device.free for device in gpus), "GPU memory")]
-    return next(
-        (f"{size_text(need)} of {name} with {size_text(free)} free" for need, free, name in limits if need > free), None
-    )
-
-
-def _retreats(layout: Layout, fixed: set[str], has_gpu: bool) -> Iterator[tuple[str, Layout]]:
+def _retreats(layout: Layout, fixed: set[str], gpus: Sequence[Device]) -> Iterator[Layout]:
     headers = filter(None, [layout.target, layout.draft])
     if "kv_type" not in fixed and all(size % 32 == 0 for header in headers for size in _head_sizes(header)):
-        yield "kv", (layout := replace(layout, kv_type="q8_0"))
+        yield (layout := replace(layout, kv_type="q8_0"))
     if state_bytes(layout.target) > 2**20:
-        yield "rollback", (layout := replace(layout, rollback=0))
+        yield (layout := replace(layout, rollback=0))
     if layout.draft:
-        yield "draft", (layout := replace(layout, draft=None))
-    while "ctx" not in fixed and layout.window > SMALLEST_WINDOW:
-        yield "ctx", (layout := replace(layout, window=max(SMALLEST_WINDOW, layout.window // 2)))
-    if has_gpu and "gpu_layers" not in fixed:
-        for layers in range(layout.target.setting("block_count"), -1, -1):
-            yield "gpu", (layout := replace(layout, gpu_layers=layers))
+        yield (layout := replace(layout, draft=None))
+    while True:
+        if gpus and "gpu_layers" not in fixed and ("ctx" in fixed or layout.window <= USEFUL_WINDOW):
+            yield _within_gpus(layout, gpus)
+        if "ctx" in fixed or layout.window <= SMALLEST_WINDOW:
+            return
+        least = USEFUL_WINDOW if layout.window > USEFUL_WINDOW else SMALLEST_WINDOW
+        yield (layout := replace(layout, window=max(least, layout.window // 2)))
+
+
+def _given_up(wanted: Layout, smaller: Layout) -> list[str]:
+    steps = {
+        "kv_type": "quantized the KV cache to q8_0",
+        "rollback": "kept no recurrent states for rolling back",
+        "draft": "dropped the draft",
+        "window": f"shrank the context to {smaller.window} tokens",
+        "cpu_experts": f"left the experts of {smaller.cpu_experts} layers to the CPU",
+        "gpu_layers": f"kept {smaller.gpu_layers} layers on the GPU",
+    }
+    return [text for name, text in steps.items() if getattr(wanted, name) != getattr(smaller, name)]
 
 
 def fit(layout: Layout, fixed: set[str], host_free: int, gpus: Sequence[Device]) -> tuple[Layout, str | None]:
@@ -144,17 +112,9 @@ def fit(layout: Layout, fixed: set[str], host_free: int, gpus: Sequence[Device])
     wanted = least = shortfall(layout, host_free, gpus)
     if wanted is None:
         return layout, None
-    steps = {}
-    for step, smaller in _retreats(layout, fixed, bool(gpus)):
-        steps[step] = {
-            "kv": "quantized the KV cache to q8_0",
-            "rollback": "kept no recurrent states for rolling back",
-            "draft": "dropped the draft",
-            "ctx": f"shrank the context to {smaller.window} tokens",
-            "gpu": f"kept {smaller.gpu_layers} layers on the GPU",
-        }[step]
+    for smaller in _retreats(layout, fixed, gpus):
         if (least := shortfall(smaller, host_free, gpus)) is None:
-            return smaller, f"This needs {wanted}, so edge-smcsd {', and '.join(steps.values())}."
+            return smaller, f"This needs {wanted}, so edge-smcsd {', and '.join(_given_up(layout, smaller))}."
     remedies = {"ctx": "lower --ctx, ", "kv_type": "set --kv-type q8_0, ", "gpu_layers": "lower --gpu-layers, "}
     advice = "".join(remedy for name, remedy in remedies.items() if name in fixed)
     raise ModelError(f"{layout.target.path.name} needs {least}; {advice}close other programs or use a smaller model")

@@ -6,12 +6,14 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from filelock import FileLock
 
 from ..errors import ModelError
 from ..files import size_text
+from ..llama.parts import parts_of
 from ..progress import progress_bar
 from .finder import HEAD_PREFIXES, is_head_file, is_main_file, tag_of
 from .found import store
@@ -57,10 +59,14 @@ def _hub_errors(reference: Reference) -> Iterator[None]:
 
 
 def _listing(reference: Reference) -> list[PurePosixPath]:
-    import huggingface_hub as hub
+    from huggingface_hub import constants, utils
 
     with _hub_errors(reference):
-        return [PurePosixPath(name) for name in hub.list_repo_files(reference.repository) if ".." not in name]
+        url = f"{constants.ENDPOINT}/api/models/{reference.repository}"
+        response = utils.http_backoff("GET", url, headers=utils.build_hf_headers(), timeout=60, max_retries=3)
+        utils.hf_raise_for_status(response)
+        names = [file["rfilename"] for file in response.json()["siblings"]]
+    return [PurePosixPath(name) for name in names if ".." not in name]
 
 
 def head_beside(reference: Reference) -> Reference | None:
@@ -86,7 +92,6 @@ class Pull:
         import huggingface_hub as hub
         from huggingface_hub.utils import build_hf_headers
 
-        from ..llama.header import parts_of
         from .download import Remote
 
         self.reference, self._tag = reference, (reference.tag or DEFAULT_TAG).upper()
@@ -94,16 +99,19 @@ class Pull:
         file = reference.file or self._choose_file()
         self.converts = file is None
         self._work = folder / ".checkpoint"
+        self._unquantized = self._work / "f16.gguf"
         self.destination = folder / (file or f"{folder.name}-{self._tag}.gguf")
         paths = [self._work / name for name in _CHECKPOINT] if self.converts else parts_of(self.destination)
         self._files = {}
         for path in paths:
-            url = hub.hf_hub_url(
-                reference.repository, path.relative_to(self._work if self.converts else folder).as_posix()
+            name = path.relative_to(self._work if self.converts else folder).as_posix()
+            url, whole = (
+                hub.hf_hub_url(reference.repository, name),
+                partial(hub.hf_hub_download, reference.repository, name),
             )
             with _hub_errors(reference):
-                found = hub.get_hf_file_metadata(url)
-            self._files[path] = Remote(url, found.size or 0, found.etag or "", build_hf_headers())
+                found = hub.get_hf_file_metadata(url, retry_on_errors=True)
+            self._files[path] = Remote(url, found.size or 0, found.etag or "", build_hf_headers(), whole)
         self.size = sum(remote.size for remote in self._files.values())
 
     def _choose_file(self) -> str | None:
@@ -119,44 +127,45 @@ class Pull:
         raise ModelError(f"{self.reference.repository} has no {self._tag}; it offers {', '.join(offered)}")
 
     @property
-    def disk_needed(self) -> int:
-        """At its peak a conversion holds the checkpoint and an F16 copy."""
-        return sum(remote.left(path) for path, remote in self._files.items()) + self.size * self.converts
+    def left(self) -> int:
+        """To download."""
+        return 0 if self._unquantized.exists() else sum(remote.left(path) for path, remote in self._files.items())
 
-    def run(self) -> Path:
+    @property
+    def disk_needed(self) -> int:
+        """At its peak a conversion holds the checkpoint and a copy of it as a GGUF."""
+        return self.left + self.size * self.converts
+
+    def fetch(self) -> None:
+        """All that needs no llama.cpp."""
         from .download import download
 
         self.destination.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(store() / ".lock"):
-            if self.converts and not self.destination.exists():
-                self._convert()
-            elif not self.converts:
-                # The first part comes last, since it makes the set appear.
-                for path, remote in reversed(self._files.items()):
-                    download(remote, path)
-        return self.destination
-
-    def _convert(self) -> None:
-        from ..llama.quantize import quantize
-        from .convert import check_convertible, convert
-        from .download import download
-
-        unquantized = self._work / "f16.gguf"
-        for leftover in (*self._work.glob(".*.unfinished"), *self.destination.parent.glob(".*.unfinished")):
-            leftover.unlink()
-        if not unquantized.exists():
-            for path, remote in self._files.items():
-                if path.name == _WEIGHTS:
-                    check_convertible(self._work, self.reference.repository)
+        if not self.converts:
+            # The first part comes last, since it makes the set appear.
+            for path, remote in reversed(self._files.items()):
                 download(remote, path)
-            with progress_bar("Converting") as progress:
-                convert(self._work, unquantized, self.destination.parent.name, progress)
-        (self._work / _WEIGHTS).unlink(missing_ok=True)
-        if self._tag == "F16":
-            unquantized.replace(self.destination)
-        else:
-            log.info("Quantizing %s.", self.destination.name)
-            quantize(unquantized, self.destination, self._tag)
+        elif not self.destination.exists():
+            from .convert import check_convertible, convert
+
+            for leftover in (*self._work.glob(".*.unfinished"), *self.destination.parent.glob(".*.unfinished")):
+                leftover.unlink()
+            if not self._unquantized.exists():
+                for path, remote in self._files.items():
+                    if path.name == _WEIGHTS:
+                        check_convertible(self._work, self.reference.repository)
+                    download(remote, path)
+                with progress_bar("Converting") as progress:
+                    convert(self._work, self._unquantized, self.destination.parent.name, progress)
+            (self._work / _WEIGHTS).unlink(missing_ok=True)
+
+    def finish(self) -> None:
+        if self.destination.exists():
+            return
+        from ..llama.quantize import quantize
+
+        log.info("Quantizing %s.", self.destination.name)
+        quantize(self._unquantized, self.destination, self._tag)
         shutil.rmtree(self._work)
 
 
@@ -172,10 +181,17 @@ def pull(references: list[Reference], with_head: bool = False) -> list[Path]:
             raise ModelError(
                 f"this needs {size_text(needed)} and {store()} has {size_text(free)} free; EDGE_SMCSD_HOME moves it"
             )
-        for one in pulls:
+        for one in (one for one in pulls if one.left):
             log.warning(
                 "Downloading %s (%s%s).", one.reference, size_text(one.size), ", less once converted" * one.converts
             )
-        return [one.run() for one in reversed(pulls)][::-1]  # once the target is there, nothing more is looked for
+        with FileLock(store() / ".lock"):
+            # The target is last: once it is there, nothing more is looked for.
+            for one in reversed(pulls):
+                one.fetch()
+            for one in reversed(pulls):
+                one.fetch()  # again, if two come from one checkpoint
+                one.finish()
+        return [one.destination for one in pulls]
     except OSError as error:
         raise ModelError(f"cannot write to {store()}: {error.strerror}") from None

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ModelError
-from ..llama.header import Header, parts_of, read_header, token_texts
+from ..llama.header import Header, read_header, token_texts
+from ..llama.parts import parts_of
 from ..llama.trial import vet
 from . import resolve
 from .finder import is_head_file, on_disk

@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..models import fit, resolve
 from ..models.found import Found
 from ..models.inventory import Entry, describe, inventory
+from ..models.layout import Layout, wanted_layout
 from ..settings import DEFAULT_MODEL
 from .wire import Refusal
 
@@ -72,8 +73,8 @@ class ModelRegistry:
         loaded = self._loaded.get(entry.name)
         return loaded.llm.info.ctx if loaded else self._layout(entry).window
 
-    def _layout(self, entry: Entry) -> fit.Layout:
-        return fit.wanted_layout(entry.headers, entry.found.ctx, self._options)
+    def _layout(self, entry: Entry) -> Layout:
+        return wanted_layout(entry.headers, entry.found.ctx, self._options)
 
     def _borrow(self, entry: Entry) -> Loaded | None:
         with self._state:

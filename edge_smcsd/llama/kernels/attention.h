@@ -190,10 +190,10 @@ class Attention {
         // Each thread works out the same groups and tasks.
         const auto groups = group_rows(result->source[3], result->source[5], k->shape[1], GROUP_ROWS);
         const auto tasks = divide(groups);
-        ggml_barrier(worker.pool);
+        host.barrier(worker.pool);
         for (size_t i = worker.index; i < tasks.size(); i = claimed.fetch_add(1, std::memory_order_relaxed))
             run(tasks[i], reinterpret_cast<float *>(states + states_bytes() + worker.index * widened_bytes()));
-        ggml_barrier(worker.pool);
+        host.barrier(worker.pool);
         for (int head = heads * worker.index / worker.count; head < heads * (worker.index + 1) / worker.count; head++)
             for (const Group & group : groups)
                 for (int row = group.first; row < group.first + group.rows; row++) merge(head, row, parts_of(group));

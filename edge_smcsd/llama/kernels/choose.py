@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import subprocess
-import sys
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from filelock import FileLock
 from ... import files, machine
 from .. import runtime
 from ..trial import run_module
-from .compile import Unavailable, compile_kernels, source_digest, supported_sets
+from .compile import Unavailable, compiled, source_digest, supported_sets
 from .plugin import Plugin
 
 WRITTEN_FOR = "0.3.38"
@@ -31,9 +30,9 @@ class Kernels:
     reason: str = ""
     plugin: Plugin | None = None
 
-    def loading(self) -> AbstractContextManager[None]:
+    def loading(self, threads: int = 1) -> AbstractContextManager[None]:
         """A model and its context that are made inside this run on these kernels."""
-        return self.plugin.accepting(release_file=True) if self.plugin else nullcontext()
+        return self.plugin.accepting(release_file=True, threads=threads) if self.plugin else nullcontext()
 
     def __str__(self) -> str:
         return f"few-row {self.instruction_set}" if self.instruction_set else f"llama.cpp's ({self.reason})"
@@ -43,8 +42,8 @@ def choose_instruction_set() -> str:
     if runtime.VERSION != WRITTEN_FOR or os.environ.get("LLAMA_CPP_LIB_PATH"):
         raise Unavailable(f"ours need the llama.cpp of llama-cpp-python {WRITTEN_FOR}")
     supported = supported_sets(machine.cpu_features())
-    if sys.platform != "linux" or not supported:
-        raise Unavailable("ours need Linux on x86-64 with AVX2")
+    if not supported:
+        raise Unavailable("ours need x86-64 with AVX2, or ARM with dot products")
     forced = os.environ.get("EDGE_SMCSD_ISA")
     if forced and forced not in supported:
         raise Unavailable(f"EDGE_SMCSD_ISA is {forced}, and this CPU offers {', '.join(supported)}")
@@ -61,26 +60,28 @@ def run_check(library: Path) -> dict[str, object]:
     return dict(json.loads(done.stdout.splitlines()[-1]))
 
 
+def _digest(library: Path) -> str:
+    return hashlib.sha256(library.read_bytes()).hexdigest()
+
+
 def trusted_library(instruction_set: str) -> Path:
     key = (source_digest(), instruction_set, machine.cpu_name(), sorted(machine.cpu_features()), runtime.build_id())
     folder = files.cache_folder() / "kernels" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
-    library, record = folder / "few_rows.so", folder / "verdict.json"
     folder.mkdir(parents=True, exist_ok=True)
-
-    def digest() -> str | None:
-        return hashlib.sha256(library.read_bytes()).hexdigest() if library.exists() else None
-
+    record = folder / "verdict.json"
     with FileLock(folder / "lock"):
-        verdict = files.read_versioned(record, VERDICT_VERSION)
-        if verdict is None or verdict.get("library", "") != digest():
-            runtime.log.info("Compiling the CPU kernels for this machine (once).")
-            compile_kernels(instruction_set, library)
-            verdict = {"library": digest(), **run_check(library)}
+        library, verdict = compiled(instruction_set), files.read_versioned(record, VERDICT_VERSION)
+        if verdict and verdict.get("library") != _digest(library) and library.parent == folder.parent:
+            library.unlink()  # damaged
+            library = compiled(instruction_set)
+        if verdict is None or verdict.get("library") != _digest(library):
+            runtime.log.info("Checking the CPU kernels (once).")
+            verdict = {"library": _digest(library), **run_check(library)}
             files.write_versioned(record, VERDICT_VERSION, verdict)
     if "gain" not in verdict:
-        raise Unavailable(f"ours failed their check: {verdict.get('problem')}; delete {folder} to retry")
+        raise Unavailable(f"ours failed their check: {verdict.get('problem')}; delete {folder.parent} to retry")
     if verdict["gain"] < LEAST_GAIN:
-        raise Unavailable(f"ours gain nothing here: {verdict['gain']:.2f}x; delete {folder} to retry")
+        raise Unavailable(f"ours gain nothing here: {verdict['gain']:.2f}x; delete {folder.parent} to retry")
     return library
 
 

@@ -1,6 +1,7 @@
 """Compile the kernels for one instruction set."""
 
 import hashlib
+import logging
 import os
 import shlex
 import shutil
@@ -8,8 +9,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...files import replacing
-from .. import runtime
+from ...files import cache_folder, replacing
 
 SOURCES = Path(__file__).parent
 _AVX2 = ("avx2", "fma", "f16c")
@@ -20,7 +20,10 @@ INSTRUCTION_SETS = {
     "avx-vnni": (*_AVX2, "avx_vnni"),
     "avx512": _AVX512,
     "avx2": _AVX2,
+    "neon-i8mm": ("asimddp", "i8mm"),
+    "neon": ("asimddp",),
 }
+_ARM_TARGETS = {"neon-i8mm": "-march=armv8.2-a+dotprod+i8mm", "neon": "-march=armv8.2-a+dotprod"}
 
 
 class Unavailable(Exception):
@@ -31,9 +34,36 @@ def supported_sets(features: frozenset[str]) -> list[str]:
     return [name for name, needs in INSTRUCTION_SETS.items() if features.issuperset(needs)]
 
 
+def sets_of(architecture: str) -> list[str]:
+    """Those that a compiler for this `platform.machine()` can build."""
+    names = {"x86_64": INSTRUCTION_SETS.keys() - _ARM_TARGETS, "aarch64": {*_ARM_TARGETS}, "arm64": {*_ARM_TARGETS}}
+    return [name for name in INSTRUCTION_SETS if name in names.get(architecture, ())]
+
+
 def source_digest() -> str:
     files = sorted(path for path in SOURCES.iterdir() if path.suffix in (".h", ".cpp"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def file_name(instruction_set: str) -> str:
+    return f"{instruction_set}-{source_digest()[:16]}.so"
+
+
+def compiled(instruction_set: str) -> Path:
+    """A wheel's own library, or else one that is compiled once."""
+    if (shipped := SOURCES / "built" / file_name(instruction_set)).exists():
+        return shipped
+    if not (library := cache_folder() / "kernels" / shipped.name).exists():
+        logging.getLogger("edge_smcsd").info("Compiling the CPU kernels for this machine (once).")
+        compile_kernels(instruction_set, library)
+    return library
+
+
+def options_for(instruction_set: str) -> list[str]:
+    features = ["-m" + feature.replace("_", "") for feature in INSTRUCTION_SETS[instruction_set]]
+    targets = [_ARM_TARGETS[instruction_set]] if instruction_set in _ARM_TARGETS else features
+    # No contraction: a row's rounding must not depend on how the compiler treats each row count.
+    return ["-std=c++17", "-O2", "-ffp-contract=off", "-pthread", *targets]
 
 
 def compile_kernels(instruction_set: str, library: Path, extra_flags: Sequence[str] = ()) -> None:
@@ -41,12 +71,9 @@ def compile_kernels(instruction_set: str, library: Path, extra_flags: Sequence[s
     compiler = next((command for command in candidates if shutil.which(command[0])), None)
     if compiler is None:
         raise Unavailable("no C++ compiler was found")
-    targets = ["-m" + feature.replace("_", "") for feature in INSTRUCTION_SETS[instruction_set]]
-    # No contraction: a row's rounding must not depend on how the compiler treats each row count.
-    options = ["-std=c++17", "-O2", "-ffp-contract=off", "-shared", "-fPIC", "-fvisibility=hidden", *extra_flags]
-    linking = [f"-L{runtime.LIBRARY_FOLDER}", "-lggml-cpu", "-lggml-base"]
+    options = [*options_for(instruction_set), "-shared", "-fPIC", "-fvisibility=hidden", *extra_flags]
     with replacing(library) as unfinished:
-        command = [*compiler, *options, *targets, str(SOURCES / "plugin.cpp"), *linking, "-o", str(unfinished)]
+        command = [*compiler, *options, str(SOURCES / "plugin.cpp"), "-o", str(unfinished)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line] or [f"status {done.returncode}"]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..runtime import function
+from ..runtime import function, offered, plain_buffer_type
 
 F32, F16, I32 = 0, 1, 26
 
@@ -22,16 +22,10 @@ class Result(NamedTuple):
     seconds: float  # the best of the repeats
 
 
-def plain_buffer_type() -> int:
-    return int(function("ggml_backend_cpu_buffer_type", c_void_p)())
-
-
 def llama_buffer_types() -> list[int]:
     """llama.cpp's own buffer types for weights, in its order of preference."""
-    registry = function("ggml_backend_cpu_reg", c_void_p)()
-    look_up = function("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
     list_extras = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)
-    extras = list_extras(look_up(registry, b"ggml_backend_dev_get_extra_bufts"))(None)
+    extras = list_extras(offered("CPU", "ggml_backend_dev_get_extra_bufts"))(None)
     found: list[int] = []
     while extras[len(found)]:
         found.append(extras[len(found)])
@@ -66,7 +60,7 @@ class Graph(ExitStack):
         self._inputs.append((tensor, np.ascontiguousarray(stored)))
         return int(tensor)
 
-    def apply(self, name: str, *arguments: int | ctypes.c_int | ctypes.c_float | None) -> int:
+    def apply(self, name: str, *arguments: int | c_int | c_int64 | ctypes.c_float | None) -> int:
         """Add `ggml_<name>`. A plain int stands for a tensor."""
         types = (c_void_p if isinstance(argument, int | None) else type(argument) for argument in arguments)
         return int(function(f"ggml_{name}", c_void_p, c_void_p, *types)(self._context(), *arguments))

@@ -53,10 +53,13 @@ struct Buffer {
     uint8_t * (*base)(Buffer *);
     void * initialise, * fill;
     void (*write)(Buffer *, Tensor *, const void * data, size_t offset, size_t size);
-    void * read, * write_2d, * read_2d, * copy, * clear;
+    void * read, * write_2d, * read_2d, * copy;
+    void (*clear)(Buffer *, uint8_t value);
     void (*reset)(Buffer *);
     void * write_many, * read_many, * copy_many;
     BufferType * type;
+    void * context;
+    size_t size;
 };
 
 struct Registry {
@@ -70,11 +73,13 @@ enum { COPY = 33, GET_ROWS = 39, SET_ROWS = 41, GATED_DELTA_NET = 83 };
 enum { TYPE_F32 = 0, TYPE_F16 = 1, TYPE_Q4_0 = 2, TYPE_Q5_0 = 6, TYPE_Q8_0 = 8, TYPE_I32 = 26 };
 enum { TYPE_Q4_K = 12, TYPE_Q5_K = 13, TYPE_Q6_K = 14, TYPE_IQ4_NL = 20, TYPE_IQ4_XS = 23, TYPE_MXFP4 = 39 };
 
-std::vector<BufferType *> & ggml_backend_cpu_get_extra_buffer_types();
+// What we call. It is handed over, not linked: a portable llama.cpp chooses its CPU library at run time.
+struct Host {
+    void (*barrier)(void * pool);
+    std::vector<BufferType *> & (*extra_buffer_types)();
+    Registry * registry;
+    void * device;
+    BufferType * plain_buffer_type;
+};
 
-extern "C" {
-void ggml_barrier(void * pool);
-Registry * ggml_backend_cpu_reg();
-void * ggml_backend_reg_dev_get(Registry *, size_t index);
-BufferType * ggml_backend_cpu_buffer_type();
-}
+inline Host host;

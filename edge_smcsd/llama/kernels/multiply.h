@@ -91,7 +91,7 @@ template <class F> void multiply(const Worker & worker, const Tensor * result, R
             for (int64_t first = expert.start(g), n = expert.start(g + 1) - first, r = 0; r < n; r++)
                 for (int64_t p = first_part; p < last_part; p++)
                     quantize<F>(routing.inputs[first + r] + 32 * p, inputs[first * parts + p * n + r]);
-    ggml_barrier(worker.pool);
+    host.barrier(worker.pool);
 
     while (begin < strips) {
         for (const int64_t end = std::min(begin + size, strips); begin < end;) {

@@ -1,8 +1,10 @@
 // A buffer type for llama.cpp's CPU backend: it takes the matrices that the kernels know, and runs their products
 // and their models' attention and recurrence.
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <atomic>
+#include <thread>
 
 #include "attention.h"
 #include "multiply.h"
@@ -13,6 +15,7 @@ namespace {
 BufferType buffer_type;
 thread_local bool accepting;  // a model loads on one thread, while others may run
 bool release_sources;
+int repacking_threads = 1;
 int64_t vocabulary, short_list;  // of a draft head, while it runs
 
 template <class Visit> bool with_format(int type, Visit visit) {
@@ -103,30 +106,55 @@ struct FewRows final : Provider {
     }
 } few_rows;
 
-void advise(const void * from, size_t size, int advice) {
-    constexpr uintptr_t PAGE = 4096;
-    const uintptr_t begin = (uintptr_t(from) + PAGE - 1) / PAGE * PAGE, end = (uintptr_t(from) + size) / PAGE * PAGE;
-    if (begin < end) madvise(reinterpret_cast<void *>(begin), end - begin, advice);
-}
+struct Pages {
+    uint8_t * begin, * end;  // the whole ones in a range
+
+    Pages(const void * from, size_t size) {
+        const uintptr_t page = getpagesize(), first = (uintptr_t(from) + page - 1) / page * page;
+        begin = reinterpret_cast<uint8_t *>(first);
+        end = reinterpret_cast<uint8_t *>(std::max(first, (uintptr_t(from) + size) / page * page));
+    }
+    bool advise(int advice) const { return begin < end && !madvise(begin, end - begin, advice); }
+};
+
+#ifndef MADV_HUGEPAGE
+#define MADV_HUGEPAGE MADV_NORMAL
+#endif
 
 // llama.cpp writes each weight of an extra buffer type whole. Experts go one by one, so that few are resident twice.
 void write_weight(Buffer *, Tensor * w, const void * data, size_t, size_t) {
+    const int64_t strips = w->shape[1] / STRIP, threads = std::clamp<int64_t>(w->stride[2] >> 20, 1, repacking_threads);
     for (int64_t expert = 0; expert < w->shape[2]; expert++) {
-        const size_t at = expert * w->stride[2];
-        with_format(w->type, [&](auto format) {
-            using F = decltype(format);
-            repack<F>(static_cast<const uint8_t *>(data) + at, w->data + at, w->shape[1], w->shape[0] / 32 / F::PARTS);
-        });
-        if (release_sources) advise(data, at + w->stride[2], MADV_DONTNEED);
+        const auto share = [&](int64_t i) {
+            const int64_t first = strips * i / threads * STRIP, outputs = strips * (i + 1) / threads * STRIP - first;
+            const size_t at = expert * w->stride[2] + first * w->stride[1];
+            with_format(w->type, [&](auto format) {
+                using F = decltype(format);
+                repack<F>(static_cast<const uint8_t *>(data) + at, w->data + at, outputs, w->shape[0] / 32 / F::PARTS);
+            });
+        };
+        std::vector<std::thread> team;
+        for (int64_t i = 1; i < threads; i++) team.emplace_back(share, i);
+        share(0);
+        for (auto & thread : team) thread.join();
+        if (release_sources) Pages(data, (expert + 1) * w->stride[2]).advise(MADV_DONTNEED);
     }
+}
+
+// Linux zeroes a dropped page when it is next used, so a cache takes neither time nor memory until it fills.
+[[maybe_unused]] void clear_lazily(Buffer * buffer, uint8_t value) {
+    uint8_t * const base = buffer->base(buffer);
+    const Pages pages(base, buffer->size);
+    if (value || !pages.advise(MADV_DONTNEED)) memset(base, value, buffer->size);
+    else std::fill(base, pages.begin, 0), std::fill(pages.end, base + buffer->size, 0);
 }
 
 Buffer * (*allocate_in_cpu)(BufferType *, size_t);
 
 Buffer * allocate_weights(BufferType *, size_t size) {
-    Buffer * buffer = allocate_in_cpu(ggml_backend_cpu_buffer_type(), size);
+    Buffer * buffer = allocate_in_cpu(host.plain_buffer_type, size);
     if (!buffer) return nullptr;
-    advise(buffer->base(buffer), size, MADV_HUGEPAGE);
+    Pages(buffer->base(buffer), size).advise(MADV_HUGEPAGE);
     buffer->type = &buffer_type;
     buffer->write = write_weight;
     buffer->read = buffer->write_2d = buffer->read_2d = buffer->copy = nullptr;
@@ -139,7 +167,10 @@ Buffer * allocate_plain(BufferType * type, size_t size) {
     Buffer * buffer = allocate_in_cpu(type, size);
     if (buffer && accepting) {
         buffer->reset = served;
-        advise(buffer->base(buffer), size, MADV_HUGEPAGE);
+#ifdef __linux__
+        buffer->clear = clear_lazily;
+#endif
+        Pages(buffer->base(buffer), size).advise(MADV_HUGEPAGE);
     }
     return buffer;
 }
@@ -160,25 +191,28 @@ void * find(Registry * registry, const char * function) {
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-EXPORT BufferType * few_rows_install() {
+EXPORT BufferType * few_rows_install(const Host * given) {
+    host = *given;
     buffer_type.name = [](BufferType *) { return "CPU_FEW_ROWS"; };
     buffer_type.allocate = allocate_weights;
     buffer_type.alignment = [](BufferType *) -> size_t { return 64; };
-    buffer_type.device = ggml_backend_reg_dev_get(ggml_backend_cpu_reg(), 0);
+    buffer_type.device = host.device;
     buffer_type.provider = &few_rows;
-    auto & types = ggml_backend_cpu_get_extra_buffer_types();
+    auto & types = host.extra_buffer_types();
     types.insert(types.begin(), &buffer_type);
     offered = types;
     offered.push_back(nullptr);
-    find_in_cpu_registry = std::exchange(ggml_backend_cpu_reg()->find, find);
-    allocate_in_cpu = std::exchange(ggml_backend_cpu_buffer_type()->allocate, allocate_plain);
+    find_in_cpu_registry = std::exchange(host.registry->find, find);
+    allocate_in_cpu = std::exchange(host.plain_buffer_type->allocate, allocate_plain);
     return &buffer_type;
 }
 
 // Whether the weights and caches that this thread loads from now on use the kernels, and whether a weight's source
 // pages are dropped once it is repacked. Those are the model file's mapping, which would otherwise stay resident as a
 // second copy.
-EXPORT void few_rows_accept(bool accept, bool release) { accepting = accept, release_sources = release; }
+EXPORT void few_rows_accept(bool accept, bool release, int threads) {
+    accepting = accept, release_sources = release, repacking_threads = threads;
+}
 
 // Products with this many outputs compute only their first few, and leave the rest undefined.
 EXPORT void few_rows_cut(int64_t outputs, int64_t first) { vocabulary = outputs, short_list = first; }

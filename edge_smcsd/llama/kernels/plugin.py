@@ -6,7 +6,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import runtime  # noqa: F401 (the library links against llama.cpp's, which must be loaded first)
+from .. import runtime
+
+
+def _host() -> ctypes.Array[ctypes.c_void_p]:
+    """As `Host` in interface.h."""
+    library, registry = runtime.cpu_library(), runtime.registry("CPU")
+    functions = library.ggml_barrier, library._Z39ggml_backend_cpu_get_extra_buffer_typesv
+    first_device = runtime.function("ggml_backend_reg_dev_get", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+    addresses = (ctypes.cast(one, ctypes.c_void_p) for one in functions)
+    return (ctypes.c_void_p * 5)(*addresses, registry, first_device(registry, 0), runtime.plain_buffer_type())
 
 
 class Counts(NamedTuple):
@@ -22,22 +31,22 @@ class Plugin:
     def __init__(self, library: Path) -> None:
         self._library = ctypes.CDLL(str(library))
         self._library.few_rows_install.restype = ctypes.c_void_p
-        self._library.few_rows_accept.argtypes = (ctypes.c_bool, ctypes.c_bool)
+        self._library.few_rows_accept.argtypes = (ctypes.c_bool, ctypes.c_bool, ctypes.c_int)
         self._library.few_rows_cut.argtypes = (ctypes.c_int64, ctypes.c_int64)
         self._library.few_rows_count.restype = ctypes.c_int64
-        self.buffer_type: int = self._library.few_rows_install()
+        self.buffer_type: int = self._library.few_rows_install(_host())
 
     @contextmanager
-    def accepting(self, release_file: bool = False) -> Iterator[None]:
+    def accepting(self, release_file: bool = False, threads: int = 1) -> Iterator[None]:
         """Weights and KV caches that this thread makes meanwhile run on our kernels, and no others do.
 
         `release_file` drops each weight's source pages once it is repacked, so they must be a file's mapping.
         """
-        self._library.few_rows_accept(True, release_file)
+        self._library.few_rows_accept(True, release_file, threads)
         try:
             yield
         finally:
-            self._library.few_rows_accept(False, False)
+            self._library.few_rows_accept(False, False, 1)
 
     @contextmanager
     def cutting(self, vocabulary: int, short_list: int) -> Iterator[None]:

@@ -5,7 +5,6 @@
 
 #include "formats.h"
 
-constexpr int PAIRED_ROWS = 5;  // whose sums for two tiles fit in registers
 // Formats with minima cost so much to unpack that more rows pay, though the tiles must then take turns.
 template <class F> constexpr int MOST_ROWS = TILES > 1 && !F::HAS_MINIMUM ? PAIRED_ROWS : MAX_ROWS;
 
@@ -19,32 +18,12 @@ struct Input {
     };
 };
 
-INLINE int32_t sum_of(__m256i v) {
-    __m128i s = _mm_add_epi32(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1));
-    s = _mm_add_epi32(s, _mm_shuffle_epi32(s, 0x4e));
-    return _mm_cvtsi128_si32(_mm_add_epi32(s, _mm_shuffle_epi32(s, 0xb1)));
-}
-
 template <class F> INLINE void quantize(const float * x, Input & out) {
-    __m256 v[4], peak = _mm256_setzero_ps();
-    for (int i = 0; i < 4; i++) {
-        v[i] = _mm256_loadu_ps(x + 8 * i);
-        peak = _mm256_max_ps(peak, _mm256_andnot_ps(_mm256_set1_ps(-0.f), v[i]));
-    }
-    peak = _mm256_max_ps(peak, _mm256_permute2f128_ps(peak, peak, 1));
-    peak = _mm256_max_ps(peak, _mm256_permute_ps(peak, 0x4e));
-    const float largest = _mm256_cvtss_f32(_mm256_max_ps(peak, _mm256_permute_ps(peak, 0xb1)));
-    const float inverse = largest > 1e-35f ? 127 / largest : 0;  // a smaller peak's inverse would overflow
-    __m256i n[4];
-    for (int i = 0; i < 4; i++) n[i] = _mm256_cvtps_epi32(v[i] * inverse);
-    const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(n[0], n[1]), _mm256_packs_epi32(n[2], n[3]));
-    const __m256i ordered = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-    memcpy(out.quads, &ordered, sizeof ordered);
-    out.scale = largest * (1.f / 127);
-    const __m256i first = _mm256_add_epi32(n[0], n[1]), second = _mm256_add_epi32(n[2], n[3]);
-    if constexpr (F::HAS_MINIMUM) out.negated_sum = -out.scale * float(sum_of(_mm256_add_epi32(first, second)));
-    else if constexpr (F::SCALES == 1) out.offset[0] = -F::ZERO * sum_of(_mm256_add_epi32(first, second));
-    else out.offset[0] = -F::ZERO * sum_of(first), out.offset[1] = -F::ZERO * sum_of(second);
+    int32_t sums[2];
+    out.scale = round_to_bytes(x, out.quads, sums) * (1.f / 127);
+    if constexpr (F::HAS_MINIMUM) out.negated_sum = -out.scale * float(sums[0] + sums[1]);
+    else if constexpr (F::SCALES == 1) out.offset[0] = -F::ZERO * (sums[0] + sums[1]);
+    else out.offset[0] = -F::ZERO * sums[0], out.offset[1] = -F::ZERO * sums[1];
 }
 
 // Weights that will be needed later. A kernel fetches `step` bytes of them for each part that it computes.
@@ -56,19 +35,26 @@ struct Ahead {
 // One part of T tiles, times R rows. Each row's arithmetic is the same for every T and R.
 template <class F, int T, int R> INLINE void add_part(const uint8_t * tiles, int part, const Input * x, Floats (*sum)[R]) {
     constexpr int QUADS = 8 / F::SCALES, TILE_BYTES = LANES * F::BYTES;
+    constexpr int IN_TWOS = Dot<F::BITS>::TWO_ROWS ? R / 2 * 2 : 0;  // rows
 #pragma GCC unroll 2
     for (int which = 0; which < F::SCALES; which++) {
         Dot<F::BITS> dot[T][R];
 #pragma GCC unroll 16
         for (int n = 0; n < T * R; n++) dot[n % T][n / T].start(F::ZERO ? x[n / T].offset[which] : 0);
+        Words weights[2][T];  // of an even step and an odd one
 #pragma GCC unroll 8
         for (int i = 0; i < QUADS; i++) {
-            Words weights[T];
+            const int first = which * QUADS;
 #pragma GCC unroll 2
-            for (int t = 0; t < T; t++) weights[t] = F::quad(tiles + t * TILE_BYTES, part, which * QUADS + i);
+            for (int t = 0; t < T; t++) weights[i % 2][t] = F::quad(tiles + t * TILE_BYTES, part, first + i);
 #pragma GCC unroll 16
-            for (int n = 0; n < T * R; n++)
-                dot[n % T][n / T].add(weights[n % T], splat(x[n / T].quads[which * QUADS + i]), i);
+            for (int n = T * IN_TWOS; n < T * R; n++) dot[n % T][n / T].add(weights[i % 2][n % T], x[n / T].quads + first, i);
+            if constexpr (IN_TWOS > 0)
+#pragma GCC unroll 16
+                for (int n = 0; n < i % 2 * T * IN_TWOS / 2; n++) {
+                    const int t = n % T, r = n / T * 2, at = first + i - 1;
+                    dot[t][r].add_with(dot[t][r + 1], weights[0][t], weights[1][t], x[r].quads + at, x[r + 1].quads + at, i == QUADS - 1);
+                }
         }
         Floats scales[T];
 #pragma GCC unroll 2

@@ -30,6 +30,11 @@ struct Q4Cells {
     }
 };
 
+// For vectors so short that WIDE of them are half a block.
+template <class C> struct SecondHalf : C {
+    static INLINE Floats read(const uint8_t * block, int i) { return C::read(block, i + C::SIZE / LANES / 2); }
+};
+
 // Vector i of the numbers that begin at a block.
 template <class C> INLINE Floats vector_of(const uint8_t * blocks, int i) {
     constexpr int VECTORS = C::SIZE / LANES;
@@ -81,7 +86,7 @@ template <class C, int Q> void dots(const Tile & tile, Query * const * queries, 
         for (int c = 0; c < 4; c++) keys[c] = tile.cells[cell + c] + tile.offset;
         Floats sum[Q][4] = {};
         for (int64_t at = 0, byte = 0; at < size; at += C::SIZE, byte += C::BYTES)
-#pragma GCC unroll 4
+#pragma GCC unroll 8
             for (int i = 0; i < C::SIZE / LANES; i++) {
                 upcoming.step();
 #pragma GCC unroll 4
@@ -148,7 +153,7 @@ template <class C> struct Widened : Tile {
             const uint8_t * block = stored.cells[cell] + stored.offset;
             rows[cell] = reinterpret_cast<uint8_t *>(to);
             for (int at = 0; at < numbers; at += C::SIZE, block += C::BYTES)
-#pragma GCC unroll 4
+#pragma GCC unroll 8
                 for (int i = 0; i < C::SIZE / LANES; i++, to += LANES) store(to, C::read(block, i));
         }
         cells = rows, offset = 0;
@@ -167,6 +172,8 @@ template <class C, int W = WIDE> void blend_directly(const Tile & tile, Upcoming
         const size_t offset = tile.offset + at / C::SIZE * C::BYTES;
         const auto row = [cells = tile.cells, offset](int64_t cell) { return cells[cell] + offset; };
         in_blocks(tile.queries, tile.count, [&](auto count, Query * const * queries) {
+            if constexpr (W * LANES < C::SIZE)
+                if (at % C::SIZE) return product<SecondHalf<C>, count, W, true>(queries, WEIGHTS_AT, TILE, row, at, upcoming);
             product<C, count, W, true>(queries, WEIGHTS_AT, TILE, row, at, upcoming);
         });
     }

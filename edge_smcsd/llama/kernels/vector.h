@@ -1,13 +1,26 @@
-// The thin vector layer: everything that differs between AVX-512 and AVX2, each with and without VNNI.
+// The thin vector layer. All that differs between instruction sets is in x86.h and neon.h, which each define:
+//
+//   TILES                    tiles of outputs to a strip
+//   MAX_ROWS, PAIRED_ROWS    rows whose sums fit in registers beside the weights: for one tile, and for all of a strip's
+//   MAX_QUERIES              queries whose four vectors of sums fit in registers
+//   from_halves, from_bytes  LANES half floats, or signed bytes, a lane each
+//   look_up                  replaces each byte, a nibble, from a table of 16
+//   equal_lanes              a bit for each lane
+//   store_totals             the sums over the lanes of four vectors
+//   round_to_bytes           32 floats as signed bytes, with the sum of each half; it gives their largest magnitude
+//   Dot<BITS>                sums of products of weights of BITS bits and signed bytes, four to a lane and step.
+//                            The weights are unsigned, but for those of 8 bits under SIGNED_BYTES
 #pragma once
-#ifndef __clang__
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#elif defined(__clang__)
+#include <immintrin.h>
+#else
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns about its own AVX-512 header
 #pragma GCC diagnostic ignored "-Wuninitialized"
 #include <immintrin.h>
 #pragma GCC diagnostic pop
-#else
-#include <immintrin.h>
 #endif
 
 #include <cstdint>
@@ -15,17 +28,12 @@
 
 #define INLINE inline __attribute__((always_inline))
 
-#if defined(__AVX512BW__)
-constexpr int LANES = 16, MAX_ROWS = 12;  // MAX_ROWS: rows whose sums fit in registers beside the weights
-constexpr int MAX_QUERIES = 6;            // queries whose four vectors of sums fit in registers
-#define VECTOR(name) _mm512_##name
-using Native = __m512i;
-using Halves = __m256i;
+#if defined(__aarch64__)
+constexpr int LANES = 4;
+#elif defined(__AVX512BW__)
+constexpr int LANES = 16;
 #else
-constexpr int LANES = 8, MAX_ROWS = 8, MAX_QUERIES = 3;
-#define VECTOR(name) _mm256_##name
-using Native = __m256i;
-using Halves = __m128i;
+constexpr int LANES = 8;
 #endif
 
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
@@ -41,94 +49,15 @@ template <class T> INLINE T load(const void * from) {
 
 template <class T> INLINE void store(void * to, T value) { memcpy(to, &value, sizeof value); }
 
-INLINE Ints splat(int32_t x) { return Ints(VECTOR(set1_epi32)(x)); }
-INLINE Floats splat(float x) { return VECTOR(set1_ps)(x); }
 INLINE Ints lane_numbers() {
     static constexpr int32_t NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return load<Ints>(NUMBERS);
 }
 INLINE Floats floats(Ints x) { return __builtin_convertvector(x, Floats); }
-INLINE Floats from_halves(const void * from) { return VECTOR(cvtph_ps)(load<Halves>(from)); }
-INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return VECTOR(fmadd_ps)(a, b, c); }
-INLINE Floats larger(Floats a, Floats b) { return VECTOR(max_ps)(a, b); }
-INLINE Floats splat_half(const void * from) { return VECTOR(cvtph_ps)(Halves(Shorts{} + load<uint16_t>(from))); }
+INLINE float to_bytes(float largest) { return largest > 1e-35f ? 127 / largest : 0; }  // a smaller one would overflow
 
-// from_bytes gives LANES signed bytes a lane each; look_up replaces each byte, a nibble, from a table of 16;
-// equal_lanes has a bit for each lane; signed_as negates the bytes of x where those of w are negative.
-#if defined(__AVX512BW__)
-INLINE Ints from_bytes(const void * from) { return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
-INLINE Words look_up(const int8_t * table, Words codes) {
-    return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), Native(codes)));
-}
-INLINE uint32_t equal_lanes(Ints a, Ints b) { return _mm512_cmpeq_epi32_mask(Native(a), Native(b)); }
-INLINE bool any_above(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
-INLINE Native signed_as(Native x, Native w) { return _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), Native{}, x); }
-INLINE __m256 folded(Floats x) {
-    return _mm512_castps512_ps256(x) + _mm256_castpd_ps(_mm512_extractf64x4_pd(_mm512_castps_pd(x), 1));
-}
+#if defined(__aarch64__)
+#include "neon.h"
 #else
-INLINE Ints from_bytes(const void * from) { return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)))); }
-INLINE Words look_up(const int8_t * table, Words codes) {
-    return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), Native(codes)));
-}
-INLINE uint32_t equal_lanes(Ints a, Ints b) { return _mm256_movemask_ps(Floats(a == b)); }
-INLINE bool any_above(Floats a, Floats b) { return _mm256_movemask_ps(Floats(a > b)); }
-INLINE Native signed_as(Native x, Native w) { return _mm256_sign_epi8(x, w); }
-INLINE __m256 folded(Floats x) { return x; }
-#endif
-
-// The sums over the lanes of four vectors.
-INLINE void store_totals(float * to, const Floats (&x)[4]) {
-    const Floats ab = VECTOR(shuffle_ps)(x[0], x[1], 0x44) + VECTOR(shuffle_ps)(x[0], x[1], 0xee);
-    const Floats cd = VECTOR(shuffle_ps)(x[2], x[3], 0x44) + VECTOR(shuffle_ps)(x[2], x[3], 0xee);
-    const __m256 all = folded(VECTOR(shuffle_ps)(ab, cd, 0x88) + VECTOR(shuffle_ps)(ab, cd, 0xdd));
-    store(to, _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1));
-}
-
-INLINE void transpose_4x4(const float * from, int from_stride, float * to, int to_stride) {
-    __m128 a = load<__m128>(from), b = load<__m128>(from + from_stride);
-    __m128 c = load<__m128>(from + 2 * from_stride), d = load<__m128>(from + 3 * from_stride);
-    _MM_TRANSPOSE4_PS(a, b, c, d);
-    store(to, a), store(to + to_stride, b), store(to + 2 * to_stride, c), store(to + 3 * to_stride, d);
-}
-
-// Sums of products of unsigned weights of BITS bits and signed 8-bit inputs, four to a lane and step.
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-constexpr bool SIGNED_BYTES = false;
-constexpr int TILES = 1;  // to a strip
-
-template <int BITS> struct Dot {
-    Ints sum;
-    INLINE void start(int32_t from) { sum = splat(from); }
-    INLINE void add(Words weights, Ints inputs, int) {
-#if defined(__AVX512VNNI__)
-        sum = Ints(_mm512_dpbusd_epi32(Native(sum), Native(weights), Native(inputs)));
-#else
-        sum = Ints(_mm256_dpbusd_avx_epi32(Native(sum), Native(weights), Native(inputs)));
-#endif
-    }
-    INLINE Ints total(int32_t) const { return sum; }
-};
-#else
-// Without VNNI, pairs are summed in 16 bits, which an unsigned 8-bit weight would saturate: those stay signed.
-constexpr bool SIGNED_BYTES = true;
-constexpr int TILES = 16 / LANES;  // to a strip; they share each broadcast of the inputs
-
-template <int BITS> struct Dot {
-    static constexpr int DEPTH = BITS == 8 ? 1 : 128 >> BITS;  // steps that 16 bits can hold
-    Native pairs;
-    Ints sum;
-    INLINE void start(int32_t) { sum = Ints{}; }
-    INLINE void add(Words weights, Ints inputs, int step) {
-        const Native w = Native(weights), x = Native(inputs);
-        const Native products =
-            BITS == 8 ? VECTOR(maddubs_epi16)(VECTOR(abs_epi8)(w), signed_as(x, w)) : VECTOR(maddubs_epi16)(w, x);
-        pairs = step % DEPTH ? VECTOR(add_epi16)(pairs, products) : products;
-        if (step % DEPTH == DEPTH - 1) sum += Ints(VECTOR(madd_epi16)(pairs, VECTOR(set1_epi16)(1)));
-        // Without this GCC reorders the additions, computes every product first, and spills them all.
-        if (DEPTH > 1) asm("" : "+v"(pairs));
-        else asm("" : "+v"(sum));
-    }
-    INLINE Ints total(int32_t from) const { return sum + from; }
-};
+#include "x86.h"
 #endif

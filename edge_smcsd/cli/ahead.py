@@ -1,0 +1,39 @@
+"""While scripts/run compiles llama.cpp, do what the coming command needs and can have without it.
+
+The arguments are that command's. Whatever fails here fails again there, and is explained there.
+"""
+
+import contextlib
+import sys
+
+import click
+
+from .. import machine, progress
+from ..errors import EdgeError
+from ..llama.kernels.compile import Unavailable, compiled, supported_sets
+from ..settings import DEFAULT_MODEL
+from .main import commands
+from .output import show_notices
+
+
+def prepare(name: str, arguments: list[str]) -> None:
+    from ..models import resolve
+
+    given = commands.commands[name].make_context(name, arguments).params
+    if name == "pull" or "model" in given:
+        with contextlib.suppress(EdgeError):  # as it must where llama.cpp is needed, to quantize
+            resolve.pair(given.get("model") or given.get("name") or DEFAULT_MODEL, given.get("draft"), download=True)
+    if "model" in given:
+        from ..engine.warm_up import warm_up
+
+        warm_up()
+        for instruction_set in supported_sets(machine.cpu_features())[: given["kernels"] != "off"]:
+            with contextlib.suppress(Unavailable):
+                compiled(instruction_set)
+
+
+if __name__ == "__main__":
+    show_notices()
+    progress.LINE_SECONDS = 0.5
+    with contextlib.suppress(LookupError, click.ClickException, click.exceptions.Exit):
+        prepare(sys.argv[1], sys.argv[2:])

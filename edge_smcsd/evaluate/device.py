@@ -1,0 +1,100 @@
+"""What `doctor --check` runs. Its report names no path, host or user."""
+
+import dataclasses
+import math
+import platform
+import time
+from collections import defaultdict
+from importlib.metadata import version
+from typing import Any
+
+import psutil
+
+from .. import load, machine
+from ..api.llm import LLM, models_of
+from ..engine.thread import engine
+from ..llama import runtime
+from ..models import fit
+from ..models.layout import layout_of
+from ..progress import progress_bar
+from . import speed
+from .agreement import divergences
+from .samples import Request, Sample, asking, ours, rate
+
+VERSION = 1
+MOST_KL = 0.05  # rounding gives about a tenth of this, and a misplaced cell several times more
+MEMORY_MARGIN = 1.15
+PARTICLES = (1, 4, 16)
+RACE_SECONDS, REPLY_SECONDS = 40, 1.5  # the second is for plain decoding
+
+
+def _speeds(llm: LLM) -> dict[str, dict[str, Any]]:
+    modes = ("exact", "smc", "paper") if llm.info.draft else ("exact", "smc")
+    entries: dict[str, dict[str, Any]] = {"plain": {"mode": "plain"}, "planned": {}}
+    entries |= {f"{mode}/{count}": {"mode": mode, "particles": count} for mode in modes for count in PARTICLES}
+    max_tokens = min(96, max(8, round(REPLY_SECONDS / llm.profile.target.batch(1))))
+    field = {name: ours(llm, given | {"max_tokens": max_tokens}) for name, given in entries.items()}
+    samples, started = defaultdict[str, list[Sample]](list), time.monotonic()
+    with progress_bar("Timing") as progress:
+        for done, text in enumerate(speed.own_prompts(), 1):
+            for name, contender in field.items():
+                samples[name].append(contender(Request(asking(text[: llm.info.ctx // 2]), done)))
+                progress(min(RACE_SECONDS, int(time.monotonic() - started)), RACE_SECONDS)
+            if (time.monotonic() - started) * (done + 1) / done > RACE_SECONDS:
+                break
+    return {
+        name: {"tokens": sum(sample.tokens for sample in timed), "tokens_per_second": rate(timed)}
+        for name, timed in samples.items()
+    }
+
+
+def _memory(llm: LLM, gpus: list[runtime.Device]) -> dict[str, Any]:
+    """`gpus` are as they were before loading."""
+    estimated = fit.estimate(layout_of(models_of(llm)), gpus)
+    on_host, on_gpus = psutil.Process().memory_info().rss, sum(gpu.free for gpu in gpus)
+    on_gpus = max(0, on_gpus - sum(gpu.free for gpu in runtime.gpus()))
+    # Systems differ on whether a shared pool's pages count as the process's own.
+    used = max(on_host, on_gpus) if any(gpu.shares_host_memory for gpu in gpus) else on_host + on_gpus
+    return {
+        "passed": used <= MEMORY_MARGIN * sum(estimated),
+        "estimated": dict(zip(("host", "gpu"), estimated)),
+        "used": {"host": on_host, "gpu": on_gpus},
+    }
+
+
+def check(loading: dict[str, Any]) -> dict[str, Any]:
+    gpus = runtime.gpus()
+    with load(**loading, remeasure=True) as llm:
+        speeds, models, info = _speeds(llm), models_of(llm), llm.info
+        memory = _memory(llm, gpus)
+    target = models[0]
+    with progress_bar("Comparing with the CPU"):
+        found = engine.call(lambda: divergences(target.header, target.placement, llm.profile))
+    checks = {name: {"passed": kl < MOST_KL, "kl": kl if math.isfinite(kl) else None} for name, kl in found.items()}
+    checks["memory"] = memory
+    return {
+        "version": VERSION,
+        "passed": all(one["passed"] for one in checks.values()),
+        "checks": checks,
+        "costs": dataclasses.asdict(llm.profile),
+        "speeds": speeds,
+        "models": [
+            {name: getattr(model.header, name) for name in ("architecture", "parameters", "quantization", "size")}
+            for model in models
+        ],
+        "loaded": {
+            name: getattr(info, name) for name in ("ctx", "threads", "gpu_layers", "kv_type", "parallel", "head")
+        }
+        | {"kernels": target.kernels.instruction_set, "cpu_experts": target.placement.cpu_experts},
+        "machine": {
+            "system": f"{platform.system()} {platform.machine()}",
+            "cpu": machine.cpu_name(),
+            "memory": psutil.virtual_memory().total,
+            "gpus": [{"name": gpu.name, "description": gpu.description, "memory": gpu.total} for gpu in gpus],
+        },
+        "build": {
+            "edge-smcsd": version("edge-smcsd"),
+            "python": platform.python_version(),
+            "llama.cpp": runtime.build_id(),
+        },
+    }
