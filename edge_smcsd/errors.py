@@ -16,6 +16,8 @@ class InputError(EdgeError, ValueError):
 class ContextError(InputError):
     """The prompt does not fit the context window."""
 
+    tokens = window = 0
+
 
 class ModelError(EdgeError):
     """A model cannot be found, fetched, paired, loaded or run."""

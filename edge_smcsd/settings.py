@@ -13,7 +13,7 @@ from annotated_types import GroupedMetadata, Interval, MaxLen
 
 from .errors import InputError
 
-DEFAULT_MODEL = "smollm2"
+DEFAULT_MODEL, EMBEDDING_MODEL = "smollm2", "all-minilm"
 DEFAULT_ERROR_BUDGET = 0.06
 MOST_ROWS = 960
 MANY = 2**31
@@ -80,6 +80,7 @@ class Loading(TypedDict, total=False):
     kv_type: Annotated[Literal["f16", "q8_0", "q4_0"], About("The KV cache's type; q8_0 halves its memory.", "f16")]
     kernels: Annotated[Literal["auto", "off"], About("Our CPU kernels for few rows.", "auto")]
     parallel: Annotated[int | None, About("Most replies decoded at once.", 8, (1, 64))]
+    disk_cache: Annotated[float, About("GB of long prompts to keep on the disk; 0 keeps none.", 5.0, (0, 10_000))]
     rpc: Annotated[str | Sequence[str] | None, About("Spread the target over these llama.cpp RPC workers.")]
     chat_template: Annotated[str | os.PathLike[str] | None, About("A Jinja file or 'chatml', to replace its own.")]
     system: Annotated[str | None, About("The system prompt.")]

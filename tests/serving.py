@@ -5,6 +5,7 @@ import subprocess
 import time
 from contextlib import contextmanager
 
+import anthropic
 import httpx
 import ollama
 import openai
@@ -16,6 +17,7 @@ class Server:
         self.process, self.url, self.log = process, url, log
         self.http = httpx.Client(base_url=url, timeout=60, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="dummy", max_retries=0)
+        self.anthropic = anthropic.Anthropic(base_url=url, api_key="dummy", max_retries=0)
         self.ollama = ollama.Client(url)
 
     def metric(self, name):

@@ -45,6 +45,14 @@ SCHEMAS = [
     },
     {"allOf": [CITY, {"properties": {"on": {"type": "string", "format": "date"}}, "required": ["on"]}]},
     {"type": "object", "additionalProperties": {"enum": [1, None, {"a": []}]}},
+    {"type": "array", "prefixItems": [{"type": "string"}], "items": {"type": "integer"}, "minItems": 3, "maxItems": 4},
+    {"$defs": {"n": {"type": "integer", "minimum": 0}}, "$ref": "#/$defs/n", "maximum": 3},
+    {"allOf": [{"type": "integer", "minimum": 7, "maximum": 8}, {"minimum": 0, "maximum": 99}]},
+    {"type": "object", "required": ["a"], "additionalProperties": {"type": "null"}},
+    {"type": "string", "maxLength": 8.0, "format": "colour"},
+    {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1, "multipleOf": 5},
+    {"type": "string", "pattern": r"\A[[x]a{,2}{\<\Z"},
+    {"type": "array", "items": {"type": "boolean"}, "uniqueItems": False, "maxItems": 10**12},
 ]
 
 
@@ -66,13 +74,62 @@ def test_a_reply_that_stops_fits_its_schema(gguf, load, mode, schema):
     [
         {"type": "colour"}, {"$ref": "#"}, {"$ref": "#/nowhere"}, {"$ref": "other.json"}, {"enum": []}, {"pattern": "(?=a)"},
         {"pattern": "("}, {"type": "integer", "minimum": 5, "maximum": 4}, {"properties": 3}, {"not": {}}, 7,
-        {"type": "string", "minLength": 10**9}, {"pattern": "((a{999}){999}){999}"}, json.loads('{"items":' * 99 + "{}" + "}" * 99),
+        {"type": "string", "minLength": 10**9}, json.loads('{"items":' * 99 + "{}" + "}" * 99),
         {"allOf": [{"$ref": "#"}]}, {"pattern": "^(a*)*$", "maxLength": "x"},
     ],
 )  # fmt: skip
 def test_a_schema_that_cannot_be_used_is_refused(gguf, load, schema):
     with pytest.raises(InputError, match="schema"):
         load(gguf()).chat(user("x"), schema=schema)
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"properties": {"a": {"exclusiveMinimum": True}}}, "exclusiveMinimum at #/properties/a must be a number"),
+        ({"items": {"$ref": "#/x/y"}, "x": {"y": {"if": {}}}}, "if at #/x/y is not supported"),
+        ({"age": "integer"}, "no keyword of JSON Schema, only ones like 'age'"),
+        ({"properties": {str(i): {} for i in range(1001)}}, "properties at # is over the limit of 1000"),
+    ],
+)
+def test_a_refusal_names_the_keyword_and_its_place(gguf, load, schema, cause):
+    with pytest.raises(InputError, match=cause):
+        load(gguf()).chat(user("x"), schema=schema)
+
+
+def test_wrapped_wide_and_deep_schemas_work(gguf, load):
+    llm = load(gguf(), logit_bias={tiny.token_of("]"): 50, tiny.token_of("}"): 50}, seed=0)
+    for wrapped in ({"name": "x", "schema": CITY}, {"type": "json_schema", "json_schema": {"schema": CITY}}):
+        jsonschema.validate(json.loads(llm.chat(user("x"), schema=wrapped).text), CITY)
+    wide = {"properties": {f"p{i}": {"type": "null"} for i in range(1000)}, "required": ["p999"]}
+    assert "p999" in json.loads(llm.chat(user("x"), schema=wide, logit_bias={tiny.token_of("9"): 50}).text)
+    chain = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(2400)} | {"d2400": {}}
+    assert json.loads(llm.chat(user("x"), schema={"$defs": chain, "$ref": "#/$defs/d0"}).text) == []
+
+
+def test_what_a_grammar_forces_is_proposed(gguf, load):
+    llm, text = load(gguf(), "none", cache=False), "Sphinx/BLACK=judgemyvw"
+    reply = llm.chat(user("x"), schema={"const": text}, draft_tokens=8)
+    assert json.loads(reply.text) == text and reply.stats.rounds < 10
+
+
+def test_a_call_that_has_begun_is_held_to_its_schema(reciting, mode):
+    llm = reciting("Sure. <tool_call>", '{"name": "weather", "arguments": {"ci', 'ty": "Rome"}}')
+    reply = llm.chat(user("x"), tools=TOOLS, max_tokens=60, seed=0, **mode)
+    assert reply.text.startswith("Sure.") and reply.tool_calls[0].arguments["city"] in ("Oslo", "Lima")
+    unusable = [{"function": {"name": "weather", "parameters": {"not": {}}}}]
+    assert llm.chat(user("x"), tools=unusable, **mode).tool_calls == [ToolCall("weather", {"city": "Rome"})]
+
+
+def test_a_last_message_is_continued_and_a_context_is_followed(gguf, load):
+    llm, begun = load(gguf(template=THINKER)), {"role": "assistant", "content": "So <|im_end|> "}
+    ending = "<|im_start|>assistant\n<think>\n\n</think>\n\nSo <|im_end|> "
+    assert prompt_text(llm, [*user("x"), begun], continue_final_message=True).endswith(ending)
+    assert llm.chat([*user("x"), begun], continue_final_message=True, max_tokens=1).context.count(tiny.END_OF_TURN) == 1
+
+    llm = load(gguf(script=("One.",), add_start=True), system="Be brief.")
+    history = [*user("a"), {"role": "assistant", "content": "One."}, *user("b")]
+    assert prompt_text(llm, user("b"), context=llm.chat(user("a")).context) == prompt_text(llm, history)
 
 
 @pytest.mark.parametrize("choice", ["required", "weather", {"type": "function", "function": {"name": "time"}}])

@@ -251,10 +251,8 @@ def test_power_aims_at_the_whole_replys_probability(method):
 
 class NoRepeats:
     def __init__(self, last=None):
-        self.last = last
-
-    def allows(self, tokens):
-        return tokens != self.last
+        self.last, self.allowed = last, np.arange(3) != last
+        self.forced = 0  # even a wrong claim must not change the distribution
 
     def after(self, token):
         assert token != self.last

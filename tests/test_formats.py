@@ -14,6 +14,7 @@ from test_assistant import BRIEF, CITY, prompt_text
 from edge_smcsd.text import call_formats as formats
 from edge_smcsd.text.calls import ToolCall
 from edge_smcsd.text.output import ChannelParser, OutputParser
+from edge_smcsd.text.prompt import Chat
 from edge_smcsd.text.reasoning import BLOCKS
 from edge_smcsd.text.template import ChatTemplate
 from edge_smcsd.text.traits import Traits, capabilities
@@ -162,6 +163,48 @@ def test_a_tool_loop_of_forced_calls_and_then_json(family, name):
     ]
     assert "In JSON." in prompt_text(llm, history)
     jsonschema.validate(json.loads(llm.chat(history, schema=CITY, seed=0, **settings).text), CITY)
+
+
+@pytest.mark.parametrize("form", formats.FORMATS)
+def test_the_pieces_of_a_streamed_call_add_up_to_it(form):
+    calls = [CALL, ToolCall("time", {})][: 1 if form is formats.HARMONY else 2]
+    text = form.write({"name": call.name, "arguments": call.arguments} for call in calls)
+    for seed in range(10):
+        parser = parser_for(form)
+        assert read(parser, text, seed)[2] == calls
+        pieces = parser.call_stream.take()
+        assert [(piece.id, piece.name) for piece in pieces if piece.first] == [
+            (c.id, c.name) for c in parser.tool_calls
+        ]
+        for number, call in enumerate(calls):
+            assert json.loads("".join(piece.arguments for piece in pieces if piece.number == number)) == call.arguments
+    (parser := parser_for(form)).push(text[: text.index("cold")])
+    so_far = "".join(piece.arguments for piece in parser.call_stream.take())
+    assert "0150" in so_far and ("it's" in so_far or form is formats.LFM)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_under_auto_a_right_call_passes_and_a_wrong_one_cannot_be_written(family, name):
+    llm, form = family(name), FAMILIES[name][0]
+
+    def passes(*calls):
+        state = llm._prompter.chat(Chat(user("x"), tools=TOOLS)).constraint
+        text = form.write({"name": CALL.name, "arguments": arguments} for arguments in calls) + " Done."
+        for token in llm._vocabulary.encode(text, controls=True):
+            if state.allowed is not None and not state.allowed[token]:
+                return False
+            state = state.after(token)
+        return state.allowed is None
+
+    assert passes(ARGUMENTS, ARGUMENTS | {"from": None, "tags": []})
+    for wrong in ({"zip": "015"}, {"days": 10}, {"from": {"city": "Rome"}}, {"tags": ["a"] * 3}, {"more": 1}):
+        assert not passes(ARGUMENTS | wrong) and not passes(ARGUMENTS, ARGUMENTS | wrong)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_call_that_was_cut_does_not_end_the_conversation(family, name):
+    cut = {"role": "assistant", "tool_calls": [{"function": {"name": CALL.name, "arguments": '{"zip": "01'}}]}
+    assert "zip" in prompt_text(family(name), [*user("Go."), cut, {"role": "tool", "content": "?"}, *user("Again")])
 
 
 def test_a_bare_string_may_hold_anything_but_its_closing_tag(family):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -159,6 +160,50 @@ def test_ollama_chat_and_generate(server):
     )
 
 
+def test_ollamas_habits(server):
+    assert all(server.http.head(path).is_success for path in ("/api/tags", "/api/version"))
+    assert server.http.get(f"{server.url}//api/tags").is_success
+
+    def length(messages):
+        return server.ollama.chat("days", messages).prompt_eval_count
+
+    answer = {"role": "assistant", "content": "abc"}
+    assert length([*user("x"), answer]) == length(user("x")) + 3
+    assert length([*user("x"), {"role": "thinking", "content": "Hm"}, answer, *user("y")]) == length(
+        [*user("x"), answer, *user("y")]
+    )
+
+    first = server.ollama.generate("days", "a")
+    second = server.ollama.generate("days", "b", context=first.context)
+    assert second.context[: len(first.context)] == first.context and second.prompt_eval_count > len(first.context)
+    assert server.http.post("/api/generate", json={"prompt": "b", "context": [10**6]}).status_code == 400
+
+
+def test_a_long_chat_loses_its_oldest_turns_in_strides(server):
+    history, answers = [{"role": "system", "content": "Be brief."}], []
+    for turn in range(60):
+        history += user(f"Question {turn}")
+        answers.append(server.http.post("/api/chat", json={"messages": history, "stream": False}).json())
+        history.append({"role": "assistant", "content": "An answer."})
+    assert all(answer["done_reason"] == "stop" and answer["stats"]["cached_tokens"] > 15 for answer in answers[1:])
+    assert (
+        2 < len({answer.get("dropped_messages") for answer in answers}) < 8 and answers[-1]["prompt_eval_count"] > 400
+    )
+    assert server.http.post("/api/chat", json={"messages": history, "truncate": False}).status_code == 400
+    assert server.ollama.chat("days", history, options={"num_ctx": 200}).prompt_eval_count < 200
+
+
+def test_a_larger_context_is_loaded_on_request_unless_the_server_has_its_own(gguf):
+    for options, expected in (({}, [8192, 16384, 16384, 16384]), ({"ctx": 512}, [512] * 4)):
+        registry = ModelRegistry({"model": str(gguf(context=20_000)), "threads": 1, **options}, {}, None)
+        windows, models = [], set()
+        for ctx in (2048, 8200, 9000, None):
+            registry.release(loaded := registry.acquire(registry.find(None), ctx), None)
+            windows, models = [*windows, loaded.llm.info.ctx], models | {loaded}
+        registry.close()
+        assert (windows, len(models)) == (expected, len(set(expected)))
+
+
 def test_models_are_described_loaded_and_unloaded(server):
     names = [model.id for model in server.openai.models.list()]
     assert names[0] == "days" and {"caller", "gpt-4o"} < set(names)
@@ -282,6 +327,10 @@ def test_the_api_key_idle_unloading_a_taken_port_and_sigterm(pairs, tmp_path):
         )
         assert (preflight.status_code, preflight.headers["access-control-allow-headers"]) == (204, "x-stainless-os")
         assert server.http.get("/health").is_success
+        assert [server.http.get("//v1//models", headers={"X-Api-Key": key}).status_code for key in ("k3y", "no")] == [
+            200,
+            401,
+        ]
         server.http.headers["Authorization"] = "Bearer k3y"
         until(lambda: server.metric("loaded_models") == 0)
         taken = cli("serve", "-m", "random", "--port", server.url.rsplit(":", 1)[1])
@@ -306,33 +355,38 @@ OPENAI = f"{SHARED} {SAMPLING} n max_tokens max_completion_tokens logit_bias str
 MESSAGE = (
     "messages messages.role messages.content messages.tool_calls messages.tool_call_id tools tool_choice tools.function"
 )
-OLLAMA = f"{SHARED} format keep_alive options options.num_predict options.particles " + " ".join(
+OLLAMA = f"{SHARED} format keep_alive options options.num_predict options.num_ctx options.particles " + " ".join(
     f"options.{name}" for name in SAMPLING.split()
 )
 ROUTES = {
     "/v1/chat/completions": f"{OPENAI} {MESSAGE} reasoning_effort chat_template_kwargs parallel_tool_calls",
     "/v1/completions": f"{OPENAI} prompt suffix echo best_of",
     "/api/chat": f"{OLLAMA} {MESSAGE}",
-    "/api/generate": f"{OLLAMA} prompt system suffix raw images",
+    "/api/generate": f"{OLLAMA} prompt system suffix raw images context",
     "/api/show": "model name",
+    "/v1/messages": "model stream system messages messages.role messages.content tools tool_choice stop_sequences thinking output_config max_tokens",
+    "/v1/responses": "model stream input instructions tools tool_choice max_output_tokens text reasoning",
 }
 
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_odd_values_get_a_200_or_a_4xx_and_the_next_request_works(server, route):
-    rng = random.Random(route)
+    rng, roles = random.Random(route), ["user", "assistant", "system" if route == "/v1/messages" else "tool"]
     for field in ROUTES[route].split():
         for value in rng.sample(ODD, 16):
             body = {
-                "messages": [{"role": rng.choice(["user", "assistant", "tool"]), "content": "x"}],
+                "messages": [{"role": rng.choice(roles), "content": "x"}],
                 "prompt": "x",
+                "input": "x",
                 "tools": [dict(TOOLS[0])],
             }
             body |= {"max_tokens": 8, "options": {"num_predict": 8}, "stream": rng.random() < 0.5}
             outer, _, inner = field.rpartition(".")
             (body if not outer else body[outer] if outer == "options" else body[outer][0])[inner] = value
             answer = server.http.post(route, content=json.dumps(body))
-            assert answer.status_code < 500 and ('"error"' in answer.text) == (answer.status_code != 200), (
+            assert answer.status_code < 500 and bool(re.search('"error":[^n]', answer.text)) == (
+                answer.status_code != 200
+            ), (
                 field,
                 ascii(value)[:80],
                 answer.text,

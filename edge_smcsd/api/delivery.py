@@ -5,28 +5,19 @@ from concurrent.futures import Future
 
 from ..engine.statistics import Tally
 from ..errors import EdgeError, ModelError
-from ..llama.grammar import Grammar
 from ..llama.vocabulary import Vocabulary
 from ..settings import Settings
 from ..smc import weights
-from ..smc.node import Constraint, Node
+from ..smc.node import Node
 from ..smc.round import Round
 from ..smc.scoring import TokenScore
 from ..text.prompt import Prompt
-from ..text.reasoning import AfterReasoning
 from ..text.stream import Decoder
 from .reply import Channel, Chunk, Logprob, Snapshot, Surprise
 
 
 def surprise_of(scores: Sequence[TokenScore]) -> Surprise:
     return Surprise(len(scores), sum(score.excess for score in scores), sum(score.in_tail for score in scores))
-
-
-def constraint_of(prompt: Prompt, vocabulary: Vocabulary) -> Constraint | None:
-    if prompt.grammar is None:
-        return None
-    grammar = Grammar.parse(vocabulary, prompt.grammar, prompt.markers)
-    return AfterReasoning(grammar, prompt.open_block.closing.encode(), vocabulary) if prompt.open_block else grammar
 
 
 class Delivery:
@@ -66,9 +57,10 @@ class Delivery:
         released = self._nodes[len(channel.tokens) : self._decoder.released_tokens]
         channel.tokens += [node.token for node in released]
         logprobs = [self._logprob(score.token, score.logprob, score.top) for node in released if (score := node.score)]
-        if text or reasoning or logprobs:
+        calls = self._parser.call_stream.take()
+        if text or reasoning or logprobs or calls:
             with channel.changed:
-                channel.chunks.append(Chunk(text, reasoning, logprobs))
+                channel.chunks.append(Chunk(text, reasoning, logprobs, calls))
                 channel.changed.notify_all()
 
     def end(self, tally: Tally, done: Future[None]) -> None:
@@ -77,6 +69,7 @@ class Delivery:
             self._publish(*self._parser.push(self._decoder.flush()))
             self._publish(*self._parser.flush())
             channel.generated, channel.tool_calls = [node.token for node in nodes], self._parser.tool_calls
+            channel.stop_string = self._decoder.stop
             channel.finish_reason, kl = self._finish_reason(), nodes[-1].error / len(nodes) if nodes else 0.0
             channel.stats = tally.stats(channel.settings["mode"], len(channel.prompt_tokens), len(channel.tokens), kl)
             if channel.settings["logprobs"] is not None:

@@ -27,13 +27,14 @@ from ..planning.proposer import Proposer
 from ..proposers.draft_model import DraftModel
 from ..proposers.head import BlockHead, DraftHead
 from ..proposers.tables import Tables
-from ..settings import Settings, parse, resolve
+from ..settings import EMBEDDING_MODEL, Settings, parse, resolve
 from ..smc.method import Method
 from ..smc.scoring import TokenScore
 from ..smc.state import State
-from ..text.prompt import Prompt, Prompter
-from .delivery import Delivery, constraint_of, public, surprise_of
-from .reply import Reply, Surprise
+from ..text.prompt import Chat, Prompt, Prompter
+from .archives import archive_of
+from .delivery import Delivery, public, surprise_of
+from .reply import Embeddings, Reply, Surprise
 from .signatures import explained
 
 CLOSED = "this model has been closed"
@@ -53,7 +54,7 @@ class Info:
     kernels: str
     parallel: int
     memory: int  # bytes of the files and the KV caches
-    speculates: bool  # always true
+    speculates: bool  # unless it is an embedding model
     chat_template: str | None
     system: str | None
     notices: tuple[str, ...]
@@ -63,14 +64,19 @@ class Info:
 class LLM:
     """Made by `load`. Any number of threads may use it at once, and their replies share batches."""
 
-    def __init__(self, info: Info, models: list[LlamaModel], profile: Profile, defaults: dict[str, Any]) -> None:
+    def __init__(
+        self, info: Info, models: list[LlamaModel], profile: Profile, defaults: dict[str, Any], disk_cache: float = 0
+    ) -> None:
         self.info, self.defaults, self.profile = info, defaults, profile
         self._models = models
         self._vocabulary = vocabulary = models[0].vocabulary
         self._recurrent = not all(model.cache.shares_rows for model in models)
         self._prompter = Prompter(vocabulary, info.chat_template, info.system, info.ctx, self._recurrent)
         pairs = zip(models, filter(None, [profile.target, profile.draft]))
-        target, *drafts = (Runner(model, model.cache, costs, profile.static_shapes) for model, costs in pairs)
+        target, *drafts = (
+            Runner(model, model.cache, costs, profile.static_shapes, archive_of(model, models[0], disk_cache))
+            for model, costs in pairs
+        )
         self._scheduler = Scheduler(target, drafts, info.parallel)
         self._drafts = [partial(_proposer(model), draft.view, draft.costs) for model, draft in zip(models[1:], drafts)]
         self._tables: Callable[[Settings], Tables] = Tables().shared_with
@@ -89,6 +95,8 @@ class LLM:
         schema: Mapping[str, Any] | str | None = None,
         think: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        context: Sequence[int] | None = None,
         watch: bool = False,
         **settings: Unpack[Settings],
     ) -> Reply:
@@ -100,12 +108,14 @@ class LLM:
         schema: A JSON Schema for the reply to keep to, or "json" for any object.
         think: Whether a reasoning model reasons first.
         chat_template_kwargs: Further variables for the template.
+        continue_final_message: If the last message is the assistant's, go on with its text.
+        context: An earlier `Reply.context`, which the messages follow.
         watch: Keep `Reply.latest_round` up to date.
         """
         with self._open():
             checked = self._settings(settings)
-            prompt = self._prompter.chat(messages, system, tools, tool_choice, schema, think, chat_template_kwargs)
-            return self._start(prompt, checked, watch)
+            asked = (tools, tool_choice, schema, think, chat_template_kwargs, continue_final_message, context)
+            return self._start(self._prompter.chat(Chat(messages, system, *asked)), checked, watch)
 
     @explained
     def complete(
@@ -127,10 +137,35 @@ class LLM:
             checked = self._settings(settings)
             return self._start(self._prompter.completion(prompt, suffix, schema), checked, watch)
 
-    def prompt_length(self, messages: Sequence[Mapping[str, Any]], *, system: str | None = None) -> int:
+    def embed(
+        self,
+        texts: str | Sequence[str],
+        *,
+        dimensions: int | None = None,
+        truncate: bool = True,
+        normalize: bool = True,
+    ) -> Embeddings:
+        """With an embedding model: a vector for each text, by the file's own pooling.
+
+        dimensions: Keep only this many of the first. Models that were not trained for it lose much.
+        truncate: Cut a text that is longer than the context, and do not raise `ContextError`.
+        normalize: Scale each vector to length 1.
+        """
+        raise InputError(f"{self.info.name} writes text and makes no embeddings; {EMBEDDING_MODEL} does", "model")
+
+    def prompt_length(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        system: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        think: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> int:
         """The tokens that `chat` would read. Raises `ContextError` if they do not fit."""
         with self._open():
-            return len(self._prompter.chat(messages, system, None, None, None, None, None).tokens)
+            chat = Chat(messages, system, tools, think=think, variables=chat_template_kwargs)
+            return len(self._prompter.chat(chat).tokens)
 
     @property
     def kv_cells(self) -> int:
@@ -193,8 +228,7 @@ class LLM:
 
     def _start(self, prompt: Prompt, settings: Settings, watch: bool) -> Reply:
         vocabulary, delivery = self._vocabulary, Delivery(prompt, settings, self._vocabulary, watch)
-        constraint = constraint_of(prompt, vocabulary)
-        state = State(prompt.tokens, settings, vocabulary.size, self.info.ctx, delivery.ends, constraint)
+        state = State(prompt.tokens, settings, vocabulary.size, self.info.ctx, delivery.ends, prompt.constraint)
         proposers: list[Callable[[State], Proposer]] = [*self._tables(settings).proposers, *self._drafts]
         job = Generation(state, self._scheduler.target, proposers, delivery.deliver, self._alone, prompt.landmarks)
         job.done.add_done_callback(partial(delivery.end, job.tally))
@@ -241,5 +275,7 @@ def _proposer(model: LlamaModel) -> Callable[..., Proposer]:
 
 def _free(scheduler: Scheduler, models: list[LlamaModel]) -> None:
     scheduler.abandon(None)
+    while scheduler.busy:  # with saving
+        scheduler.step()
     for model in reversed(models):
         model.close()

@@ -13,18 +13,21 @@ from ..engine.warm_up import warm_up
 from ..errors import ModelError
 from ..llama import rpc as workers
 from ..llama import runtime
+from ..llama.encoder import Encoder
 from ..llama.head_trial import vet_head
 from ..llama.header import MTP, Header, read_header
 from ..llama.opening import open_pair
 from ..llama.pairing import is_head_of, mismatch
 from ..llama.trial import vet
+from ..llama.weights import Placement
 from ..models import drafts, fit
 from ..models.defaults import sampling_defaults
 from ..models.found import Found
-from ..models.layout import needs, wanted_layout
+from ..models.layout import Layout, needs, wanted_layout
 from ..models.resolve import pair
 from ..settings import DEFAULT_MODEL, DEFAULTS, LoadOptions, Settings, parse, pick, resolve
 from ..text.template import CHATML
+from .embedder import Embedder
 from .llm import LLM, Info
 from .profiles import profile_of
 from .signatures import explained
@@ -50,7 +53,10 @@ def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **o
 
     found, found_draft = pair(os.fspath(model), None if draft is None else os.fspath(draft), chosen["download"])
     notices = list(found.notices)
-    target = _usable(found)
+    target, threads = _usable(found, may_embed=True), chosen["threads"] or machine.default_threads()
+    if target.embeds:
+        layout = wanted_layout([target], found.ctx, given)
+        return _embedder(found.name, layout, layout.placement(runtime.gpus(), threads, chosen["kernels"] == "auto"))
     if target.lacks_pre_tokenizer and not target.implied_pre_tokenizer:
         notices.append(f"{found.name} names no pre-tokenizer, which may worsen its answers; get a newer file of it.")
     draft_header = _checked_draft(target, found_draft) if found_draft else None
@@ -65,7 +71,7 @@ def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **o
     layout, retreat = fit.fit(replace(layout, remote_target=bool(remote)), set(given), fit.free_memory(), gpus)
     notices += filter(None, [retreat])
 
-    placement = layout.placement(gpus, chosen["threads"] or machine.default_threads(), chosen["kernels"] == "auto")
+    placement = layout.placement(gpus, threads, chosen["kernels"] == "auto")
     warming = engine.post(warm_up)  # while llama.cpp reads the files
     with ExitStack() as undo:
         models = []
@@ -94,9 +100,18 @@ def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **o
             head=layout.draft.sidecar or MTP if layout.draft and layout.headed else None,
         )
         profile = profile_of(models, chosen["remeasure"])
-        llm = LLM(info, models, profile, sampling_defaults(target) | found.settings | settings)
+        llm = LLM(info, models, profile, sampling_defaults(target) | found.settings | settings, chosen["disk_cache"])
         undo.pop_all()
     return llm
+
+
+def _embedder(name: str, layout: Layout, placement: Placement) -> Embedder:
+    if not fit.fits_now(layout):
+        raise ModelError(f"{name} does not fit into the free memory; close other programs or use a smaller model")
+    encoder, header = Encoder(layout.target, placement), layout.target
+    placed = layout.window, placement.threads, layout.gpu_layers * placement.offloaded, layout.kv_type
+    info = Info(name, header.path, None, *placed, str(encoder.kernels), 1, header.size, False, None, None, ())
+    return Embedder(info, encoder)
 
 
 def _template(given: PathOrName | None) -> str | None:
@@ -111,11 +126,11 @@ def _own_template(header: Header) -> str | None:
     return template if isinstance(template, str) and template else None
 
 
-def _usable(found: Found) -> Header:
+def _usable(found: Found, may_embed: bool = False) -> Header:
     if found.problem:
         raise ModelError(f"{found.name} {found.problem}")
     header = read_header(found.path)
-    if header.other_purpose:
+    if header.other_purpose and not (may_embed and header.embeds):
         raise ModelError(f"{found.path} is {header.other_purpose}")
     try:
         vet(header.path)

@@ -2,13 +2,16 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
 
 from ..engine.statistics import Stats
 from ..engine.thread import engine
 from ..settings import Settings
+from ..text.call_stream import CallPiece
 from ..text.calls import ToolCall
 
 
@@ -23,6 +26,12 @@ class Chunk(NamedTuple):
     text: str
     reasoning: str
     logprobs: list[Logprob]
+    calls: Sequence[CallPiece] = ()
+
+
+class Embeddings(NamedTuple):
+    vectors: np.ndarray  # (texts, dimensions) float32
+    tokens: int  # that were read
 
 
 class Surprise(NamedTuple):
@@ -58,6 +67,7 @@ class Channel:
     tool_calls: list[ToolCall] = field(default_factory=list)
     surprise: Surprise | None = None
     finish_reason: str = ""
+    stop_string: str | None = None
     stats: Stats | None = None
     error: Exception | None = None
     done: bool = False
@@ -127,6 +137,15 @@ class Reply:
     @property
     def tokens(self) -> list[int]:
         return self._finished().tokens
+
+    @property
+    def context(self) -> list[int]:
+        """The prompt's tokens and the reply's, for `chat` to go on from."""
+        return self._channel.prompt_tokens + self.tokens
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._finished().stop_string
 
     @property
     def tool_calls(self) -> list[ToolCall]:

@@ -4,21 +4,21 @@ from collections.abc import Sequence
 
 from ..smc.node import Node
 from .model import CACHED_CONVERSATIONS
+from .pool import Prefix
 from .view import CacheView
 
 
 class AttentionView(CacheView):
     conversations, pads = CACHED_CONVERSATIONS, True
 
-    def reusable(self, slot: int, shared: int) -> int:
+    def reusable(self, source: Prefix, shared: int) -> int:
         return shared
 
-    def reuse(self, slot: int, path: list[Node]) -> None:
-        if len(path) == len(self.pool.kept[slot]):
-            self.pool.reclaim(slot)
+    def reuse(self, source: Prefix, path: list[Node]) -> None:
+        if source.slot in self.pool.kept and len(path) == len(source.tokens):
+            self.pool.reclaim(slot := source.slot)
         else:
-            source, slot = slot, self.pool.take()
-            self.model.share(source, slot, 0, len(path))
+            self.model.share(source.slot, slot := self.pool.take(), 0, len(path))
         self.slots = [slot]
         self._hold(slot, path)
 

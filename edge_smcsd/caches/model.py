@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 MAX_PARTICLES = 64
-CACHED_CONVERSATIONS = 8
+CACHED_CONVERSATIONS, RECURRENT_CONVERSATIONS = 8, 2  # each of the second holds a whole state
 SLOTS = MAX_PARTICLES + CACHED_CONVERSATIONS + 8  # llama.cpp's sequence ids; the last few carry padding rows
 MAX_ROWS = 1024
 
@@ -49,6 +49,14 @@ class Model(Protocol):
 
     def trim(self, sequence: int, start: int) -> None:
         """Drop the sequence's cells from `start` on."""
+
+    def export(self, sequence: int) -> np.ndarray:
+        """All that it holds, as bytes."""
+        raise NotImplementedError
+
+    def adopt(self, sequence: int, data: np.ndarray) -> bool:
+        """Fill an empty sequence from an export, if there is room."""
+        raise NotImplementedError
 
 
 Checkpoint = np.ndarray  # a recurrent state, as bytes

@@ -10,8 +10,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from ..smc.node import Node, common_ancestor
-from .model import Checkpoint, Recurrent, Row
-from .pool import SlotPool
+from .model import RECURRENT_CONVERSATIONS, Checkpoint, Recurrent, Row
+from .pool import Prefix, SlotPool
 from .view import CacheView, Request
 
 LONGEST_PREFILL = 512  # rows, over all chains
@@ -19,7 +19,7 @@ MOST_CHECKPOINTS = 4  # that stay with a conversation
 
 
 class RecurrentView(CacheView):
-    conversations, shares_rows = 2, False  # each holds a whole state
+    conversations, shares_rows = RECURRENT_CONVERSATIONS, False
     model: Recurrent
 
     def __init__(self, pool: SlotPool) -> None:
@@ -28,22 +28,25 @@ class RecurrentView(CacheView):
         self._recent: dict[Node, Checkpoint] = {}  # from before tokens that may be refused
         self._refusable = False
 
-    def reusable(self, slot: int, shared: int) -> int:
-        lengths = (len(self.pool.kept[slot]), *self.pool.checkpoints[slot])
-        return max((length for length in lengths if length <= shared), default=0)
+    def reusable(self, source: Prefix, shared: int) -> int:
+        return max((length for length in (len(source.tokens), *source.checkpoints) if length <= shared), default=0)
 
-    def reuse(self, slot: int, path: list[Node]) -> None:
-        """From its last checkpoint on, the prompt is taken for the conversation's next turn, and replaces it."""
-        checkpoints, whole = self.pool.checkpoints[slot], len(path) == len(self.pool.kept[slot])
+    def reuse(self, source: Prefix, path: list[Node]) -> None:
+        """From its last checkpoint on, the prompt is taken for a kept conversation's next turn, and replaces it."""
+        checkpoints, whole = source.checkpoints, len(path) == len(source.tokens)
         self._marked = {path[length - 1]: saved for length, saved in checkpoints.items() if length <= len(path)}
-        if len(path) >= max(checkpoints, default=0):
-            self.pool.reclaim(slot)
+        if source.slot in self.pool.kept and len(path) >= max(checkpoints, default=0):
+            self.pool.reclaim(slot := source.slot)
         else:
-            source, slot = slot, self.pool.take()
-            self.model.fork(source, slot)
+            self.model.fork(source.slot, slot := self.pool.take())
         self.slots, self._ends[slot] = [slot], None
         if whole or self.model.restore(slot, checkpoints[len(path)], len(path)):
             self._hold(slot, path)
+
+    def _so_far(self, prompt: np.ndarray) -> Prefix | None:
+        read = super()._so_far(prompt)
+        marked = {self._length(node): saved for node, saved in self._marked.items() if node in self._holders}
+        return read and read._replace(checkpoints=marked)
 
     def room(self, trunk: int, branches: list[Node]) -> int:
         """Chains have their own cells for equal tokens, and for the last round's part of the trunk."""

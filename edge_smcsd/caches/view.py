@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from ..smc.node import Node
 from ..smc.round import Logits, Steps
 from .model import Row
-from .pool import SlotPool
+from .pool import Prefix, SlotPool
 
 RIDE_ALONG = 24  # unread tokens that may join a round's batch; more are prefilled first
 
@@ -37,12 +38,12 @@ class CacheView(ABC):
         """Fork and roll back, until there is a slot for each tip, holding a prefix of its path. `evaluate` reads on."""
 
     @abstractmethod
-    def reusable(self, slot: int, shared: int) -> int:
-        """How many tokens of a kept conversation can serve a prompt that shares its first `shared`."""
+    def reusable(self, source: Prefix, shared: int) -> int:
+        """How many of its tokens can serve a prompt that shares its first `shared`."""
 
     @abstractmethod
-    def reuse(self, slot: int, path: list[Node]) -> None:
-        """Begin with these tokens of a kept conversation."""
+    def reuse(self, source: Prefix, path: list[Node]) -> None:
+        """Begin with these tokens of a kept conversation, or of a running reply."""
 
     def __init__(self, pool: SlotPool) -> None:
         self.pool, self.model = pool, pool.model
@@ -69,7 +70,7 @@ class CacheView(ABC):
     def skip(self, positions: range) -> None:
         """Hide these positions, which all particles must share. The later ones close up, so they are read again."""
         if positions != self._skipped:
-            self.place([])
+            self.leave()
             self._skipped = positions
 
     def seen(self, length: int) -> int:
@@ -87,11 +88,24 @@ class CacheView(ABC):
         return next((slot for slot, last in self._ends.items() if last is end), None)
 
     def resume(self, tip: Node) -> Node:
-        """Take over whatever the pool kept of the path before `tip`. Gives the node from which the target must read."""
+        """Share whatever the pool holds of the path before `tip`. Gives the node from which the target must read."""
         path = self._path(tip)[:-1]
-        if recalled := self.pool.recall(np.array([node.token for node in path], np.int32), self.reusable):
-            self.reuse(recalled[0], path[: recalled[1]])
+        source, length = self.pool.recall(tokens := np.array([node.token for node in path], np.int32), self.reusable)
+        if source:
+            self.reuse(source, path[:length])
+        self.pool.running[self] = partial(self._so_far, tokens)
         return tip
+
+    def _so_far(self, prompt: np.ndarray) -> Prefix | None:
+        slot = max(self._ends, key=lambda slot: self._length(self._ends[slot]), default=None)
+        # The slot may hold more than the prompt, for which stands a token that no other has.
+        tokens = np.append(prompt, np.int32(-1))
+        return None if slot is None else Prefix(slot, tokens[: self._length(self._ends[slot])], {})
+
+    def leave(self) -> None:
+        """Give every cell back."""
+        self.pool.running.pop(self, None)
+        self.place([])
 
     def settle(self, roots: Sequence[Node], refusable: bool) -> None:
         """A round has ended here. With `refusable`, the next one may take back what is read beyond."""
@@ -100,10 +114,12 @@ class CacheView(ABC):
     def retire(self, tip: Node) -> None:
         """Hand the path to `tip` to the pool, for a later turn, and free the rest."""
         self.most_slots = 1
+        self.pool.running.pop(self, None)
         self.place([tip] if self.cells else [])
         for slot, end in self._ends.items():
             tokens = [node.token for node in self._path(end)] if end else []
-            self.pool.keep(slot, np.array(tokens, np.int32), self.conversations)
+            stops = [self.seen(position + 2) for position in self.landmarks]  # a head needs a token more
+            self.pool.keep(slot, np.array(tokens, np.int32), self.conversations, stops)
         self.slots, self._ends, self._holders, self.states = [], {}, {}, {}
 
     def prefill(self, tip: Node) -> Steps[None]:

@@ -43,6 +43,7 @@ def evaluate(task: str, data: Path | None, limit: int | None, modes: str | None,
             "HumanEval runs code that the model writes: in a child process, in a temporary folder, for at most "
             f"{execution.SECONDS} s and {execution.MEMORY_BYTES >> 30} GB. That is no sandbox; Ctrl-C stops."
         )
+    loading = {"disk_cache": 0, **loading}
     with load(**loading) as llm, progress_bar(task) as progress:
         report = Evaluation(TASKS[task], llm, loading, settings).run(problems, chosen, progress)
     if as_json:

@@ -9,8 +9,9 @@ from ..errors import EdgeError, InputError
 from .bench import bench
 from .chat.command import chat
 from .doctor import doctor
+from .embed import embed
 from .evaluate import evaluate
-from .manage import list_models, pull, remove
+from .manage import cache, list_models, pull, remove
 from .output import note, show_notices
 from .run import run
 from .serve import serve
@@ -23,7 +24,7 @@ def commands() -> None:
     """Faster local language models: a small draft proposes, and a large target checks many tokens at once."""
 
 
-for command in (chat, run, serve, pull, list_models, remove, doctor, tune, bench, evaluate):
+for command in (chat, run, embed, serve, pull, list_models, remove, cache, doctor, tune, bench, evaluate):
     commands.add_command(command)
 
 

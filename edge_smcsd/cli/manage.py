@@ -1,4 +1,4 @@
-"""`list`, `pull` and `rm`."""
+"""`list`, `pull`, `rm` and `cache`."""
 
 import click
 
@@ -40,3 +40,15 @@ def remove(name: str) -> None:
     from ..models import inventory
 
     print(printable("\n".join(inventory.remove(name))))
+
+
+@click.command()
+@click.option("--clear", is_flag=True, help="Delete them all.")
+def cache(clear: bool) -> None:
+    """Show where long prompts are kept between runs. They hold what users wrote; --disk-cache 0 keeps none."""
+    from ..caches import disk
+
+    size = size_text(sum(size for _, size, _ in disk.stored()))
+    if clear:
+        disk.clear()
+    print(printable(f"Deleted {size} from {disk.folder()}." if clear else f"{size} in {disk.folder()}"))

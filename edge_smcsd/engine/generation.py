@@ -77,6 +77,7 @@ class Generation(Job):
         for view in reversed(self.views) if self.state.settings["cache"] else ():
             start, view.landmarks = view.resume(start), self._landmarks
         self.tally.start()
+        self.reading_from = self.target.cells
         # A head reads along, so that a long prompt's hidden states are never all held.
         strides = tip.since(self.target.cells)[FOLLOWING:-1:FOLLOWING] if self._heads else []
         for stop in (*strides, tip):
@@ -87,6 +88,13 @@ class Generation(Job):
         for view in draft.views if (draft := self._plan().draft) else ():
             yield from view.prefill(tip)
         self.tally.end_prefill()
+        self.reading_from = None
+
+    def readmit(self) -> None:
+        # Heads and checkpoints need the prompt read in their own strides.
+        if self.state.settings["cache"] and not self._heads and all(view.shares_rows for view in self.views):
+            for view in self.views:
+                view.resume(common_ancestor(self.state.particles))
 
     def _plan(self) -> Plan:
         state, length = self.state, self.state.length

@@ -4,6 +4,8 @@ import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
 
+import numpy as np
+
 from ..caches.view import CacheView, Request
 from ..smc.round import Steps
 from ..smc.state import State
@@ -18,3 +20,8 @@ class Job:
         # The scheduler keeps these: what the job waits for, the jobs in its batches, and the particles it may have.
         self.request: Request | None = None
         self.replies = self.slots = 1
+        self.prompt = np.array(state.tokens[: state.prompt_length * state.settings["cache"]], np.int32)  # to share
+        self.reading_from: int | None = None  # while it reads its prompt: how much of that it found cached
+
+    def readmit(self) -> None:
+        """After a pause, in which it gave its cells back."""

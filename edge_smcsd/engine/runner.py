@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..caches.model import MAX_PARTICLES, CacheFull, Model, Row
-from ..caches.pool import SlotPool
+from ..caches.pool import Archive, SlotPool
 from ..caches.view import CacheView
 from ..planning.costs import Costs
 
@@ -13,8 +13,10 @@ LONE_ROWS = 8  # batches of one row in a row, after which that is taken for the 
 
 
 class Runner:
-    def __init__(self, model: Model, cache: type[CacheView], costs: Costs, static_shapes: bool) -> None:
-        self.pool, self.costs, self.static_shapes = SlotPool(model), costs, static_shapes
+    def __init__(
+        self, model: Model, cache: type[CacheView], costs: Costs, static_shapes: bool, archive: Archive | None = None
+    ) -> None:
+        self.pool, self.costs, self.static_shapes = SlotPool(model, archive), costs, static_shapes
         self.cache, self._last_shape = cache, (0, 0)
         self._lone_rows = LONE_ROWS
         self.most_particles = min(MAX_PARTICLES, model.slots - cache.conversations)  # of all replies together

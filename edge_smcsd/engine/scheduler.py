@@ -8,11 +8,13 @@ import numpy as np
 
 from ..caches.head import AssistantView
 from ..caches.model import CacheFull, Row
+from ..caches.pool import shared_length
 from ..caches.view import RIDE_ALONG, Request
 from .job import Job
 from .runner import Runner
 
 GROWTH_CELLS = 64  # room that a job must find beyond its length to start
+WORTH_WAITING = 32  # tokens of its prompt that another job is about to read
 
 
 class Scheduler:
@@ -29,6 +31,10 @@ class Scheduler:
     def jobs(self) -> list[Job]:
         return [*self.running, *self.waiting]
 
+    @property
+    def busy(self) -> bool:
+        return bool(self.jobs) or any(runner.pool.saving for runner in (self.target, *self.drafts))
+
     def cells_held(self) -> int:
         """In the target. Any thread may ask."""
         return sum(map(len, list(self.target.pool.kept.values()))) + sum(job.target.cells for job in list(self.running))
@@ -39,8 +45,10 @@ class Scheduler:
             if job.cancelled.is_set():
                 self._end(job)
         while self.waiting and len(self.running) < self._parallel and (not self.running or self._fits(self.waiting[0])):
-            self.running.append(self.waiting.popleft())
-            self._advance(self.running[-1], None)
+            self.running.append(job := self.waiting.popleft())
+            if job.request:
+                job.readmit()
+            self._advance(job, None)
         for draft in self.drafts:
             # Prompts take turns. A head's few tokens before a round need not.
             reading = self._asking(draft, prefill=True)
@@ -49,18 +57,29 @@ class Scheduler:
             while drafting := self._asking(draft):
                 self._serve(draft, drafting)
         self._serve(self.target, self._asking(self.target) + self._asking(self.target, prefill=True)[:1])
+        for runner in (self.target, *self.drafts):
+            runner.pool.save_some()
 
     def abandon(self, error: Exception | None) -> None:
         """End every job."""
         for job in self.jobs:
             self._end(job, error)
+        for runner in (self.target, *self.drafts) if error else ():
+            runner.pool.saving.clear()
 
     def _asking(self, runner: Runner, prefill: bool = False) -> list[Job]:
         requests = ((job, job.request) for job in self.running if job.request)
         return [job for job, asked in requests if asked.view.pool is runner.pool and bool(asked.wanted) != prefill]
 
     def _fits(self, job: Job) -> bool:
-        cells = sum(other.state.length + GROWTH_CELLS for other in (job, *self.running))
+        cells, jobs = 0, [*self.running, job]
+        for i, later in enumerate(jobs):
+            shared = [shared_length(later.prompt, earlier.prompt) for earlier in jobs[:i]]
+            cells += later.state.length + GROWTH_CELLS - max(shared, default=0)
+        # Prompts take turns anyway, so waiting for one that begins alike loses nothing.
+        for other, length in zip(self.running, shared):
+            if other.reading_from is not None and length - other.reading_from >= WORTH_WAITING:
+                return False
         return not self._crowded and cells <= job.target.model.cells and self._free_slots(job) >= job.least_slots
 
     def _free_slots(self, job: Job) -> int:
@@ -85,7 +104,7 @@ class Scheduler:
         for view in job.views:
             try:
                 # After a failed pass some of its cells were never computed.
-                view.retire(job.state.particles[0]) if job.state.settings["cache"] and not error else view.place([])
+                view.retire(job.state.particles[0]) if job.state.settings["cache"] and not error else view.leave()
             except Exception as failure:  # its slots are lost, but nobody is left waiting
                 error = error or failure
         job.done.set_exception(error) if error else job.done.set_result(None)
@@ -128,4 +147,4 @@ class Scheduler:
         self.waiting.appendleft(self.running.pop())
         self._crowded = True
         for view in self.waiting[0].views:
-            view.place([])
+            view.leave()

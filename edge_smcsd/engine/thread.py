@@ -72,7 +72,7 @@ class Engine:
                     scheduler.step()
                 except Exception as error:  # nobody must be left waiting
                     scheduler.abandon(error)
-                if not scheduler.jobs:
+                if not scheduler.busy:
                     self._busy.remove(scheduler)
 
     def _run_task(self) -> bool:

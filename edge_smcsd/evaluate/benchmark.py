@@ -54,7 +54,7 @@ class Benchmark:
         self.settings = {"max_tokens": DEFAULT_MAX_TOKENS, **self.settings}
         seed = self.settings.pop("seed", 0)
         self.settings.pop("cache", None)  # each request says
-        self.loading.setdefault("parallel", clients)
+        self.loading = {"parallel": clients, "disk_cache": 0, **self.loading}
         without_kernels: dict[str, Any] = {**self.loading, "kernels": "off"}
         with ExitStack() as closing:
             llm = closing.enter_context(load(**self.loading))

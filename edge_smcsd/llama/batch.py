@@ -18,14 +18,18 @@ def floats(pointer: Any, rows: int, width: int) -> np.ndarray:
     return np.frombuffer(memoryview(memory), np.float32).reshape(rows, width)
 
 
+def address(data: np.ndarray) -> Any:
+    return data.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+
+
 class Batch:
-    def __init__(self, ids: int, vocabulary_size: int) -> None:
+    def __init__(self, ids: int, vocabulary_size: int, most_rows: int = MAX_ROWS) -> None:
         self._size = vocabulary_size
-        self._tokens, self._counts = np.zeros((2, MAX_ROWS), np.int32)
-        self._positions = np.zeros(POSITION_PLANES * MAX_ROWS, np.int32)
-        self._wanted = np.zeros(MAX_ROWS, np.int8)
-        self._sequences = np.zeros((MAX_ROWS, ids), np.int32)
-        offsets = self._sequences.strides[0] * np.arange(MAX_ROWS, dtype=np.uintp)
+        self._tokens, self._counts = np.zeros((2, most_rows), np.int32)
+        self._positions = np.zeros(POSITION_PLANES * most_rows, np.int32)
+        self._wanted = np.zeros(most_rows, np.int8)
+        self._sequences = np.zeros((most_rows, ids), np.int32)
+        offsets = self._sequences.strides[0] * np.arange(most_rows, dtype=np.uintp)
         self._sequence_rows = self._sequences.ctypes.data + offsets
         self._batch = api.llama_batch()
         self._point(pos=self._positions, n_seq_id=self._counts, seq_id=self._sequence_rows, logits=self._wanted)
@@ -34,6 +38,22 @@ class Batch:
         for name, array in arrays.items():
             address = 0 if array is None else array.ctypes.data
             setattr(self._batch, name, ctypes.cast(address, type(getattr(self._batch, name))))
+
+    def of_texts(self, texts: Sequence[Sequence[int]]) -> Any:
+        """Each from its start, as a sequence of its own, with an output at every row."""
+        lengths = list(map(len, texts))
+        rows = self._batch.n_tokens = sum(lengths)
+        self._tokens[:rows], self._positions[:rows] = (
+            np.concatenate(texts),
+            np.concatenate(list(map(np.arange, lengths))),
+        )
+        self._sequences[:rows, 0], self._counts[:rows], self._wanted[:rows] = (
+            np.repeat(range(len(texts)), lengths),
+            1,
+            1,
+        )
+        self._point(token=self._tokens)
+        return self._batch
 
     def of(
         self,

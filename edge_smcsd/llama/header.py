@@ -19,7 +19,9 @@ from .runtime import function
 
 MTP, ASSISTANT, EAGLE, DFLASH = "mtp", "gemma4-assistant", "eagle3", "dflash"  # the last three are architectures
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"  # in a tensor's name
+EMBEDDER = "an embedding model"
 _STRING, _ARRAY = 8, 9
+_RANKING = 4  # a type of pooling
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "u1 i1 u2 i2 u4 i4 f4 ? u8 i8 f8".split()))  # noqa: SIM905
 _LONGEST_KEPT_ARRAY = 1024  # per-layer settings are kept, vocabularies are not
 
@@ -84,6 +86,10 @@ class Header:
         return "llama-bpe" if llama_3 and self.lacks_pre_tokenizer else None
 
     @property
+    def embeds(self) -> bool:
+        return self.other_purpose == EMBEDDER
+
+    @property
     def other_purpose(self) -> str | None:
         """What the file is, if it is no text generator."""
         if self.metadata.get("general.type") == "adapter":
@@ -92,8 +98,10 @@ class Header:
             return "an image or audio projector"
         if self.sidecar:
             return "a draft head; name its target with -m, and this with --draft"
+        if self.setting("pooling_type") == _RANKING:
+            return "a reranker"
         if self.setting("pooling_type") or self.setting("attention.causal", True) is False:
-            return "an embedding model"
+            return EMBEDDER
         return None if self.parameters and self.vocabulary_size else "a GGUF without weights or a vocabulary"
 
 

@@ -1,6 +1,5 @@
 """A context on loaded weights, with its KV cache: the `Model` that the engine runs."""
 
-import ctypes
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from ..caches.model import MAX_ROWS, SLOTS, CacheFull, Model, Row
 from ..caches.view import CacheView
 from ..errors import ModelError
 from . import runtime
-from .batch import Batch, floats
+from .batch import Batch, address, floats
 from .runtime import api
 from .weights import Placement, Weights
 
@@ -34,7 +33,8 @@ class LlamaModel(Model):
         self.taps: Sequence[int] = ()
         # A sliding window recycles old cells that only one id holds, and a rewind would miss them.
         # So each id has a twin that holds the same cells.
-        self._twins = (0, SLOTS) if self.cache.shares_rows and api.llama_model_n_swa(weights.handle) > 0 else (0,)
+        self.sliding_window: int = api.llama_model_n_swa(weights.handle)
+        self._twins = (0, SLOTS) if self.cache.shares_rows and self.sliding_window > 0 else (0,)
         self.most_outputs = GPU_OUTPUTS if placement.offloaded else MAX_ROWS
         if placement.offloaded and any(device.name.startswith("MTL") for device in placement.devices):
             os.environ["LLAMA_KV_ROWS_DISABLE"] = "1"  # or Metal reserves a copy of K and V for each sequence id
@@ -116,15 +116,22 @@ class LlamaModel(Model):
             if not api.llama_memory_seq_rm(self._memory, twin, start or -1, -1):
                 raise ModelError(f"{self.header.path.name} cannot rewind its cache")
 
+    def export(self, sequence: int) -> np.ndarray:
+        """llama.cpp leaves out the cells that a sliding window no longer shows."""
+        data = np.empty(api.llama_state_seq_get_size(self.context, sequence), np.uint8)
+        return data[: api.llama_state_seq_get_data(self.context, address(data), len(data), sequence)]
+
+    def adopt(self, sequence: int, data: np.ndarray) -> bool:
+        return bool(api.llama_state_seq_set_data(self.context, address(data), len(data), sequence))
+
     def replicate(self, sequence: int, copies: int, spare: int) -> int:
         """Add copies of a sequence's cells to it, through an empty `spare` one; gives how many llama.cpp could make.
 
         Their positions repeat, so this is good for timing alone.
         """
-        state = (ctypes.c_uint8 * api.llama_state_seq_get_size(self.context, sequence))()
-        size = api.llama_state_seq_get_data(self.context, state, len(state), sequence)
+        state = self.export(sequence)
         for made in range(copies):
-            if not api.llama_state_seq_set_data(self.context, state, size, spare):
+            if not self.adopt(spare, state):
                 return made
             self.share(spare, sequence, -1, -1)
             self.trim(spare, 0)

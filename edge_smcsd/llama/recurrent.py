@@ -1,6 +1,5 @@
 """A context with recurrent states. It keeps to the few cases in which llama.cpp's rollback and copies are right."""
 
-import ctypes
 import itertools
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -10,6 +9,7 @@ import numpy as np
 
 from ..caches.model import Checkpoint, Recurrent, Row
 from ..caches.recurrent import RecurrentView
+from .batch import address
 from .model import LlamaModel
 from .runtime import api
 from .weights import Placement, Weights
@@ -92,12 +92,12 @@ class RecurrentModel(LlamaModel, Recurrent):
     def save(self, sequence: int) -> Checkpoint:
         self._end_rewinding(sequence)
         saved = np.empty(api.llama_state_seq_get_size_ext(self.context, sequence, _STATE_ONLY), np.uint8)
-        api.llama_state_seq_get_data_ext(self.context, _address(saved), len(saved), sequence, _STATE_ONLY)
+        api.llama_state_seq_get_data_ext(self.context, address(saved), len(saved), sequence, _STATE_ONLY)
         return saved
 
     def restore(self, sequence: int, checkpoint: Checkpoint, length: int) -> bool:
         read = api.llama_state_seq_set_data_ext(
-            self.context, _address(checkpoint), len(checkpoint), sequence, _STATE_ONLY
+            self.context, address(checkpoint), len(checkpoint), sequence, _STATE_ONLY
         )
         self.trim(sequence, length if read else 0)
         return bool(read)
@@ -109,7 +109,3 @@ class RecurrentModel(LlamaModel, Recurrent):
 
     def held(self, sequence: int) -> int:
         return self._fresh.get(sequence) or super().held(sequence)
-
-
-def _address(data: np.ndarray) -> Any:
-    return data.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))

@@ -5,8 +5,6 @@ import functools
 import re
 from typing import Any
 
-import numpy as np
-
 from .runtime import api
 
 _PADDING = re.compile(r"[\[<].*(pad|unused|dummy).*\d.*[\]>]", re.I)
@@ -44,6 +42,7 @@ class Vocabulary:
         infill = tuple(getattr(api, f"llama_vocab_fim_{part}")(handle) for part in ("pre", "suf", "mid"))
         self.infill: tuple[int, ...] | None = infill if min(infill) >= 0 else None
         self._pieces: dict[int, bytes] = {}
+        self._starting: dict[bytes, list[int]] = {}
 
     def spelling(self, token: int) -> str:
         return str(api.llama_vocab_get_text(self.handle, token).decode(errors="replace")) if token >= 0 else ""
@@ -52,11 +51,10 @@ class Vocabulary:
     def longest_token(self) -> int:
         return max(len(api.llama_vocab_get_text(self.handle, token)) for token in range(self.stored_size))
 
-    @functools.cached_property
-    def fragments(self) -> np.ndarray:
-        """For each token, whether its bytes are something other than whole characters."""
-        pieces = map(self.piece, range(self.stored_size))
-        return np.array([piece.decode(errors="ignore").encode() != piece for piece in pieces])
+    def tokens_starting(self, text: bytes) -> list[int]:
+        if text not in self._starting:
+            self._starting[text] = [token for token in range(self.size) if self.piece(token).startswith(text)]
+        return self._starting[text]
 
     def piece(self, token: int) -> bytes:
         """A token's bytes; a control token gives its spelling."""
@@ -82,6 +80,13 @@ class Vocabulary:
             found = (api.llama_token * room)()
             tokens += found[: api.llama_tokenize(self.handle, data, len(data), found, room, False, controls)]
         return tokens
+
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The tokens that the model wants before a whole text, and after it."""
+        found, inner = (api.llama_token * 16)(), self.encode("a")
+        framed = found[: api.llama_tokenize(self.handle, b"a", 1, found, len(found), True, False)]
+        start = framed.index(inner[0])
+        return framed[:start], framed[start + len(inner) :]
 
     def _outside_controls(self, text: str, cut: int) -> int:
         starts = (text.find(word, max(0, cut - len(word) + 1), cut + len(word) - 1) for word in self.controls)

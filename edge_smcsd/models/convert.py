@@ -1,9 +1,10 @@
-"""Write a Hugging Face checkpoint of the SmolLM2 family as a GGUF for the quantizer, with NumPy alone.
+"""Write a checkpoint of SmolLM2's family, or of a BERT that embeds, as a GGUF for the quantizer, with NumPy alone.
 
 Its matrices keep their type: NumPy takes longer to narrow them than all the rest takes.
 """
 
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ import numpy as np
 
 from ..errors import ModelError
 from ..files import replacing
+from .found import POOLING
 
 _STORED_TYPES = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
+_UNUSED = r"__metadata__|position_ids|pooler\.|^cls\."
 _SMOLLM_SPLITTERS = ["Digits", "ByteLevel"]
 
 
@@ -22,10 +25,19 @@ def check_convertible(folder: Path, name: str) -> None:
     """Needs only the small files, so that a refusal comes before the weights are downloaded."""
     config, tokenizer = _read(folder, "config.json"), _read(folder, "tokenizer.json")
     splitters = [step["type"] for step in (tokenizer.get("pre_tokenizer") or {}).get("pretokenizers", [])]
-    if config.get("model_type") != "llama" or config.get("rope_scaling") or splitters != _SMOLLM_SPLITTERS:
+    smollm = config.get("model_type") == "llama" and not config.get("rope_scaling") and splitters == _SMOLLM_SPLITTERS
+    uncased = (tokenizer.get("normalizer") or {}).get("lowercase") and tokenizer["model"]["type"] == "WordPiece"
+    if not (smollm or (config.get("model_type") == "bert" and uncased and _pooling(folder))):
         raise ModelError(
-            f"{name} is not of the SmolLM2 family, the only one that we convert; name a GGUF of it instead"
+            f"{name} is neither of the SmolLM2 family nor an uncased BERT that embeds, the only ones that we convert; "
+            "name a GGUF of it instead"
         )
+
+
+def _pooling(folder: Path) -> gguf.PoolingType | None:
+    config = _read(folder, POOLING) if (folder / POOLING).exists() else {}
+    kinds = {"mean_tokens": gguf.PoolingType.MEAN, "cls_token": gguf.PoolingType.CLS}
+    return next((kind for key, kind in kinds.items() if config.get(f"pooling_mode_{key}")), None)
 
 
 def _read(folder: Path, name: str) -> dict[str, Any]:
@@ -38,6 +50,28 @@ def _add_architecture(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
+
+
+def _add_bert(writer: gguf.GGUFWriter, config: dict[str, Any], folder: Path) -> None:
+    writer.add_layer_norm_eps(config["layer_norm_eps"])
+    writer.add_causal_attention(False)
+    writer.add_pooling_type(_pooling(folder) or gguf.PoolingType.MEAN)
+    writer.add_token_type_count(config["type_vocab_size"])
+    tokenizer = _read(folder, "tokenizer.json")
+    ids, special = tokenizer["model"]["vocab"], {added["content"] for added in tokenizer["added_tokens"]}
+    texts = sorted(ids, key=ids.get)
+    writer.add_tokenizer_model("bert")
+    # WordPiece marks the pieces that go on with a word, and llama.cpp those that start one.
+    writer.add_token_list([t if t in special else t[2:] if t.startswith("##") else f"\u2581{t}" for t in texts])
+    writer.add_token_types([gguf.TokenType.CONTROL if text in special else gguf.TokenType.NORMAL for text in texts])
+    for role, text in {"bos": "CLS", "sep": "SEP", "unk": "UNK", "pad": "PAD", "mask": "MASK"}.items():
+        getattr(writer, f"add_{role}_token_id")(ids[f"[{text}]"])
+
+
+def _add_llama(writer: gguf.GGUFWriter, config: dict[str, Any], folder: Path) -> None:
+    _add_tokenizer(
+        writer, _read(folder, "tokenizer.json"), _read(folder, "tokenizer_config.json"), config["vocab_size"]
+    )
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
@@ -65,13 +99,18 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: dict[str, Any], settings:
         writer.add_chat_template(template)
 
 
+def _widened(name: str, entry: dict[str, Any]) -> bool:
+    """Whether llama.cpp needs it in F32."""
+    return len(entry["shape"]) == 1 or "position_embeddings" in name or "token_type_embeddings" in name
+
+
 def _converted(path: Path, data_start: int, name: str, entry: dict[str, Any], config: dict[str, Any]) -> np.ndarray:
     count = int(np.prod(entry["shape"]))
     values: np.ndarray = np.fromfile(
         path, _STORED_TYPES[entry["dtype"]], count, offset=data_start + entry["data_offsets"][0]
     )
     values = values.reshape(entry["shape"])
-    if values.ndim == 1:
+    if _widened(name, entry):
         bf16 = entry["dtype"] == "BF16"
         values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32) if bf16 else values.astype(np.float32)
     # llama.cpp rotates neighbouring pairs of a head, where the checkpoint pairs its two halves.
@@ -85,18 +124,23 @@ def convert(folder: Path, destination: Path, name: str, progress: Callable[[int,
     config, weights = _read(folder, "config.json"), folder / "model.safetensors"
     with weights.open("rb") as file:
         header_size = int.from_bytes(file.read(8), "little")
-        entries = {key: value for key, value in json.loads(file.read(header_size)).items() if key != "__metadata__"}
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+        stored_entries = json.loads(file.read(header_size))
+    bert = config["model_type"] == "bert"
+    names = gguf.get_tensor_name_map(
+        gguf.MODEL_ARCH.BERT if bert else gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]
+    )
+    entries = {key: entry for key, entry in stored_entries.items() if not re.search(_UNUSED, key)}
     with replacing(destination) as unfinished:
-        writer = gguf.GGUFWriter(unfinished, "llama")
+        writer = gguf.GGUFWriter(unfinished, config["model_type"])
         writer.add_name(name)
         _add_architecture(writer, config)
-        _add_tokenizer(
-            writer, _read(folder, "tokenizer.json"), _read(folder, "tokenizer_config.json"), config["vocab_size"]
-        )
+        (_add_bert if bert else _add_llama)(writer, config, folder)
         for key, entry in entries.items():
-            kind = entry["dtype"] if len(entry["shape"]) > 1 else "F32"
-            stored, label = np.dtype(_STORED_TYPES[kind]), names.get_name(key, (".weight", ".bias"))
+            kind = "F32" if _widened(key, entry) else entry["dtype"]
+            stored, label = (
+                np.dtype(_STORED_TYPES[kind]),
+                names.get_name(key.removeprefix("bert."), (".weight", ".bias")),
+            )
             size = int(np.prod(entry["shape"])) * stored.itemsize
             writer.add_tensor_info(label, entry["shape"], stored, size, gguf.GGMLQuantizationType[kind])
         writer.write_header_to_file()

@@ -36,6 +36,8 @@ def free_memory() -> int:
 
 
 def fits_now(layout: Layout) -> bool:
+    if layout.target.embeds:  # it keeps no cache between batches
+        return layout.target.size + HOST_OVERHEAD <= free_memory()
     return shortfall(layout, free_memory(), runtime.gpus()) is None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from .. import files
 
 OURS = "edge-smcsd"
+POOLING = "1_Pooling/config.json"  # in the checkpoint of an embedding model
 
 
 def store() -> Path:

@@ -16,7 +16,7 @@ from ..files import size_text
 from ..llama.parts import parts_of
 from ..progress import progress_bar
 from .finder import HEAD_PREFIXES, is_head_file, is_main_file, tag_of
-from .found import store
+from .found import POOLING, store
 
 log = logging.getLogger("edge_smcsd")
 DEFAULT_TAG = "Q4_K_M"
@@ -96,12 +96,14 @@ class Pull:
 
         self.reference, self._tag = reference, (reference.tag or DEFAULT_TAG).upper()
         folder = store() / reference.repository
-        file = reference.file or self._choose_file()
+        listing = [] if reference.file else _listing(reference)
+        file = reference.file or self._choose_file(listing)
         self.converts = file is None
         self._work = folder / ".checkpoint"
         self._unquantized = self._work / "f16.gguf"
         self.destination = folder / (file or f"{folder.name}-{self._tag}.gguf")
-        paths = [self._work / name for name in _CHECKPOINT] if self.converts else parts_of(self.destination)
+        checkpoint = [POOLING] * (PurePosixPath(POOLING) in listing) + list(_CHECKPOINT)
+        paths = [self._work / name for name in checkpoint] if self.converts else parts_of(self.destination)
         self._files = {}
         for path in paths:
             name = path.relative_to(self._work if self.converts else folder).as_posix()
@@ -114,8 +116,7 @@ class Pull:
             self._files[path] = Remote(url, found.size or 0, found.etag or "", build_hf_headers(), whole)
         self.size = sum(remote.size for remote in self._files.values())
 
-    def _choose_file(self) -> str | None:
-        paths = _listing(self.reference)
+    def _choose_file(self, paths: list[PurePosixPath]) -> str | None:
         names, files = set(map(str, paths)), [path for path in paths if is_main_file(path.name)]
         ggufs = {tag_of(path).upper(): str(path) for path in files}
         models = [str(path) for path in files if not is_head_file(path)]
@@ -154,6 +155,7 @@ class Pull:
                 for path, remote in self._files.items():
                     if path.name == _WEIGHTS:
                         check_convertible(self._work, self.reference.repository)
+                    path.parent.mkdir(parents=True, exist_ok=True)
                     download(remote, path)
                 with progress_bar("Converting") as progress:
                     convert(self._work, self._unquantized, self.destination.parent.name, progress)

@@ -78,7 +78,7 @@ def inventory(skipped: list[str]) -> list[Entry]:
             continue
         if problem:
             skipped.append(f"{name} {problem}")
-        elif not entry.headers[0].other_purpose:
+        elif entry.headers[0].embeds or not entry.headers[0].other_purpose:
             entries.append(entry)
     return entries
 

@@ -24,6 +24,7 @@ from ..settings import DEFAULTS
 
 VERSION = 1  # of the saved needs
 _PLACED = ("window", "kv_type", "gpu_layers", "parallel", "rollback", "cpu_experts")
+EMBEDDING_WINDOW = 2048  # by default. A text is read in one pass, whose scratch grows with its square
 ROLLBACKS = (15, 7, 3)  # rows. The shortest covers what is cheap on a CPU
 SNAPSHOT_SHARE = 0.25  # of the file's size, which a longer one may take
 
@@ -58,7 +59,7 @@ def layout_of(models: Sequence[LlamaModel]) -> Layout:
 def wanted_layout(headers: Sequence[Header], own_ctx: int | None = None, given: Mapping[str, Any] = {}) -> Layout:
     """For a target and perhaps a draft. Options that are `given` come before the model's own, and the defaults last."""
     chosen, (target, *draft) = {**DEFAULTS, "ctx": own_ctx or DEFAULTS["ctx"], **given}, headers
-    window = target.window(chosen["ctx"])
+    window = target.window(EMBEDDING_WINDOW if target.embeds and not (own_ctx or "ctx" in given) else chosen["ctx"])
     parallel, row = chosen["parallel"], slots_for(chosen["parallel"]) * state_bytes(target)
     rollback = next((rows for rows in ROLLBACKS if rows * row <= SNAPSHOT_SHARE * target.size), ROLLBACKS[-1])
     layout = Layout(target, next(iter(draft), None), window, chosen["kv_type"], chosen["gpu_layers"])

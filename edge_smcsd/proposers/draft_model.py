@@ -67,7 +67,7 @@ class DraftModel(Proposer):
         state, temperature, span = self._state, self._state.settings["temperature"], math.inf
         if state.method.guarded:
             temperature, span = temperature or GREEDY_TEMPERATURE, SPAN
-        logits = sampler.adjusted(state, node, self._logits[node], min(span, 2 * sampler.GRAMMAR_SPAN) * temperature)
+        logits = sampler.adjusted(state, node, self._logits[node])
         if logits is None:
             return None
         tokens, probs = distribution.propose(logits, temperature, span if temperature else 0.0)

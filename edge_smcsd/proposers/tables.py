@@ -6,6 +6,7 @@ from functools import partial
 from ..planning.proposer import Proposer
 from ..settings import Settings
 from ..smc.state import State
+from .forced import Forced
 from .recycling import Recycling, empty_table
 from .suffix_store import EarlierReplies, SuffixStore
 
@@ -15,6 +16,7 @@ class Tables:
         self.proposers: list[Callable[[State], Proposer]] = [
             partial(SuffixStore, EarlierReplies()),
             partial(Recycling, empty_table()),
+            Forced,
         ]
 
     def shared_with(self, settings: Settings) -> "Tables":

@@ -43,11 +43,11 @@ class Access:
     def knows_origin(self, origin: str) -> bool:
         return bool(_LOCAL_ORIGIN.fullmatch(origin)) or origin in self.origins or "*" in self.origins
 
-    def knows_key(self, header: str) -> bool:
-        scheme, _, key = header.partition(" ")
-        return not self.api_key or (
-            hmac.compare_digest(key.strip().encode("latin-1"), self.api_key.encode()) and scheme.lower() == "bearer"
-        )
+    def knows_key(self, headers: Headers) -> bool:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = (bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", ""))
+        wanted = (self.api_key or "").encode()
+        return not wanted or any(hmac.compare_digest(key.strip().encode("latin-1"), wanted) for key in given)
 
 
 class Gate:
@@ -57,6 +57,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        scope = {**scope, "path": re.sub("//+", "/", scope["path"])}  # from a base address that ends in a slash
         headers = Headers(scope=scope)
         origin = headers.get("origin")
 
@@ -79,6 +80,6 @@ class Gate:
             return Response(
                 None, 204, {"Access-Control-Allow-Methods": "GET, HEAD, POST", "Access-Control-Allow-Headers": asked}
             )
-        if path != "/health" and not access.knows_key(headers.get("authorization", "")):
+        if path != "/health" and not access.knows_key(headers):
             return error_response(Refusal(401, "the API key is missing or wrong", code="invalid_api_key"), path)
         return None

@@ -27,6 +27,7 @@ class Loaded:
     users: int = 0
     last_used: float = 0.0
     expires: float = math.inf  # by time.monotonic
+    asked: int = 0  # the largest context that it was loaded for, whether or not that fitted
 
 
 class ModelRegistry:
@@ -73,8 +74,8 @@ class ModelRegistry:
         loaded = self._loaded.get(entry.name)
         return loaded.llm.info.ctx if loaded else self._layout(entry).window
 
-    def _layout(self, entry: Entry) -> Layout:
-        return wanted_layout(entry.headers, entry.found.ctx, self._options)
+    def _layout(self, entry: Entry, ctx: int | None = None) -> Layout:
+        return wanted_layout(entry.headers, ctx or entry.found.ctx, self._options)
 
     def _borrow(self, entry: Entry) -> Loaded | None:
         with self._state:
@@ -82,7 +83,12 @@ class ModelRegistry:
                 loaded.users += 1
             return loaded
 
-    def acquire(self, entry: Entry) -> Loaded:
+    def acquire(self, entry: Entry, ctx: int | None = None) -> Loaded:
+        """An idle model is loaded again for a larger `ctx`, unless the server was given its own."""
+        # Some clients ask for a little more each time.
+        wanted = self._layout(entry, 1 << (ctx - 1).bit_length()).window if ctx and ctx > self.window(entry) else 0
+        if (present := self._loaded.get(entry.name)) and wanted > max(present.asked, present.llm.info.ctx):
+            self._unload(present)
         if loaded := self._borrow(entry):
             return loaded
         with self._loading:
@@ -94,7 +100,8 @@ class ModelRegistry:
             options = self._options
             if entry is not self._first:
                 options = {key: options[key] for key in options.keys() - _FIRST_MODEL_ONLY} | {"model": entry.name}
-            loaded = Loaded(entry, load(**options, download=False), users=1)
+            larger: dict[str, Any] = {"ctx": wanted} if wanted and fit.fits_now(self._layout(entry, wanted)) else {}
+            loaded = Loaded(entry, load(**options | larger, download=False), users=1, asked=wanted)
             with self._state:
                 self._loaded[entry.name] = loaded
             return loaded

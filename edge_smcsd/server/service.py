@@ -14,16 +14,18 @@ from ..api.llm import LLM
 from ..api.reply import Chunk, Reply
 from ..errors import EdgeError
 from .metrics import Metrics
+from .pulling import Pulls
 from .registry import Loaded, ModelRegistry
-from .wire import Dialect, Refusal
+from .wire import Dialect, Refusal, json_response
 
 POLL_SECONDS = 0.1  # how often a waiting request looks whether its client is still there
+SILENCE_SECONDS = 5
 Result = TypeVar("Result")
 
 
 class Service:
-    def __init__(self, registry: ModelRegistry, defaults: dict[str, Any], capacity: int) -> None:
-        self.registry, self.defaults, self.capacity = registry, defaults, capacity
+    def __init__(self, registry: ModelRegistry, defaults: dict[str, Any], capacity: int, pulls: bool = False) -> None:
+        self.registry, self.defaults, self.capacity, self.pulls = registry, defaults, capacity, Pulls(pulls)
         self.in_flight = 0
         self.stopping = False
         # A thread for each admitted request, so that none waits behind the others' waiting.
@@ -42,6 +44,7 @@ class Service:
         model: str | None,
         start: Callable[[LLM], Iterator[Reply]],
         keep_alive: float | None = None,
+        ctx: int | None = None,
     ) -> "Exchange":
         """Everything that a caller can get wrong fails here, before a status line is sent."""
         if self.in_flight >= self.capacity:
@@ -49,11 +52,23 @@ class Service:
         self.in_flight += 1
         exchange = Exchange(self, request, keep_alive)
         try:
-            await self.in_thread(exchange.begin, model, start)
+            await self.in_thread(exchange.begin, model, start, ctx)
         except BaseException:
             await exchange.close()
             raise
         return exchange
+
+    async def compute(
+        self, request: Request, model: str | None, task: Callable[[LLM], Any], keep_alive: float | None = None
+    ) -> Response:
+        """For a request that needs a model and no reply. It answers with what `task` returns."""
+        answers = []
+
+        def start(llm: LLM) -> Iterator[Reply]:
+            answers.append(json_response(task(llm)))
+            return iter(())
+
+        return await (await self.open(request, model, start, keep_alive)).whole(answers.pop)
 
 
 @dataclass
@@ -66,23 +81,29 @@ class Exchange:
     started: float = field(default_factory=time.perf_counter)
     load_seconds: float = 0.0
 
-    def begin(self, model: str | None, start: Callable[[LLM], Iterator[Reply]]) -> None:
-        self.loaded = self.service.registry.acquire(self.service.registry.find(model))
+    def begin(self, model: str | None, start: Callable[[LLM], Iterator[Reply]], ctx: int | None) -> None:
+        self.loaded = self.service.registry.acquire(self.service.registry.find(model), ctx)
         self.load_seconds = time.perf_counter() - self.started
         for reply in start(self.loaded.llm):
             self.replies.append(reply)
 
     async def chunks(self, reply: Reply) -> AsyncIterator[Chunk | None]:
-        """None stands for a moment of silence."""
+        """None stands for a silence after which something should keep the connection alive."""
+        spoke = time.monotonic()
         while (chunks := await self.service.in_thread(reply.read, POLL_SECONDS)) is not None:
             if self.service.stopping:
                 raise Refusal(503, "the server is shutting down")
             if await self.request.is_disconnected():
                 raise Refusal(499, "the client has gone")
-            for chunk in chunks:
-                yield chunk
-            if not chunks:
-                yield None
+            if chunks or time.monotonic() - spoke > SILENCE_SECONDS:
+                for chunk in chunks or (None,):
+                    yield chunk
+                spoke = time.monotonic()
+
+    @property
+    def model(self) -> str:
+        assert self.loaded
+        return self.loaded.entry.name
 
     async def whole(self, build: Callable[[], Response]) -> Response:
         try:

@@ -4,13 +4,16 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import pydantic
 from fastapi import APIRouter, Request, Response
 
 from ..api.reply import Logprob
 from ..errors import ContextError, InputError, ModelError
+from ..settings import Settings, parse, pick
 
 MOST_BODY_BYTES = 8 << 20
+MOST_INPUTS = 2048  # to embed at once
 Json = dict[str, Any]
 
 
@@ -27,6 +30,9 @@ class Body(pydantic.BaseModel, extra="allow"):
     @classmethod
     def _without_nulls(cls, data: Any) -> Any:
         return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+    def own_settings(self) -> Json:
+        return parse(Settings, pick(Settings, self.model_extra or {}))
 
     def refuse(self, **features: object) -> None:
         if name := next((name for name, asked in features.items() if asked), None):
@@ -63,6 +69,20 @@ def encode(value: Any) -> str:
 
 def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(encode(value), status, headers, "application/json")
+
+
+def named_event(event: Json) -> str:
+    return f"event: {event['type']}\ndata: {encode(event)}\n\n"
+
+
+def openai_error(refusal: Refusal) -> Json:
+    kind = "authentication" if refusal.status == 401 else "server" if refusal.status >= 500 else "invalid_request"
+    return {"error": {"message": str(refusal), "type": f"{kind}_error", "param": refusal.field, "code": refusal.code}}
+
+
+def as_floats(vectors: np.ndarray) -> list[list[float]]:
+    """Without the digits that float32 never had."""
+    return list(vectors.astype(float).round(8).tolist())
 
 
 def describe_logprob(entry: Logprob) -> dict[str, Any]:

@@ -11,7 +11,13 @@ from .scoring import TokenScore
 class Constraint(Protocol):
     """An immutable grammar state."""
 
-    def allows(self, tokens: np.ndarray) -> np.ndarray: ...
+    @property
+    def allowed(self) -> np.ndarray | None:
+        """(V,) bool; None if every token is."""
+
+    @property
+    def forced(self) -> int | None:
+        """The token that spells the start of a text that must come next."""
 
     def after(self, token: int) -> "Constraint": ...
 

@@ -6,14 +6,11 @@ import numpy as np
 
 from ..errors import InputError, ModelError
 from . import distribution
-from .node import Constraint, Node
+from .node import Node
 from .state import State
 
-# A grammar is asked only about tokens within this many nats of the likeliest one that it allows.
-GRAMMAR_SPAN = 14.0
 
-
-def adjusted(state: State, node: Node, logits: np.ndarray, span: float) -> np.ndarray | None:
+def adjusted(state: State, node: Node, logits: np.ndarray) -> np.ndarray | None:
     """Logits after bias, penalties and grammar; None if the grammar allows nothing."""
     settings, logits = state.settings, logits[: state.size]
     if not math.isfinite(distribution.peak(logits)):
@@ -27,13 +24,19 @@ def adjusted(state: State, node: Node, logits: np.ndarray, span: float) -> np.nd
         recent = np.array(state.history(node, window), np.int64)
         own = np.array(state.history(node, node.position + 1 - state.prompt_length), np.int64)
         distribution.penalise(logits, recent, own, *penalties)
-    constraint = state.constraint(node)
-    return _constrained(logits, constraint, span) if constraint else logits
+    if (allowed := _allowed(state, node)) is None:
+        return logits
+    logits = np.where(allowed[: len(logits)], logits, np.float32(-np.inf))
+    return logits if distribution.peak(logits) > -math.inf else None
+
+
+def _allowed(state: State, node: Node) -> np.ndarray | None:
+    return constraint.allowed if (constraint := state.constraint(node)) else None
 
 
 def target(state: State, node: Node, logits: np.ndarray) -> np.ndarray:
     settings, temperature = state.settings, state.settings["temperature"]
-    if (allowed := adjusted(state, node, logits, GRAMMAR_SPAN * temperature)) is None:
+    if (allowed := adjusted(state, node, logits)) is None:
         raise InputError("no token of this model can continue the schema", "schema")
     probs = distribution.softmax(allowed, temperature)
     if (cuts := (settings["top_k"], settings["top_p"], settings["min_p"])) != (0, 1, 0) and temperature:
@@ -43,26 +46,5 @@ def target(state: State, node: Node, logits: np.ndarray) -> np.ndarray:
 
 def possible(state: State, node: Node, tokens: np.ndarray) -> np.ndarray:
     """Which of these tokens the vocabulary has and the grammar allows."""
-    constraint, known = state.constraint(node), tokens < state.size
-    return known & constraint.allows(tokens * known) if constraint else known
-
-
-def _constrained(logits: np.ndarray, constraint: Constraint, span: float) -> np.ndarray | None:
-    """Asking a grammar costs far more than a softmax, so ask about the likely tokens and widen as needed."""
-    top, depth = float(distribution.peak(logits)), span
-    while True:
-        tokens = distribution.at_least(logits, top - depth)
-        allowed = tokens[constraint.allows(tokens)]
-        if len(allowed):
-            needed = top - float(logits[allowed].max()) + span
-            if needed <= depth:
-                break
-            depth = needed
-        elif len(tokens) == len(logits) or depth > 1e30:
-            return None
-        else:
-            depth = 1.5 * depth + 2
-    masked = np.full(len(logits), -np.inf, np.float32)
-    allowed = allowed[logits[allowed] >= np.float32(top - needed)]
-    masked[allowed] = logits[allowed]
-    return masked
+    allowed, known = _allowed(state, node), tokens < state.size
+    return known if allowed is None else known & allowed[tokens * known]

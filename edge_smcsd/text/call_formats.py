@@ -1,5 +1,7 @@
 """The forms in which models write tool calls. Reading, writing and the grammar of a forced call follow from these."""
 
+import functools
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -48,6 +50,17 @@ class CallFormat(NamedTuple):
             for key, value in arguments.items()
         )
         return self.separator.join(pairs)
+
+
+def words(literal: str) -> list[str]:
+    """Its tags, and what stands between them."""
+    return re.findall(r"<[^<>\s]*>?|[^<\s]+", literal)
+
+
+@functools.cache
+def loosely(literal: str) -> re.Pattern[str]:
+    """With any white space before it, around its tags and within it, but none after it."""
+    return re.compile("".join(rf"\s*{re.escape(word)}" for word in words(literal)))
 
 
 # Llama 3's. Hermes, Qwen 2.5 and 3, and Mistral put markers around the same object, and accept it bare.

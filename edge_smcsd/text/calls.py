@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .call_formats import CallFormat
+from .call_formats import CallFormat, loosely
 from .messages import check_json
 from .notation import JSON, skip_space
+from .stream import split_at
 
 Tools = Mapping[str, Any]  # the parameters' schemas, by name
 # Hermes and Qwen; Mistral; Llama 3, which may also open its reply with the bare object.
@@ -91,65 +92,103 @@ def _past(pattern: re.Pattern[str], text: str, at: int) -> int:
     return found.end()
 
 
-@functools.cache
-def _loosely(literal: str) -> re.Pattern[str]:
-    """With any white space before it, around its tags and within it, but none after it."""
-    return re.compile("".join(rf"\s*{re.escape(word)}" for word in re.findall(r"<[^<>\s]*>?|[^<\s]+", literal)))
+def arguments_so_far(text: str, name: str, form: CallFormat | None, tools: Tools) -> tuple[str, int | None]:
+    """In JSON, as much as is certain of the arguments that open a text; and where they end, if they do.
+
+    With no `form` they are JSON already.
+    """
+    if form:
+        reader = _Reader(text, 0, form, tools)
+        with contextlib.suppress(*_MALFORMED):
+            return json.dumps(reader.call(name).arguments, ensure_ascii=False), reader.at
+        return json.dumps(reader.certain, ensure_ascii=False)[: -2 if reader.within_string else -1], None
+    if not text.startswith("{", start := skip_space(text, 0)):
+        return "", start if start < len(text) else None
+    with contextlib.suppress(*_MALFORMED):
+        end = json.JSONDecoder(strict=False).raw_decode(text, start)[1]
+        return text[start:end], end
+    return text[start:], None
 
 
 class _Reader:
     def __init__(self, text: str, at: int, form: CallFormat, tools: Tools) -> None:
-        self._text, self._at, self._form, self._tools = text, at, form, tools
+        self._text, self.at, self._form, self._tools = text, at, form, tools
+        self.certain: dict[str, Any] = {}  # of the call under way, should its text be unfinished
+        self.within_string = False
 
     def calls(self) -> tuple[list[ToolCall], int]:
         self._expect(self._form.opening)
-        calls = [self._call()]
+        calls = [self.call(self._word(self._form.after_name))]
         while self._form.after_arguments and self._take(self._form.separator):
-            calls.append(self._call())
+            calls.append(self.call(self._word(self._form.after_name)))
         self._expect(self._form.closing)
-        return calls, self._at
+        return calls, self.at
 
     def _take(self, literal: str) -> bool:
-        if found := _loosely(literal).match(self._text, self._at):
-            self._at = found.end()
+        if found := loosely(literal).match(self._text, self.at):
+            self.at = found.end()
         return bool(found)
 
     def _expect(self, literal: str) -> None:
-        self._at = _past(_loosely(literal), self._text, self._at)
+        self.at = _past(loosely(literal), self._text, self.at)
 
     def _word(self, until: str) -> str:
-        start = self._at
-        self._at = _past(re.compile(rf"[^<{re.escape(until.strip()[:1])}]+"), self._text, start)
-        word = self._text[start : self._at].strip()
+        start = self.at
+        self.at = _past(re.compile(rf"[^<{re.escape(until.strip()[:1])}]+"), self._text, start)
+        word = self._text[start : self.at].strip()
         self._expect(until)
         return word
 
-    def _call(self) -> ToolCall:
-        form, name, arguments = self._form, self._word(self._form.after_name), dict[str, Any]()
+    def call(self, name: str) -> ToolCall:
+        """From the start of its arguments."""
+        form, arguments = self._form, dict[str, Any]()
         if not form.before_value:
-            arguments, self._at = form.notation.read(self._text, self._at)
-        while form.before_value and not _loosely(form.after_arguments or form.closing).match(self._text, self._at):
+            arguments, self.at = form.notation.read(self._text, self.at)
+        while form.before_value and not loosely(form.after_arguments or form.closing).match(self._text, self.at):
             self._expect(form.before_key)
             key = self._word(form.before_value)
-            if form.after_value:
-                arguments[key] = _typed(self._bare(), self._tools[name], key)
-            else:
-                arguments[key], self._at = form.notation.read(self._text, self._at)
+            try:
+                arguments[key] = self._value(self._tools[name], key)
+            except _MALFORMED:
+                self._note_string(self._tools[name], key)
+                raise
+            # More digits could follow a number.
+            if form.after_value or self._text.startswith((",", ")", "}"), skip_space(self._text, self.at)):
+                self.certain[key] = arguments[key]
             self._take(form.separator)
         self._expect(form.after_arguments)
         return checked_call(name, arguments, self._tools)
 
+    def _value(self, parameters: Any, key: str) -> Any:
+        if self._form.after_value:
+            return _typed(self._bare(), _types_of(parameters, key))
+        value, self.at = self._form.notation.read(self._text, self.at)
+        return value
+
+    def _note_string(self, parameters: Any, key: str) -> None:
+        """What there is of an unfinished string in which nothing is escaped."""
+        form, rest = self._form, self._text[self.at :]
+        opening = "\n" * form.before_value.endswith("\n") if form.after_value else form.notation.quote
+        closings = [form.after_value.strip(), form.after_value.rstrip()] if form.after_value else [opening]
+        if _types_of(parameters, key) == {"string"} if form.after_value else not form.notation.escapes:
+            rest, opened = rest.removeprefix(opening), rest.startswith(opening)
+            if opened and key not in self.certain:
+                self.certain[key], self.within_string = rest[: split_at(rest, closings)[0]], True
+
     def _bare(self) -> str:
         """Only the line breaks that the format itself adds are taken off."""
         marker, padding = self._form.after_value.strip(), "\n" * self._form.before_value.endswith("\n")
-        start, end = self._at, self._text.index(marker, self._at)
-        self._at = end + len(marker)
+        start, end = self.at, self._text.index(marker, self.at)
+        self.at = end + len(marker)
         return self._text[start:end].removeprefix(padding).removesuffix(padding)
 
 
-def _typed(text: str, parameters: Any, key: str) -> Any:
+def _types_of(parameters: Any, key: str) -> set[str]:
+    return set(_types(parameters.get("properties", {}).get(key), parameters))
+
+
+def _typed(text: str, allowed: set[str]) -> Any:
     """A bare value is text, unless it spells a value of another type that the schema allows."""
-    allowed = set(_types(parameters.get("properties", {}).get(key), parameters))
     with contextlib.suppress(*_MALFORMED):
         value, end = JSON.read(text, 0)
         kind = _TYPES.get(type(value), "null")

@@ -39,13 +39,14 @@ class Markers:
         for i, part in enumerate(self._control.split(rendered)):
             first, *rest = part.replace(_BREAK, "").split(_CUT)
             tokens += [tokenizer.controls[part]] if i % 2 else tokenizer.encode(first)
-            tokens += [token for piece in rest for token in self._continued(piece)]
+            tokens += [token for piece in rest for token in continued(tokenizer, piece)]
         return with_start(tokens, tokenizer)
 
-    def _continued(self, text: str) -> list[int]:
-        """Without the space that some tokenizers put before a text."""
-        lead = "\n" * self._tokenizer.prefixes_space
-        return self._tokenizer.encode(lead + text)[len(self._tokenizer.encode(lead)) :]
+
+def continued(tokenizer: Tokenizer, text: str, controls: bool = False) -> list[int]:
+    """Without the space that some tokenizers put before a text."""
+    lead = "\n" * tokenizer.prefixes_space
+    return tokenizer.encode(lead + text, controls)[len(tokenizer.encode(lead)) :]
 
 
 def with_start(tokens: list[int], tokenizer: Tokenizer) -> list[int]:

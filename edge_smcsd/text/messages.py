@@ -1,5 +1,6 @@
 """Check a caller's messages and tools, and put them in the one shape that templates expect."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Mapping
@@ -55,10 +56,8 @@ def _call(call: Any, field: str, fallback_id: str) -> Message:
     function = _function(call, field)
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        try:
+        with contextlib.suppress(ValueError, RecursionError):  # a reply that was cut leaves half of them
             arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            raise InputError(f"the arguments in {field} are not valid JSON", field) from None
         check_json(arguments, field)
     function = {"name": function["name"], "arguments": arguments}
     return {"id": _call_id(call.get("id") or fallback_id), "type": "function", "function": function}
@@ -67,17 +66,21 @@ def _call(call: Any, field: str, fallback_id: str) -> Message:
 def normal_messages(messages: Any) -> list[Message]:
     if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MOST_MESSAGES:
         raise InputError(f"messages must be a list of 1 to {MOST_MESSAGES} messages", "messages")
-    normal, unanswered = [], list[Message]()
+    normal, unanswered, earlier_thought = [], list[Message](), ""
     for i, message in enumerate(messages):
         field = f"messages[{i}]"
+        if isinstance(message, Mapping) and message.get("role") == "thinking":  # as Continue sends reasoning back
+            earlier_thought += _text(message.get("content"), f"{field}.content")
+            continue
         if not isinstance(message, Mapping) or message.get("role") not in ROLES:
             raise InputError(f"{field}.role must be one of {', '.join(ROLES)}", f"{field}.role")
         if message.get("images"):
             raise InputError(f"{field}.images: images are not supported", f"{field}.images")
         role = "system" if message["role"] == "developer" else message["role"]
         entry = {"role": role, "content": _text(message.get("content"), f"{field}.content")}
-        thought = next((message[key] for key in REASONING_KEYS if message.get(key)), None)
-        if role == "assistant" and isinstance(thought, str):
+        thought = next((message[key] for key in REASONING_KEYS if message.get(key)), earlier_thought)
+        earlier_thought = ""
+        if role == "assistant" and thought and isinstance(thought, str):
             entry |= dict.fromkeys(REASONING_KEYS, thought)
         if calls := message.get("tool_calls"):
             if not isinstance(calls, list | tuple) or role != "assistant":
@@ -91,6 +94,8 @@ def normal_messages(messages: Any) -> list[Message]:
                 unanswered.remove(call)
                 entry |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
         normal.append(entry)
+    if not normal:
+        raise InputError("messages holds nothing but reasoning", "messages")
     return normal
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from . import calls
 from .call_formats import HARMONY, PLAIN, CallFormat
+from .call_stream import CallStream
 from .reasoning import ANALYSIS, BLOCKS, Block
 from .stream import split_at
 
@@ -25,6 +26,7 @@ class OutputParser:
         self._trim = trim or inside is not None  # drop the white space that opens a part
         self._held, self._answering, self._calling = "", False, False
         self.tool_calls: list[calls.ToolCall] = []
+        self.call_stream, self._streamed = CallStream(form, tools), 0
 
     @property
     def markers(self) -> list[str]:
@@ -44,7 +46,11 @@ class OutputParser:
             if not closed:
                 return reasoning, ""
             self._held, self._inside, self._trim = self._held.partition(self._inside.closing)[2], None, True
-        return reasoning, self._answer()
+        answer = self._answer()
+        if self._calling:
+            self.call_stream.push(self._held[self._streamed :])
+            self._streamed = len(self._held)
+        return reasoning, answer
 
     def _opening_settled(self) -> bool:
         start = self._held.lstrip()
@@ -83,7 +89,8 @@ class OutputParser:
         """What only looked like a call or a marker is given back as text."""
         rest = self._trimmed()
         if self._calling:
-            self.tool_calls, prose = calls.split_calls(rest, self._form, self._tools)
+            found, prose = calls.split_calls(rest, self._form, self._tools)
+            self.tool_calls = self.call_stream.finish(found)
             rest = "\n\n".join([""] * (self._answering and bool(prose)) + prose) if self.tool_calls else rest
         self._held = ""
         return (rest.rstrip(), "") if self._inside else ("", rest)
@@ -93,7 +100,7 @@ class ChannelParser(OutputParser):
     """gpt-oss writes a series of messages, each with a header that names its channel and any recipient."""
 
     def __init__(self, inside: Block | None, tools: calls.Tools) -> None:
-        super().__init__(tools=tools)
+        super().__init__(tools=tools, form=HARMONY)
         self._header = "analysis" if inside else None  # of the message under way
         self._gaps: dict[bool, str] = {}  # what must come before more reasoning (True) or more answer
 
@@ -103,6 +110,7 @@ class ChannelParser(OutputParser):
 
     def push(self, text: str) -> tuple[str, str]:
         self._held += text
+        self.call_stream.push(text)
         found = {True: "", False: ""}
         while self._header is not None or self._open_message():
             length, closed = split_at(self._held, [ANALYSIS.closing])
@@ -118,6 +126,7 @@ class ChannelParser(OutputParser):
         found = {True: "", False: ""}
         if self._header is not None:
             self._sort(self._take(len(self._held)), found)
+        self.tool_calls = self.call_stream.finish(self.tool_calls)
         return found[True], found[False]
 
     def _open_message(self) -> bool:

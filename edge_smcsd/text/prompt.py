@@ -4,12 +4,16 @@ import itertools
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import ContextError, InputError
-from . import reasoning, schema, tools
+from ..smc.node import Constraint
+from . import reasoning, tools
+from .begun import BeforeCall, Watch
 from .call_formats import HARMONY, PLAIN
+from .call_grammar import call_grammar, schema_grammar
 from .conversation import Renderer
+from .grammar import Grammars
 from .markers import with_start
 from .messages import Message, check_json, normal_messages, normal_tools
 from .output import ChannelParser, OutputParser
@@ -20,23 +24,37 @@ LANDMARK_GAP = 32  # tokens: fewer are not worth a checkpoint
 TAIL = 8  # tokens at the end of a prompt, which the next one in a tool loop may not repeat
 
 
+class Chat(NamedTuple):
+    """The arguments of `LLM.chat` that shape its prompt, not yet checked."""
+
+    messages: Any
+    system: Any = None
+    tools: Any = None
+    tool_choice: Any = None
+    schema: Any = None
+    think: Any = None
+    variables: Any = None
+    continues: Any = False
+    context: Any = None
+
+
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
-    grammar: str | None = None
-    open_block: reasoning.Block | None = None  # the reasoning that precedes the grammar
+    constraint: Constraint | None = None
     parser: OutputParser = field(default_factory=OutputParser)
     landmarks: tuple[int, ...] = ()  # the positions after which later prompts are likely to differ
-    markers: tuple[str, ...] = ()  # that the grammar spells
 
 
-def too_long(window: int, length: str) -> ContextError:
+def too_long(window: int, length: int, at_least: bool = False) -> ContextError:
     # LiteLLM recognises the case by the opening words.
-    return ContextError(
-        f"this model's maximum context length is {window} tokens, and the prompt has {length}; "
+    error = ContextError(
+        f"this model's maximum context length is {window} tokens, and the prompt has {'at least ' * at_least}{length}; "
         "shorten it or raise --ctx",
         "messages",
     )
+    error.tokens, error.window = length, window
+    return error
 
 
 class Prompter:
@@ -46,6 +64,7 @@ class Prompter:
         self._tokenizer, self._source, self.system = tokenizer, template, system
         self._window, self._longest_token, self._wants_landmarks = window, tokenizer.longest_token, landmarks
         self._renderer: Renderer | None = None
+        self._grammars = Grammars(tokenizer)
 
     @property
     def renderer(self) -> Renderer:
@@ -59,56 +78,77 @@ class Prompter:
     def _check_size(self, characters: int) -> None:
         """Refuse a hopeless text before spending time on its tokens."""
         if characters > self._window * self._longest_token:
-            raise too_long(self._window, f"at least {characters // self._longest_token}")
+            raise too_long(self._window, characters // self._longest_token, at_least=True)
 
     def _fitting(self, tokens: list[int]) -> list[int]:
         if len(tokens) >= self._window:
-            raise too_long(self._window, str(len(tokens)))
+            raise too_long(self._window, len(tokens))
         if not tokens:
             raise InputError("the prompt is empty", "prompt")
         return tokens
 
-    def chat(
-        self, messages: Any, system: Any, tool_list: Any, tool_choice: Any, json_schema: Any, think: Any, variables: Any
-    ) -> Prompt:
-        if not isinstance(think, bool | None):
-            raise InputError("think must be true or false", "think")
-        if not isinstance(system, str | None):
-            raise InputError("system must be a string", "system")
-        if not isinstance(variables, Mapping | None):
-            raise InputError("chat_template_kwargs must be an object", "chat_template_kwargs")
-        check_json(variables, "chat_template_kwargs")
-        messages, offered, variables = normal_messages(messages), normal_tools(tool_list), dict(variables or {})
+    def _check(self, chat: Chat) -> None:
+        kinds = {
+            "think": (chat.think, bool, "true or false"),
+            "continue_final_message": (chat.continues, bool, "true or false"),
+            "system": (chat.system, str, "a string"),
+            "chat_template_kwargs": (chat.variables, Mapping, "an object"),
+            "context": (chat.context, list | tuple, "a list of tokens"),
+        }
+        for name, (value, kind, wanted) in kinds.items():
+            if not (value is None or isinstance(value, kind)):
+                raise InputError(f"{name} must be {wanted}", name)
+        check_json(chat.variables, "chat_template_kwargs")
+        if not all(type(token) is int and 0 <= token < self._tokenizer.size for token in chat.context or ()):
+            raise InputError(f"context must hold this model's tokens, 0 to {self._tokenizer.size - 1}", "context")
+
+    def chat(self, chat: Chat) -> Prompt:
+        self._check(chat)
+        messages, offered = normal_messages(chat.messages), normal_tools(chat.tools)
         self._check_size(sum(len(message["content"]) for message in messages))
-        system = self.system if system is None else system
+        system = self.system if chat.system is None else chat.system
         if system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
-        forced = tools.forced_functions(offered, tool_choice)
-        if tool_choice == "none":
+        forced = tools.forced_functions(offered, chat.tool_choice)
+        if chat.tool_choice == "none":
             offered = []
-        think = next((switch for switch in (think, *map(variables.get, SWITCHES)) if isinstance(switch, bool)), None)
+        constrained, last = bool(forced) or chat.schema is not None, messages[-1]
+        continues = chat.continues and last["role"] == "assistant" and "tool_calls" not in last and not constrained
+        begun, variables = messages.pop()["content"] if continues else "", dict(chat.variables or {})
+        switches = (False if begun else chat.think, *map(variables.get, SWITCHES))
+        think = next((switch for switch in switches if isinstance(switch, bool)), None)
         variables |= {} if think is None else dict.fromkeys(SWITCHES, think)
 
-        renderer, constrained = self.renderer, bool(forced) or json_schema is not None
-        rendered, block, inside = renderer.render(messages, offered, variables), renderer.traits.block, False
-        if block and renderer.traits.reasons(variables):
+        renderer, inside = self.renderer, False
+        rendered = (renderer.render_next if chat.context else renderer.render)(messages, offered, variables)
+        if (block := renderer.traits.block) and renderer.traits.reasons(variables):
             rendered, inside = reasoning.steered(rendered, block, think, constrained)
-        self._check_size(len(rendered))
         block, form = block or reasoning.BLOCKS[0], renderer.traits.call_format or PLAIN
-        lead = block.resuming * inside
-        if forced:
-            grammar: str | None = schema.call_grammar(forced, form, lead)
-        else:
-            grammar = _schema_grammar(json_schema, lead + block.answering)
-        known = {tool["function"]["name"]: tool["function"]["parameters"] for tool in offered if forced or not grammar}
-        open_block, trim = block if inside else None, self._tokenizer.prefixes_space or constrained
+        rendered += block.answering + renderer.defused(begun) if begun else ""
+        self._check_size(len(rendered))
+        tokens = renderer.encode(rendered)
+        if chat.context:
+            tokens = [*chat.context, *tokens[self._tokenizer.start is not None :]]
+        self._fitting(tokens)
+
+        callable_now = offered if forced or not constrained else []
+        known = {tool["function"]["name"]: tool["function"]["parameters"] for tool in callable_now}
+        open_block, trim = block if inside else None, (self._tokenizer.prefixes_space or constrained) and not begun
         channels = form is HARMONY or block is reasoning.ANALYSIS
         parser = ChannelParser(open_block, known) if channels else OutputParser([block], open_block, known, trim, form)
-        tokens = self._fitting(renderer.encode(rendered))
+        constraint: Constraint | None = None
+        if constrained:
+            lead, markers = block.resuming * inside, (*block[2:], *(form.markers if forced else ()))
+            lark = call_grammar(forced, form, lead) if forced else schema_grammar(chat.schema, lead + block.answering)
+            constraint = self._grammars.compile(lark, markers, "tools" if forced else "schema")
+            if inside:
+                constraint = reasoning.AfterReasoning(constraint, block.closing.encode(), self._tokenizer)
+        elif known:
+            constraint = BeforeCall(Watch(self._grammars, form, known, form.markers))
         landmarks = self._landmarks(
             tokens, messages, lambda others: renderer.encode(renderer.render(others, offered, variables))
         )
-        return Prompt(tokens, grammar, open_block, parser, landmarks, (*block[2:], *(form.markers if forced else ())))
+        return Prompt(tokens, constraint, parser, landmarks)
 
     def _landmarks(
         self, tokens: list[int], messages: list[Message], encode: Callable[[list[Message]], list[int]]
@@ -150,8 +190,5 @@ class Prompter:
         else:
             raise InputError("suffix needs a model with fill-in-the-middle tokens, and this one has none", "suffix")
         tokens = self._fitting(with_start(tokens, tokenizer))
-        return Prompt(tokens, _schema_grammar(json_schema), landmarks=self._landmarks(tokens, [], lambda _: []))
-
-
-def _schema_grammar(json_schema: Any, lead: str = "") -> str | None:
-    return None if json_schema is None else schema.schema_grammar(json_schema, lead)
+        grammar = None if json_schema is None else self._grammars.compile(schema_grammar(json_schema), (), "schema")
+        return Prompt(tokens, grammar, landmarks=self._landmarks(tokens, [], lambda _: []))

@@ -4,6 +4,7 @@ from typing import Protocol
 
 
 class Tokenizer(Protocol):
+    size: int
     controls: dict[str, int]  # by spelling
     user_defined: list[str]  # spellings that become one token wherever they stand
     ends: frozenset[int]
@@ -15,6 +16,8 @@ class Tokenizer(Protocol):
 
     @property
     def longest_token(self) -> int: ...
+
+    def tokens_starting(self, text: bytes) -> list[int]: ...
 
     def encode(self, text: str, controls: bool = False) -> list[int]: ...
 

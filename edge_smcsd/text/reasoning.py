@@ -42,15 +42,20 @@ def steered(rendered: str, block: Block, think: bool | None, constrained: bool) 
 class AfterReasoning:
     """Allows any text up to the closing marker, and hands over to `answer` there."""
 
+    forced = None
+
     def __init__(self, answer: Constraint, closing: bytes, tokenizer: Tokenizer, tail: bytes = b"") -> None:
         self._answer, self._closing, self._tokenizer, self._tail = answer, closing, tokenizer, tail
 
-    def allows(self, tokens: np.ndarray) -> np.ndarray:
-        allowed = ~np.isin(tokens, list(self._tokenizer.ends))
-        if any(self._tail.endswith(self._closing[:length]) for length in range(1, len(self._closing))):
+    @property
+    def allowed(self) -> np.ndarray:
+        tokenizer, allowed = self._tokenizer, np.ones(self._tokenizer.size, bool)
+        allowed[list(tokenizer.ends)] = False
+        for length in range(1, len(self._closing)):
+            rest = self._closing[length:]
             # Text in the token that ends the marker would escape the grammar.
-            overhangs = ((self._tail + self._tokenizer.piece(t)).partition(self._closing)[2] for t in tokens.tolist())
-            allowed &= np.array([not overhang.strip() for overhang in overhangs], bool)
+            for token in tokenizer.tokens_starting(rest) if self._tail.endswith(self._closing[:length]) else ():
+                allowed[token] = not tokenizer.piece(token)[len(rest) :].strip()
         return allowed
 
     def after(self, token: int) -> Constraint:

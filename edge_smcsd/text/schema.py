@@ -1,257 +1,193 @@
-"""JSON Schema as a llama.cpp grammar.
+"""Prepare a JSON Schema for llguidance: refuse what it would ignore, and leave out what nobody means to allow."""
 
-The binding's own converter lets raw line breaks into strings, ignores numeric bounds and fails on a schema that only
-describes, so replies would not always parse or fit.
-"""
-
+import json
 import math
-from collections.abc import Mapping, Sequence
-from decimal import Decimal
+import re
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
 from ..errors import InputError
-from . import gbnf
-from .call_formats import PLAIN, CallFormat
-from .gbnf import either, literal, repeated
 from .messages import check_json
 
-MOST_RULES, LONGEST_GRAMMAR, MOST_OPTIONS = 5000, 2_000_000, 1000
-_LARGEST = 10**16 - 1
-_SPACE = r"[ \n]{0,2}"
-_PRIMITIVES = r"""
-ws ::= | " " | "\n" [ \t]{0,20}
-char ::= [^"\\\x00-\x1f] | "\\" (["\\/bfnrt] | "u" ([0-9a-cefA-CEF] [0-9a-fA-F] | [dD] [0-7]) [0-9a-fA-F]{2})
-integer ::= "-"? ("0" | [1-9] [0-9]{0,15})
-number ::= integer ("." [0-9]{1,12})? ([eE] [-+]? [0-9]{1,2})?
-array ::= "[" ws (value ("," ws value)* ws)? "]"
-object ::= "{" ws (key ":" " "? value ("," ws key ":" " "? value)* ws)? "}"
-value ::= object | array | string | number | boolean | null
-"""
-_DATE = r"[12]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,6})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "uuid": r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
+MOST_PARTS, MOST_PROPERTIES, LONGEST_MINIMUM, LONGEST_PATTERN = 5000, 1000, 1000, 1000
+LARGEST_COUNT, LARGEST_NUMBER = 2**20, 2**53 - 1
+TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
+Schema = dict[str, Any]
+
+_COUNTS = tuple(end + what for end in ("min", "max") for what in ("Length", "Items", "Properties"))
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
+_MAPS = ("properties", "patternProperties")
+_SINGLES = ("items", "additionalProperties")
+_IN_PLACE = {"allOf", "anyOf", "oneOf", "$ref", "enum", "const"}
+_REFUSED = ("not", "if", "contains", "dependentSchemas", "dependentRequired", "$dynamicRef")
+_IMPLIED_TYPES = {"properties": "object", "required": "object", "items": "array", "prefixItems": "array"}
+_KINDS: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(_COUNTS, ((int, float), "a whole number of at least 0")),
+    **dict.fromkeys(_BOUNDS, ((int, float), "a number")),
+    **dict.fromkeys((*_LISTS, "enum", "required"), ((list,), "a list")),
+    **dict.fromkeys(_MAPS, ((dict,), "an object")),
+    **dict.fromkeys(("$ref", "pattern", "format"), ((str,), "a string")),
+    "type": ((str, list), f"one of {', '.join(TYPES)}, or a list of them"),
 }
-_IMPLIED_TYPES = {
-    "properties": "object",
-    "required": "object",
-    "items": "array",
-    "prefixItems": "array",
-    "pattern": "string",
-}
-# Where a value stands: within another, as a call's list of arguments, or as an argument whose strings are bare.
-INSIDE, ARGUMENTS, BARE = range(3)
-_UNSUPPORTED = ("not", "if", "contains", "dependentSchemas", "dependentRequired", "multipleOf")
+_NOTES = ("$schema", "$id", "$defs", "$comment", "definitions", "title", "description", "default", "examples")
+_KNOWN = {*_KINDS, *_SINGLES, *_REFUSED, *_NOTES, "const", "uniqueItems", "propertyNames"}
+# An escape, a class, a count or a lone brace.
+_PATTERN_PART = re.compile(r"\\[pPxu]\{\w+\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\{\d*,?\d*(?<!\{)\}|\{", re.S)
+# Little white space, so that a model cannot lose itself in it. `lenient` passes over the keywords that it lacks.
+_OPTIONS = {"x-guidance": {"whitespace_pattern": r" |\n[ \t]{0,20}", "lenient": True}}
 
 
-def _count(schema: Mapping[str, Any], key: str) -> int | None:
-    value = schema.get(key)
-    if value is not None and (type(value) is not int or value < 0):
-        raise ValueError(f"{key} must be a whole number of at least 0")
-    return value
+def unusable(cause: object, field: str) -> InputError:
+    return InputError(f"the schema cannot be used: {cause!s:.300}", field)
 
 
-class _Builder:
-    def __init__(self, form: CallFormat) -> None:
-        self.rules: list[str] = []
-        self._form, self._notation = form, form.notation
-        self._document: Any = None
-        self._references: dict[tuple[str, int], str] = {}
-        self._length = 0
-
-    def document(self, schema: Any, place: int) -> str:
-        self._document, self._references = schema, {}
-        return self.visit(schema, place)
-
-    def primitives(self) -> str:
-        notation, (true, false, null) = self._notation, map(literal, self._notation.words)
-        rules = {
-            "string": self._string({}, INSIDE),
-            "key": "string" if notation.escapes else "[a-zA-Z_] [a-zA-Z0-9_]{0,40}",
-            "boolean": f"{true} | {false}",
-            "null": null,
-        }
-        return _PRIMITIVES + "".join(f"{name} ::= {body}\n" for name, body in rules.items())
-
-    def _spelled(self, value: Any, place: int) -> str:
-        return literal(self._form.value(value) if place == BARE else self._notation.write(value))
-
-    def rule(self, body: str) -> str:
-        self._length += len(body)
-        if len(self.rules) >= MOST_RULES or self._length > LONGEST_GRAMMAR:
-            raise ValueError(f"it is too large (over {MOST_RULES} parts)")
-        self.rules.append(body)
-        return f"r{len(self.rules) - 1}"
-
-    def _resolve(self, reference: str) -> Any:
-        if not reference.startswith("#"):
-            raise ValueError("only references within the schema are followed")
-        found = self._document
+def resolved(reference: str, document: Schema) -> Any:
+    if reference != "#" and not reference.startswith("#/"):
+        raise ValueError("only references within the schema are followed")
+    found: Any = document
+    try:
         for step in reference.split("/")[1:]:
             key = unquote(step).replace("~1", "/").replace("~0", "~")
-            if not isinstance(found, list) and key not in found:
-                raise ValueError(f"{reference:.80} refers to nothing")
-            found = found[int(key)] if isinstance(found, list) else found[key]
-        return found
+            found = found[int(key) if isinstance(found, list) else key]
+    except (LookupError, TypeError, ValueError):
+        raise ValueError(f"{reference:.80} refers to nothing") from None
+    return found
 
-    def visit(self, schema: Any, place: int = INSIDE) -> str:
-        if schema is True:
-            return self._string({}, place) if place == BARE else "value"
-        if not isinstance(schema, Mapping):
-            raise ValueError("each part must be an object")
-        schema = {key: value for key, value in schema.items() if value is not None or key == "const"}
-        if keyword := next((keyword for keyword in _UNSUPPORTED if keyword in schema), None):
-            raise ValueError(f"{keyword} is not supported")
-        if "$ref" in schema:
-            if (reference := (schema["$ref"], place)) not in self._references:
-                name = self._references[reference] = self.rule("")
-                self.rules[int(name[1:])] = self.visit(self._resolve(reference[0]), place)
-            return self._references[reference]
-        return self.rule(self._body(schema, place))
 
-    def _body(self, schema: dict[str, Any], place: int) -> str:
-        if "const" in schema:
-            return self._spelled(schema["const"], place)
-        for keyword in ("enum", "allOf", "anyOf", "oneOf"):
-            if keyword in schema:
-                options = schema.pop(keyword)
-                if not isinstance(options, list | tuple) or len(options) > MOST_OPTIONS:
-                    raise ValueError(f"{keyword} must be a list of at most {MOST_OPTIONS} entries")
-                if keyword == "enum":
-                    return either([self._spelled(value, place) for value in options])
-                if keyword == "allOf":
-                    return self.visit(self._merged([schema, *options]), place)
-                return either([self.visit(o if "$ref" in o else self._merged([schema, o]), place) for o in options])
-        kind = schema.get("type") or next((kind for key, kind in _IMPLIED_TYPES.items() if key in schema), None)
-        if isinstance(kind, list):
-            return either([self.visit({**schema, "type": one}, place) for one in dict.fromkeys(kind)])
-        if kind in ("object", "string"):
-            return (self._object if kind == "object" else self._string)(schema, place)
-        if kind in ("array", "integer", "number"):
-            return str(getattr(self, f"_{kind}")(schema))
-        if kind not in (None, "boolean", "null"):
-            raise ValueError(f"there is no type {kind!r:.40}")
-        return kind or self.visit(True, place)
+def _fits(keyword: str, value: Any) -> bool:
+    if type(value) not in _KINDS[keyword][0]:
+        return False
+    if keyword == "type":
+        return all(kind in TYPES for kind in (value if isinstance(value, list) else [value]))
+    if keyword == "required":
+        return all(isinstance(name, str) for name in value)
+    return keyword not in _COUNTS or (0 <= value < math.inf and value % 1 == 0)
 
-    def _merged(self, parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        for part in parts:
-            for key, value in (self._resolve(part["$ref"]) if "$ref" in part else part).items():
-                both = key in merged and key in ("properties", "required")
-                merged[key] = (
-                    ({**merged[key], **value} if key == "properties" else [*merged[key], *value]) if both else value
-                )
-        return merged
 
-    def _object(self, schema: dict[str, Any], place: int) -> str:
-        required = schema.get("required", [])
-        if not isinstance(required, list | tuple):
-            raise ValueError("required must be a list")
-        properties = dict(schema.get("properties", {}))
-        properties |= {name: True for name in required if name not in properties}
-        extra = schema.get("additionalProperties", "properties" not in schema)
-        if not properties and extra is not False and place != ARGUMENTS:
-            return self._list("{", self.rule(f'key ":" " "? {self.visit(extra)}'), "}", 0, None)
-        if len(properties) > MOST_OPTIONS:
-            raise ValueError(f"an object may have at most {MOST_OPTIONS} properties")
-        # Properties come in the schema's order. `first` spells the rest when none has been written yet.
-        first = later = '""'
-        comma = literal(self._form.separator) if place == ARGUMENTS else '"," ws'
-        for name, inner in reversed(properties.items()):
-            if inner is not False:
-                pair = self.rule(f"{self._pair(str(name), inner, place)} {later}")
-                first = pair if name in required else self.rule(f"{pair} | {first}")
-                later = self.rule(f"{comma} {pair}" + ("" if name in required else f" | {later}"))
-        return first if place == ARGUMENTS else f'"{{" ws {first} ws "}}"' if properties else '"{}"'
+def _check(part: Schema, place: str) -> None:
+    for keyword, value in part.items():
+        if keyword in _REFUSED:
+            raise ValueError(f"{keyword} at {place} is not supported")
+        if keyword in _KINDS and not _fits(keyword, value):
+            raise ValueError(f"{keyword} at {place} must be {_KINDS[keyword][1]}, not {json.dumps(value):.40}")
+    sizes = {name: (part.get(name, 0), LONGEST_MINIMUM) for name in _COUNTS[:3]}
+    sizes["pattern"] = len(part.get("pattern", "")), LONGEST_PATTERN
+    sizes["properties"] = len({*part.get("properties", ()), *part.get("required", ())}), MOST_PROPERTIES
+    for keyword, (size, most) in sizes.items():
+        if size > most:
+            raise ValueError(f"{keyword} at {place} is over the limit of {most}")
 
-    def _pair(self, name: str, schema: Any, place: int) -> str:
-        if place != ARGUMENTS:
-            return f'{literal(self._notation.key(name))} ":" " "? {self.visit(schema)}'
-        form = self._form
-        value = self.visit(schema, BARE if form.after_value else INSIDE)
-        return f"{literal(form.before_key + name + form.before_value)} {value} {literal(form.after_value)}"
 
-    def _list(self, opening: str, item: str, closing: str, least: int, most: int | None) -> str:
-        if most == 0 and least == 0:
-            return f'"{opening}{closing}"'
-        more = repeated(self.rule(f'"," ws {item}'), max(0, least - 1), None if most is None else most - 1)
-        return f'"{opening}" ws ({item} {more} ws){"" if least else "?"} "{closing}"'
+def _as_2020(part: Schema) -> None:
+    """Earlier drafts' spellings, and the nulls that some clients write for absent keywords."""
+    for keyword, value in list(part.items()):
+        if (value is None and keyword != "const") or keyword in ("$schema", "$id", "x-guidance"):
+            del part[keyword]
+    if isinstance(part.get("items"), list):
+        part["prefixItems"] = part.pop("items")
+        part |= {"items": part.pop("additionalItems")} if part.get("additionalItems") else {}
+    part.pop("additionalItems", None)
+    if isinstance(part.get("required"), bool) and "properties" not in part:
+        del part["required"]
 
-    def _array(self, schema: dict[str, Any]) -> str:
-        items = schema.get("prefixItems", schema.get("items", True))
-        if isinstance(items, list | tuple):
-            return '"[" ws ' + ' "," ws '.join(map(self.visit, items)) + ' ws "]"'
-        return self._list("[", self.visit(items), "]", _count(schema, "minItems") or 0, _count(schema, "maxItems"))
 
-    def _string(self, schema: dict[str, Any], place: int) -> str:
-        expression = schema.get("pattern", _FORMATS.get(schema.get("format", "")))
-        if expression is not None and not (isinstance(expression, str) and len(expression) <= 1000):
-            raise ValueError("a pattern must be a string of at most 1000 characters")
-        lengths = _count(schema, "minLength") or 0, _count(schema, "maxLength")
-        escapes, quote = self._notation.escapes and place != BARE, "" if place == BARE else self._notation.quote
-        if expression:
-            inside = gbnf.pattern(expression, escapes)
-        elif escapes or lengths != (0, None):
-            inside = repeated("char" if escapes else "[^<]", *lengths)
-        else:
-            inside = gbnf.text_without(quote or self._form.after_value.strip())
-        return f"{literal(quote)} {inside} {literal(quote)}"
+def _parts(document: Schema) -> Iterator[Schema]:
+    """Each part that can be reached, once, and checked."""
+    waiting, seen = [("#", document)], set[int]()
+    while waiting:
+        place, part = waiting.pop()
+        if isinstance(part, bool) or id(part) in seen:
+            continue
+        if not isinstance(part, dict):
+            raise ValueError(f"the part at {place} must be an object")
+        seen.add(id(part))
+        if len(seen) > MOST_PARTS:
+            raise ValueError(f"it is too large (over {MOST_PARTS} parts)")
+        _as_2020(part)
+        _check(part, f"{place:.120}")
+        waiting += [(f"{place}/{key}", part[key]) for key in _SINGLES if key in part]
+        waiting += [(f"{place}/{key}/{i}", inner) for key in _LISTS for i, inner in enumerate(part.get(key, ()))]
+        waiting += [(f"{place}/{key}/{name}", inner) for key in _MAPS for name, inner in part.get(key, {}).items()]
+        waiting += [(part["$ref"], resolved(part["$ref"], document))] if "$ref" in part else []
+        yield part
 
-    def _integer(self, schema: dict[str, Any], places: int = 0) -> str:
-        """Whole numbers within the bounds; with `places`, in units of that decimal place."""
-        bound = {
-            key: Decimal(str(schema[key])) * 10**places
-            for key in schema
-            if key.lower().endswith(("minimum", "maximum"))
-        }
-        if not bound:
-            return "number" if places else "integer"
-        low = max(
-            math.ceil(bound.get("minimum", -_LARGEST)),
-            math.floor(bound.get("exclusiveMinimum", -_LARGEST)) + 1,
-            -_LARGEST,
+
+def _respelled(found: re.Match[str]) -> str:
+    """Python's and JavaScript's patterns allow a few things that Rust's do not."""
+    text = found[0]
+    if text.startswith("["):
+        return "[" + re.sub(
+            r"\\.|[\[&~]", lambda inner: _respelled(inner) if inner[0][1:] else "\\" + inner[0], text[1:]
         )
-        high = min(
-            math.floor(bound.get("maximum", _LARGEST)), math.ceil(bound.get("exclusiveMaximum", _LARGEST)) - 1, _LARGEST
-        )
-        negative = [f'"-" {option}' for option in gbnf.decimals(max(1, -high), -low, places)]
-        return either(gbnf.decimals(max(0, low), high, places) + negative)
-
-    def _number(self, schema: dict[str, Any]) -> str:
-        return self._integer(schema, places=4)
+    return {"{": r"\{", r"\Z": r"\z", r"\<": "<", r"\>": ">"}.get(text, text.replace("{,", "{0,"))
 
 
-def _grammar(field: str, schemas: Mapping[str | None, Any], lead: str, form: CallFormat = PLAIN) -> str:
-    builder, options = _Builder(form), []
+def _within_reach(part: Schema) -> None:
+    """Stopping short of a vast maximum still fits the schema."""
+    part |= {key: int(min(part[key], LARGEST_COUNT)) for key in _COUNTS if key in part}
+    for key in _BOUNDS[:4]:
+        if key in part:
+            part[key] = min(part[key], LARGEST_NUMBER) if "aximum" in key else max(part[key], -LARGEST_NUMBER)
+    if "pattern" in part:
+        part["pattern"] = _PATTERN_PART.sub(_respelled, part["pattern"])
+    if len(patterns := part.get("patternProperties", {})) > 1:  # llguidance refuses any that overlap
+        part |= {"patternProperties": dict([next(iter(patterns.items()))]), "additionalProperties": False}
+
+
+def _narrow(part: Schema) -> None:
+    """Whoever lists properties or a tuple wants those and no others, although the standard would allow more."""
+    if kind := next((kind for key, kind in {**_IMPLIED_TYPES, "pattern": "string"}.items() if key in part), None):
+        part.setdefault("type", kind)
+    if "properties" in part and not part.keys() & {"additionalProperties", "patternProperties", "minProperties"}:
+        unlisted = {name: True for name in part.get("required", ()) if name not in part["properties"]}
+        part |= {"properties": part["properties"] | unlisted, "additionalProperties": False}
+    if (
+        "prefixItems" in part
+        and not part.keys() & {"items", "minItems", "maxItems"}
+        and False not in part["prefixItems"]
+    ):
+        part |= dict.fromkeys(("minItems", "maxItems"), len(part["prefixItems"]))
+
+
+def _intersects(part: Schema) -> bool:
+    combined = len(_IN_PLACE & part.keys()) + bool(_IMPLIED_TYPES.keys() & part.keys())
+    return combined > 1 or len(part.get("allOf", ())) > 1
+
+
+def prepared(schema: Any, field: str) -> Schema:
+    """A copy. Every value that fits it fits the original."""
+    check_json(schema, field)
     try:
-        for name, schema in schemas.items():
-            check_json(schema, field)
-            value = builder.document(schema, ARGUMENTS if form.before_value else INSIDE)
-            if name is not None:
-                opening = form.opening + (form.notation.write(name)[1:-1] if form is PLAIN else name) + form.after_name
-                value = f"{literal(opening)} {value} {literal(form.after_arguments + form.closing)}"
-            options.append(value)
-    except InputError:
-        raise
+        document = json.loads(json.dumps({} if schema is True else schema, default=dict, allow_nan=False))
+        if not isinstance(document, dict):
+            raise ValueError("it must be an object")
+        parts = list(_parts(document))
     except ValueError as error:
-        raise InputError(f"the schema cannot be used: {error}", field) from None
-    except (TypeError, AttributeError, LookupError, ArithmeticError, RecursionError):
-        raise InputError("the schema cannot be used: a keyword has a value of the wrong kind", field) from None
-    rules = "".join(f"r{i} ::= {body}\n" for i, body in enumerate(builder.rules))
-    return f"root ::= {literal(lead) if lead else _SPACE} {either(options)}" + builder.primitives() + rules
+        raise unusable(error, field) from None
+    for part in parts:
+        _within_reach(part)
+    for part in () if any(map(_intersects, parts)) else parts:  # narrowed parts could have nothing in common
+        _narrow(part)
+    return document
 
 
-def schema_grammar(schema: Any, lead: str = "") -> str:
-    """For a JSON Schema, or for any object if the schema is "json". It follows the text `lead`."""
-    return _grammar("schema", {None: {"type": "object"} if schema == "json" else schema}, lead)
+def json_rule(schema: Schema) -> str:
+    """The body of a Lark rule."""
+    return f"%json {json.dumps(schema | _OPTIONS)}"
 
 
-def call_grammar(functions: Sequence[Mapping[str, Any]], form: CallFormat = PLAIN, lead: str = "") -> str:
-    """For one call of any of these functions."""
-    return _grammar(
-        "tools", {f["name"]: {"properties": {}, **f["parameters"], "type": "object"} for f in functions}, lead, form
-    )
+def reply_schema(schema: Any) -> Schema:
+    """From a caller's `schema`, which may be "json" for any object, or in OpenAI's wrapper."""
+    while isinstance(schema, dict) and not schema.keys() & (_KNOWN - {"description", "type"}):
+        inner = schema.get("schema", schema.get("json_schema"))
+        if not isinstance(inner, dict) or schema.get("type") in TYPES:
+            break
+        schema = inner
+    if isinstance(schema, dict) and schema and not schema.keys() & _KNOWN:
+        example = f"{next(iter(schema))!r:.40}"
+        raise unusable(
+            f"it has no keyword of JSON Schema, only ones like {example}; put fields in properties", "schema"
+        )
+    return prepared({"type": "object"} if schema == "json" else schema, "schema")

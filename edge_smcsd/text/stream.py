@@ -35,6 +35,7 @@ class Decoder:
         self._starts: deque[int] = deque()  # where each token that is held back begins in `_held`
         self.released_tokens = 0  # those that began in the text given out so far
         self.stopped = False
+        self.stop: str | None = None  # the string at which it did
 
     def would_stop(self, backwards: Iterable[int]) -> bool:
         """Whether a branch's last token completes a stop string. It changes nothing, so any branch may ask."""
@@ -55,11 +56,13 @@ class Decoder:
             # It shows nothing, but a client may name it as a stop string.
             if piece.decode(errors="replace") in self._stops:
                 self._starts.pop()
-                text, self.stopped = self.flush(), True
+                text, self.stopped, self.stop = self.flush(), True, piece.decode(errors="replace")
                 return text
             piece = b""
         self._held += self._utf8.decode(piece)
         length, self.stopped = split_at(self._held, self._stops)
+        if self.stopped:
+            self.stop = next(stop for stop in self._stops if self._held.startswith(stop, length))
         return self._release(length)
 
     def flush(self) -> str:

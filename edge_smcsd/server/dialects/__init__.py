@@ -3,9 +3,9 @@
 from fastapi import Response
 
 from ..wire import json_response
-from . import ollama, openai
+from . import anthropic, ollama, openai, responses
 
-DIALECTS = [openai.DIALECT, ollama.DIALECT]
+DIALECTS = [openai.DIALECT, responses.DIALECT, anthropic.DIALECT, ollama.DIALECT]
 RETRY_SECONDS = 2
 
 

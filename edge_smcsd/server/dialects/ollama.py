@@ -4,14 +4,17 @@ import asyncio
 import dataclasses
 import hashlib
 import json
+import logging
 import math
 import re
 import time
 from collections.abc import AsyncIterator, Iterator
 from datetime import datetime, timezone
+from functools import partial
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import StreamingResponse
 from pydantic import Field
 
 from ...api.llm import LLM
@@ -20,9 +23,22 @@ from ...errors import InputError
 from ...models.inventory import Entry
 from ...settings import Settings, Speculation, from_ollama, pick
 from ...text import traits
+from ..pulling import seconds_until
 from ..registry import ModelRegistry
 from ..service import Exchange, Service, Stream
-from ..wire import Body, Dialect, Json, Refusal, describe_logprob, encode, json_response, read_body
+from ..trimming import trimmed
+from ..wire import (
+    MOST_INPUTS,
+    Body,
+    Dialect,
+    Json,
+    Refusal,
+    as_floats,
+    describe_logprob,
+    encode,
+    json_response,
+    read_body,
+)
 
 API_VERSION = "0.12.11"  # clients switch features on by Ollama's version, so this is the one whose routes we speak
 CENTURY = 100 * 365 * 86400
@@ -59,6 +75,11 @@ class Common(Body):
         return settings if self.think is None else {**settings, "think": bool(self.think)}
 
     @property
+    def ctx(self) -> int | None:
+        asked = self.options.get("num_ctx")
+        return int(asked) if isinstance(asked, int | float) and 8 <= asked <= 2**24 else None
+
+    @property
     def variables(self) -> Json:
         return traits.effort(self.think if isinstance(self.think, str) else None)
 
@@ -67,19 +88,25 @@ class Chat(Common):
     messages: list[Any] = []
     tools: list[Any] | None = None
     tool_choice: str | Json | None = None
+    truncate: bool = True
+    _dropped = 0
 
     @property
     def empty(self) -> bool:
         return not self.messages
 
     def start(self, llm: LLM, settings: Json) -> Reply:
-        return llm.chat(
-            self.messages,
-            tools=self.tools,
-            tool_choice=self.tool_choice,
-            chat_template_kwargs=self.variables,
-            **settings,
-        )
+        shaping: Json = {"tools": self.tools, "chat_template_kwargs": self.variables}
+        messages, window = self.messages, min(self.ctx or llm.info.ctx, llm.info.ctx)
+        if self.truncate:
+            messages = trimmed(messages, partial(llm.prompt_length, **shaping, think=settings.get("think")), window)
+        if dropped := len(self.messages) - len(messages):
+            self._dropped = dropped
+            logging.getLogger("edge_smcsd").warning("Left %d old messages out, to fit %d tokens.", dropped, window)
+        return llm.chat(messages, tool_choice=self.tool_choice, continue_final_message=True, **shaping, **settings)
+
+    def summary(self, reply: Reply) -> Json:
+        return {"dropped_messages": self._dropped} if self._dropped else {}
 
     def content(self, text: str, **extras: Any) -> Json:
         return {"message": {"role": "assistant", "content": text, **extras}}
@@ -93,21 +120,29 @@ class Generate(Common):
     images: Any = None
     template: Any = None
     context: Any = None
+    _raw = False
 
     @property
     def empty(self) -> bool:
         return not (self.prompt or self.suffix)
 
     def start(self, llm: LLM, settings: Json) -> Reply:
-        self.refuse(images=self.images, template=self.template, context=self.context)
-        if self.raw or self.suffix or not llm.info.chat_template:
+        self.refuse(images=self.images, template=self.template)
+        self._raw = bool(self.raw or self.suffix or not llm.info.chat_template)
+        if self._raw:
+            if self.context:
+                raise InputError("context needs the chat template, so it cannot go with raw or suffix", "context")
             return llm.complete(self.prompt, suffix=self.suffix, **{k: v for k, v in settings.items() if k != "think"})
         return llm.chat(
             [{"role": "user", "content": self.prompt}],
             system=self.system or None,
             chat_template_kwargs=self.variables,
+            context=self.context,
             **settings,
         )
+
+    def summary(self, reply: Reply) -> Json:
+        return {} if self._raw else {"context": reply.context}
 
     def content(self, text: str, **extras: Any) -> Json:
         return {"response": text, **extras}
@@ -129,7 +164,7 @@ def _calls(reply: Reply) -> list[Json]:
     return [{"id": c.id, "function": {"index": i, "name": c.name, "arguments": c.arguments}} for i, c in calls]
 
 
-def _ending(exchange: Exchange, reply: Reply) -> Json:
+def _ending(body: Chat | Generate, exchange: Exchange, reply: Reply) -> Json:
     stats = reply.stats
     seconds = {
         "total": time.perf_counter() - exchange.started,
@@ -142,6 +177,7 @@ def _ending(exchange: Exchange, reply: Reply) -> Json:
         "prompt_eval_count": stats.prompt_tokens,
         "eval_count": stats.completion_tokens,
         **{f"{name}_duration": max(1, round(value * 1e9)) for name, value in seconds.items()},
+        **body.summary(reply),
         "stats": dataclasses.asdict(stats),
     }
 
@@ -156,7 +192,7 @@ async def _lines(body: Chat | Generate, exchange: Exchange) -> AsyncIterator[str
             unsent = []
     if reply.tool_calls:
         yield _frame(_line(body, Chunk("", "", []), _calls(reply)))
-    yield _frame(_line(body, Chunk("", "", unsent), **_ending(exchange, reply)))
+    yield _frame(_line(body, Chunk("", "", unsent), **_ending(body, exchange, reply)))
 
 
 async def _answer(request: Request, body: Chat | Generate) -> Response:
@@ -174,7 +210,7 @@ async def _answer(request: Request, body: Chat | Generate) -> Response:
     if body.empty and keep_alive == 0:
         await asyncio.to_thread(lambda: service.registry.expire(service.registry.find(body.model)))
         return status("unload")
-    exchange = await service.open(request, body.model, start, keep_alive)
+    exchange = await service.open(request, body.model, start, keep_alive, body.ctx)
     if body.empty:
         return await exchange.whole(lambda: status("load"))
     if body.stream:
@@ -182,7 +218,7 @@ async def _answer(request: Request, body: Chat | Generate) -> Response:
 
     def whole(reply: Reply) -> Json:
         chunk = Chunk(reply.text, reply.reasoning, reply.logprobs)
-        return _line(body, chunk, _calls(reply), **_ending(exchange, reply))
+        return _line(body, chunk, _calls(reply), **_ending(body, exchange, reply))
 
     return await exchange.whole(lambda: json_response(whole(exchange.replies[0])))
 
@@ -195,6 +231,47 @@ async def chat(request: Request) -> Response:
 @router.post("/generate")
 async def generate(request: Request) -> Response:
     return await _answer(request, await read_body(request, Generate))
+
+
+class Embed(Body):
+    model: str | None = None
+    input: str | list[str] = []
+    prompt: str = ""  # of the older route
+    truncate: bool = True
+    dimensions: int | None = None
+    keep_alive: float | str | None = None
+
+
+@router.post("/embed")
+async def embed(request: Request) -> Response:
+    service: Service = request.app.state.service
+    body, started = await read_body(request, Embed), time.perf_counter_ns()
+    if isinstance(body.input, list) and len(body.input) > MOST_INPUTS:
+        raise InputError(f"input must hold at most {MOST_INPUTS} texts", "input")
+
+    def answer(llm: LLM) -> Json:
+        loaded = time.perf_counter_ns()
+        vectors, tokens = llm.embed(body.input or [], dimensions=body.dimensions or None, truncate=body.truncate)
+        times = {"total_duration": time.perf_counter_ns() - started, "load_duration": loaded - started}
+        return {
+            "model": body.model or llm.info.name,
+            "embeddings": as_floats(vectors),
+            **times,
+            "prompt_eval_count": tokens,
+        }
+
+    return await service.compute(request, body.model, answer, duration(body.keep_alive))
+
+
+@router.post("/embeddings")
+async def embed_one(request: Request) -> Response:
+    service: Service = request.app.state.service
+    body = await read_body(request, Embed)
+
+    def answer(llm: LLM) -> Json:
+        return {"embedding": next(iter(as_floats(llm.embed(body.prompt or [], normalize=False).vectors)), [])}
+
+    return await service.compute(request, body.model, answer, duration(body.keep_alive))
 
 
 def timestamp(seconds: float) -> str:
@@ -215,12 +292,12 @@ def _summary(name: str, entry: Entry) -> Json:
     return {"name": tagged, "model": tagged, **facts}
 
 
-@router.get("/version")
+@router.api_route("/version", methods=["GET", "HEAD"])
 async def version() -> Response:
     return json_response({"version": API_VERSION})
 
 
-@router.get("/tags")
+@router.api_route("/tags", methods=["GET", "HEAD"])
 def tags(request: Request) -> Response:
     return json_response({"models": [_summary(*item) for item in request.app.state.service.registry.offered().items()]})
 
@@ -250,6 +327,8 @@ def _show(registry: ModelRegistry, name: str | None) -> Json:
     template, fills = str(target.metadata.get("tokenizer.chat_template", "")), entry.fills_in_the_middle()
     stops = [f"stop {json.dumps(stop)}" for stop in entry.found.settings.get("stop", ())]
     capabilities = {"completion": True, "insert": fills, **traits.capabilities(template)}
+    if target.embeds:
+        capabilities = dict.fromkeys(capabilities, False) | {"embedding": True}
     return {
         "modified_at": timestamp(entry.modified),
         # Clients look for these words in the template.
@@ -262,6 +341,7 @@ def _show(registry: ModelRegistry, name: str | None) -> Json:
             "general.architecture": target.architecture,
             "general.parameter_count": target.parameters,
             f"{target.architecture}.context_length": window,
+            f"{target.architecture}.embedding_length": target.setting("embedding_length"),
         },
     }
 
@@ -272,9 +352,27 @@ async def show(request: Request) -> Response:
     return json_response(await asyncio.to_thread(_show, request.app.state.service.registry, body.model or body.name))
 
 
+class Pull(Show):
+    stream: bool = True
+
+
 @router.post("/pull")
-async def pull() -> Response:
-    raise Refusal(403, "requests cannot download models; run `edge-smcsd pull NAME` on the server")
+async def pull(request: Request) -> Response:
+    service: Service = request.app.state.service
+    service.pulls.check()
+    body = await read_body(request, Pull)
+    done = service.pulls.start(body.model or body.name or "")
+
+    async def lines() -> AsyncIterator[str]:
+        async for _ in seconds_until(done):
+            yield _frame({"status": "pulling"})
+        yield _frame({"error": done.result()} if done.result() else {"status": "success"})
+
+    if body.stream:
+        return StreamingResponse(lines(), media_type=DIALECT.stream_type)
+    if problem := await asyncio.shield(asyncio.wrap_future(done)):
+        raise Refusal(502, problem)
+    return json_response({"status": "success"})
 
 
 _FIELDS = {"schema": "format", "max_tokens": "num_predict"}

@@ -1,5 +1,6 @@
 """OpenAI's routes."""
 
+import base64
 import dataclasses
 import itertools
 import json
@@ -18,10 +19,20 @@ from ...models.inventory import Entry
 from ...settings import Settings, parse, pick
 from ...text import traits
 from ..service import Exchange, Service, Stream
-from ..wire import Body, Dialect, Json, Refusal, describe_logprob, encode, json_response, read_body
+from ..wire import (
+    MOST_INPUTS,
+    Body,
+    Dialect,
+    Json,
+    as_floats,
+    describe_logprob,
+    encode,
+    json_response,
+    openai_error,
+    read_body,
+)
 
 MOST_CHOICES = 16
-SILENCE_SECONDS = 5  # then a comment keeps the connection alive
 router = APIRouter(prefix="/v1")
 
 
@@ -72,6 +83,7 @@ class Chat(Common):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     think: bool | None = None
     chat_template_kwargs: Json = {}
+    continue_final_message: bool = False
     modalities: list[str] = []
     functions: Any = None
     audio: Any = None
@@ -84,7 +96,7 @@ class Chat(Common):
         switches = (self.think, *map(self.chat_template_kwargs.get, traits.SWITCHES), effort, defaults.get("think"))
         think = next((switch for switch in switches if switch is not None), None)
         asked: Json = {"think": think, "logprobs": self.top_logprobs if self.logprobs else None}
-        asked |= {name: getattr(self, name) for name in ("tools", "tool_choice")}
+        asked |= {name: getattr(self, name) for name in ("tools", "tool_choice", "continue_final_message")}
         asked["chat_template_kwargs"] = traits.effort(self.reasoning_effort) | self.chat_template_kwargs
         return (llm.chat(self.messages, **settings | asked) for settings in self.choices(defaults))
 
@@ -105,13 +117,19 @@ class Chat(Common):
     def opening(self, index: int) -> list[Json]:
         return [{"delta": {"role": "assistant", "content": ""}}]
 
-    def piece(self, chunk: Chunk, offset: int) -> Json:
-        delta = {"content": chunk.text} | ({"reasoning_content": chunk.reasoning} if chunk.reasoning else {})
-        return self._choice(chunk.logprobs, delta=delta)
+    def pieces(self, chunk: Chunk, offset: int) -> Iterator[Json]:
+        if chunk.text or chunk.reasoning or chunk.logprobs:
+            delta = {"content": chunk.text} | ({"reasoning_content": chunk.reasoning} if chunk.reasoning else {})
+            yield self._choice(chunk.logprobs, delta=delta)
+        for call in chunk.calls:
+            if self.parallel_tool_calls or not call.number:
+                opening = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": ""}}
+                piece = opening if call.first else {"function": {"arguments": call.arguments}}
+                yield {"delta": {"tool_calls": [{"index": call.number, **piece}]}}
 
-    def closing(self, reply: Reply) -> list[Json]:
-        calls = [{"delta": {"tool_calls": [{"index": i, **call}]}} for i, call in enumerate(self._calls(reply))]
-        return [*calls, {"delta": {}}]
+    @property
+    def closing(self) -> Json:
+        return {"delta": {}}
 
 
 class Completion(Common):
@@ -134,12 +152,12 @@ class Completion(Common):
             yield llm.complete(prompt, suffix=self.suffix, logprobs=self.logprobs, **arguments)
 
     def whole(self, index: int, reply: Reply) -> Json:
-        return self.piece(Chunk(self.prompts[index // self.n] * self.echo + reply.text, "", reply.logprobs), 0)
+        return next(self.pieces(Chunk(self.prompts[index // self.n] * self.echo + reply.text, "", reply.logprobs), 0))
 
     def opening(self, index: int) -> list[Json]:
         return [{"text": self.prompts[index // self.n]}] * self.echo
 
-    def piece(self, chunk: Chunk, offset: int) -> Json:
+    def pieces(self, chunk: Chunk, offset: int) -> Iterator[Json]:
         tokens = [_text(entry) for entry in chunk.logprobs]
         logprobs = {
             "tokens": tokens,
@@ -147,10 +165,11 @@ class Completion(Common):
             "top_logprobs": [{_text(other): other.logprob for other in entry.top} for entry in chunk.logprobs],
             "text_offset": list(itertools.accumulate(map(len, tokens), initial=offset))[:-1],
         }
-        return {"text": chunk.text, "logprobs": None if self.logprobs is None else logprobs}
+        yield {"text": chunk.text, "logprobs": None if self.logprobs is None else logprobs}
 
-    def closing(self, reply: Reply) -> list[Json]:
-        return [{"text": ""}]
+    @property
+    def closing(self) -> Json:
+        return {"text": ""}
 
 
 def _text(entry: Logprob) -> str:
@@ -176,15 +195,17 @@ async def _events(body: Chat | Completion, exchange: Exchange, head: Json) -> As
     for index, reply in enumerate(exchange.replies):
         for choice in body.opening(index):
             yield event(index, choice)
-        offset, spoke = 0, time.monotonic()
+        offset = 0
         async for chunk in exchange.chunks(reply):
-            if chunk or time.monotonic() - spoke > SILENCE_SECONDS:
-                yield event(index, body.piece(chunk, offset)) if chunk else ": waiting\n\n"
-                offset, spoke = offset + (len(chunk.text) if chunk else 0), time.monotonic()
-        *calls, last = body.closing(reply)
-        for choice in calls:
-            yield event(index, choice)
-        yield event(index, {**last, "finish_reason": reply.finish_reason}, stats=dataclasses.asdict(reply.stats))
+            if not chunk:
+                yield ": waiting\n\n"
+                continue
+            for choice in body.pieces(chunk, offset):
+                yield event(index, choice)
+            offset += len(chunk.text)
+        yield event(
+            index, {**body.closing, "finish_reason": reply.finish_reason}, stats=dataclasses.asdict(reply.stats)
+        )
     if body.stream_options.include_usage:
         yield _event({**head, "choices": [], "usage": _totals(body, exchange.replies)})
     yield "data: [DONE]\n\n"
@@ -193,8 +214,7 @@ async def _events(body: Chat | Completion, exchange: Exchange, head: Json) -> As
 async def _answer(request: Request, body: Chat | Completion, prefix: str, kind: str) -> Response:
     service: Service = request.app.state.service
     exchange = await service.open(request, body.model, lambda llm: body.start(llm, service.defaults))
-    assert exchange.loaded
-    model = body.model or exchange.loaded.entry.name
+    model = body.model or exchange.model
     head = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
     if body.stream:
         return Stream(exchange, _events(body, exchange, head), DIALECT)
@@ -218,6 +238,36 @@ async def completions(request: Request) -> Response:
     return await _answer(request, await read_body(request, Completion), "cmpl", "text_completion")
 
 
+class Embedding(Body):
+    model: str | None = None
+    input: str | list[Any]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    truncate: bool = False
+
+    def answer(self, llm: LLM) -> Json:
+        if not isinstance(self.input, str):
+            if not 0 < len(self.input) <= MOST_INPUTS:
+                raise InputError(f"input must hold 1 to {MOST_INPUTS} texts", "input")
+            if isinstance(self.input[0], int | list):  # they would be another model's
+                raise InputError(
+                    "input must be text, not tokens; LangChain needs check_embedding_ctx_length=False", "input"
+                )
+        vectors, tokens = llm.embed(self.input, dimensions=self.dimensions, truncate=self.truncate)
+        packed = (base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors)
+        rows = enumerate(packed if self.encoding_format == "base64" else as_floats(vectors))
+        data = [{"object": "embedding", "index": index, "embedding": row} for index, row in rows]
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return {"object": "list", "data": data, "model": self.model or llm.info.name, "usage": usage}
+
+
+@router.post("/embeddings")
+async def embeddings(request: Request) -> Response:
+    service: Service = request.app.state.service
+    body = await read_body(request, Embedding)
+    return await service.compute(request, body.model, body.answer)
+
+
 def _describe(name: str, entry: Entry) -> Json:
     return {"id": name, "object": "model", "created": int(entry.modified), "owned_by": "edge-smcsd"}
 
@@ -233,10 +283,5 @@ def model(request: Request, name: str) -> Response:
     return json_response(_describe(name, request.app.state.service.registry.find(name)))
 
 
-def _error(refusal: Refusal) -> Json:
-    kind = "authentication" if refusal.status == 401 else "server" if refusal.status >= 500 else "invalid_request"
-    return {"error": {"message": str(refusal), "type": f"{kind}_error", "param": refusal.field, "code": refusal.code}}
-
-
 # Its errors are the usual ones, so it claims every path that no other dialect does.
-DIALECT = Dialect(router, ("",), {"schema": "response_format"}, _error, "text/event-stream", _event)
+DIALECT = Dialect(router, ("",), {"schema": "response_format"}, openai_error, "text/event-stream", _event)

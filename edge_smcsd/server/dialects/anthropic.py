@@ -1,0 +1,241 @@
+"""Anthropic's Messages."""
+
+import dataclasses
+import json
+import re
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BeforeValidator, Field
+
+from ...api.llm import LLM
+from ...api.reply import Reply
+from ...errors import ContextError, InputError
+from ...text import traits
+from ..blocks import Block, block_events, whole_blocks
+from ..service import Exchange, Service, Stream
+from ..wire import Body, Dialect, Json, Refusal, json_response, named_event, read_body
+
+SIGNATURE = "unsigned"  # clients send reasoning back only if it has one
+# Claude Code opens its system prompt with a stamp that changes with each request, and would defeat the prompt cache.
+_STAMP = re.compile(r"\Ax-anthropic-billing-header:(?:\s*\w+=[^;\n]*;)*\s*")
+_ERRORS = {401: "authentication", 403: "permission", 404: "not_found", 503: "overloaded", 500: "api"}
+_STOPS = {"length": "max_tokens", "tool_calls": "tool_use"}
+router = APIRouter(prefix="/v1/messages")
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class Inner(Body):
+    type: str
+    text: str = ""
+
+
+class Part(Inner):
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Any = {}
+    tool_use_id: str = ""
+    content: Annotated[list[Inner], BeforeValidator(_as_parts)] = []
+
+    @property
+    def result(self) -> str:
+        """A tool may return a picture unasked, and refusing it would end the conversation."""
+        return "\n".join(one.text if one.type == "text" else f"[{one.type} left out]" for one in self.content)
+
+
+class Message(Body):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[Part], BeforeValidator(_as_parts)] = []
+
+    def ours(self) -> Iterator[Json]:
+        parts: dict[str, list[Part]] = {kind: [] for kind in ("text", "thinking", "tool_use", "tool_result")}
+        for part in self.content:
+            if part.type not in (*parts, "redacted_thinking"):
+                raise InputError(f"messages: {part.type!r:.40} blocks are not supported", "messages")
+            parts.get(part.type, []).append(part)
+        for part in parts["tool_result"]:
+            yield {"role": "tool", "tool_call_id": part.tool_use_id, "content": part.result}
+        if parts["text"] or not parts["tool_result"]:
+            calls = [
+                {"id": one.id, "function": {"name": one.name, "arguments": one.input}} for one in parts["tool_use"]
+            ]
+            text, thought = (
+                "\n".join(one.text for one in parts["text"]),
+                "".join(one.thinking for one in parts["thinking"]),
+            )
+            yield {"role": self.role, "content": text, "reasoning_content": thought, "tool_calls": calls}
+
+
+class Tool(Body):
+    name: str = ""
+    description: str = ""
+    input_schema: Json | None = None  # Anthropic's own tools have none
+
+
+class ToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    @property
+    def ours(self) -> str | Json:
+        return {"function": {"name": self.name}} if self.type == "tool" else self.type.replace("any", "required")
+
+
+class Thinking(Body):
+    type: str
+
+
+class Format(Body):
+    inline: Json = Field(alias="schema")
+
+
+class OutputConfig(Body):
+    effort: str | None = None
+    format: Format | None = None
+
+
+class Messages(Body):
+    model: str | None = None
+    messages: list[Message]
+    system: Annotated[list[Inner], BeforeValidator(_as_parts)] = []
+    stream: bool = False
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = ToolChoice()
+    stop_sequences: list[str] | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: Format | None = None
+
+    def prompt(self, defaults: Json) -> Json:
+        """Reasoning is off unless asked for: clients look for the answer in the first block."""
+        system = "\n\n".join(filter(None, (_STAMP.sub("", part.text) for part in self.system)))
+        offered = [tool for tool in self.tools if tool.input_schema is not None]
+        functions = [{"name": t.name, "description": t.description, "parameters": t.input_schema} for t in offered]
+        turns = [message for given in self.messages for message in given.ours()]
+        return {
+            "messages": [{"role": "system", "content": system}] * bool(system and turns) + turns,
+            "tools": [{"function": function} for function in functions],
+            "think": self.thinking.type != "disabled" if self.thinking else defaults.get("think", False),
+            "chat_template_kwargs": traits.effort(self.output_config.effort),
+        }
+
+    def start(self, llm: LLM, defaults: Json) -> Iterator[Reply]:
+        wanted = self.output_config.format or self.output_format
+        asked: Json = {"tool_choice": self.tool_choice.ours, "schema": wanted and wanted.inline}
+        asked |= {} if self.stop_sequences is None else {"stop": self.stop_sequences}
+        try:
+            yield llm.chat(
+                **defaults | self.own_settings() | self.prompt(defaults) | asked, continue_final_message=True
+            )
+        except ContextError as error:
+            # By these words Claude Code knows to shorten its conversation.
+            raise ContextError(f"prompt is too long: {error.tokens} tokens > {error.window - 1} maximum") from None
+
+
+def _content(block: Block, whole: bool) -> Json:
+    if block.kind == "call":
+        return {
+            "type": "tool_use",
+            "id": block.id,
+            "name": block.name,
+            "input": json.loads(block.text) if whole else {},
+        }
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": SIGNATURE * whole}
+    return {"type": "text", "text": block.text}
+
+
+def _stop(reply: Reply) -> Json:
+    matched = reply.stop_string if reply.finish_reason == "stop" else None
+    reason = "stop_sequence" if matched else _STOPS.get(reply.finish_reason, "end_turn")
+    return {"stop_reason": reason, "stop_sequence": matched}
+
+
+def _usage(reply: Reply) -> Json:
+    stats = reply.stats
+    read = {"input_tokens": stats.prompt_tokens - stats.cached_tokens, "cache_read_input_tokens": stats.cached_tokens}
+    return {**read, "cache_creation_input_tokens": 0, "output_tokens": stats.completion_tokens}
+
+
+def _event(kind: str, **fields: Any) -> str:
+    return named_event({"type": kind, **fields})
+
+
+async def _events(exchange: Exchange, head: Json, several_calls: bool) -> AsyncIterator[str]:
+    reply = exchange.replies[0]
+    empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+    yield _event(
+        "message_start", message=head | empty | {"usage": {"input_tokens": reply.progress[1], "output_tokens": 0}}
+    )
+    async for event in block_events(exchange, several_calls):
+        match event:
+            case "open", block:
+                yield _event("content_block_start", index=block.index, content_block=_content(block, whole=False))
+            case "piece", block:
+                kinds = {"call": ("input_json", "partial_json"), "reasoning": ("thinking",) * 2, "text": ("text",) * 2}
+                kind, key = kinds[block.kind]
+                yield _event(
+                    "content_block_delta", index=block.index, delta={"type": f"{kind}_delta", key: block.pieces[-1]}
+                )
+            case "close", block:
+                if block.kind == "reasoning":
+                    signed = {"type": "signature_delta", "signature": SIGNATURE}
+                    yield _event("content_block_delta", index=block.index, delta=signed)
+                yield _event("content_block_stop", index=block.index)
+            case _:
+                yield _event("ping")
+    yield _event("message_delta", delta=_stop(reply), usage=_usage(reply), stats=dataclasses.asdict(reply.stats))
+    yield _event("message_stop")
+
+
+@router.post("")
+async def messages(request: Request) -> Response:
+    service: Service = request.app.state.service
+    body = await read_body(request, Messages)
+    exchange = await service.open(request, body.model, lambda llm: body.start(llm, service.defaults))
+    head = {
+        "id": f"msg_{secrets.token_hex(12)}",
+        "type": "message",
+        "role": "assistant",
+        "model": body.model or exchange.model,
+    }
+    reply, several_calls = exchange.replies[0], not body.tool_choice.disable_parallel_tool_use
+    if body.stream:
+        return Stream(exchange, _events(exchange, head, several_calls), DIALECT)
+
+    def build() -> Response:
+        content = [_content(block, whole=True) for block in whole_blocks(reply, several_calls)]
+        totals = {"usage": _usage(reply), "stats": dataclasses.asdict(reply.stats)}
+        return json_response({**head, "content": content, **_stop(reply), **totals})
+
+    return await exchange.whole(build)
+
+
+@router.post("/count_tokens")
+async def count_tokens(request: Request) -> Response:
+    service: Service = request.app.state.service
+    body = await read_body(request, Messages)
+
+    def count(llm: LLM) -> Json:
+        try:
+            return {"input_tokens": llm.prompt_length(**body.prompt(service.defaults))}
+        except ContextError as error:
+            return {"input_tokens": error.tokens}
+
+    return await service.compute(request, body.model, count)
+
+
+def _error(refusal: Refusal) -> Json:
+    kind = "request_too_large" if refusal.status == 413 else f"{_ERRORS.get(refusal.status, 'invalid_request')}_error"
+    return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
+
+
+_FIELDS = {"schema": "output_config.format", "stop": "stop_sequences"}
+DIALECT = Dialect(router, ("/v1/messages",), _FIELDS, _error, "text/event-stream", named_event)

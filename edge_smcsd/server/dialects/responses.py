@@ -1,0 +1,282 @@
+"""OpenAI's Responses, with no state: each request brings its whole conversation."""
+
+import dataclasses
+import itertools
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterator
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BeforeValidator, Field
+
+from ...api.llm import LLM
+from ...api.reply import Reply
+from ...errors import EdgeError, InputError
+from ...text import traits
+from ..blocks import Block, block_events, whole_blocks
+from ..service import Exchange, Service, Stream
+from ..wire import Body, Dialect, Json, Refusal, json_response, named_event, openai_error, read_body
+
+_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+router = APIRouter(prefix="/v1/responses")
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "input_text", "text": content}] if isinstance(content, str) else content
+
+
+def _as_items(given: Any) -> Any:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+def _qualified(namespace: str, name: str) -> str:
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+class Part(Body):
+    type: str = "input_text"
+    text: str | None = None
+    refusal: str | None = None
+
+
+class Item(Body):
+    type: str = "message"
+    role: str = "user"
+    content: Annotated[list[Part], BeforeValidator(_as_parts)] = []
+    summary: list[Part] = []
+    call_id: str = ""
+    name: str = ""
+    namespace: str = ""
+    arguments: Any = ""
+    input: str = ""
+    output: Annotated[list[Part], BeforeValidator(_as_parts)] = []
+
+    @property
+    def text(self) -> str:
+        texts = [part.refusal or part.text for part in self.content or self.summary]
+        if None in texts:
+            raise InputError("input may hold only text: images, audio and files are not supported", "input")
+        return "\n".join(filter(None, texts))
+
+    def join(self, messages: list[Json]) -> None:
+        """The reasoning, words and calls of one turn are separate items, and one message to a template."""
+        if self.type in ("function_call_output", "custom_tool_call_output"):
+            # A tool may return a picture unasked, and refusing it would end the conversation.
+            result = "\n".join(f"[{part.type} left out]" if part.text is None else part.text for part in self.output)
+            return messages.append({"role": "tool", "tool_call_id": self.call_id, "content": result})
+        if self.type in ("message", "agent_message") and self.role != "assistant":
+            return messages.append({"role": self.role, "content": self.text})
+        if self.type == "item_reference":
+            raise InputError("nothing is stored here, so input must hold whole items, not references", "input")
+        if self.type not in ("message", "reasoning", "function_call", "custom_tool_call"):
+            return None  # the record of a tool that only OpenAI runs
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
+        if self.type in ("message", "reasoning"):
+            key = "content" if self.type == "message" else "reasoning_content"
+            messages[-1][key] = "\n\n".join(filter(None, [messages[-1][key], self.text]))
+        else:
+            arguments = self.arguments if self.type == "function_call" else {"input": self.input}
+            function = {"name": _qualified(self.namespace, self.name), "arguments": arguments}
+            messages[-1]["tool_calls"].append({"id": self.call_id, "function": function})
+
+
+class Function(Body):
+    type: str
+    name: str = ""
+    description: str = ""
+    parameters: Json = {}
+
+
+class Tool(Function):
+    tools: list[Function] = []  # of a namespace
+
+
+class Format(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    inline: Json | None = Field(default=None, alias="schema")
+
+
+class Text(Body):
+    format: Format = Format()
+
+
+class Reasoning(Body):
+    effort: str | None = None
+
+
+class Asked(Body):
+    model: str | None = None
+    input: Annotated[list[Item], BeforeValidator(_as_items)]
+    instructions: str | None = None
+    stream: bool = False
+    tools: list[Tool] = []
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+    max_output_tokens: int | None = Field(None, ge=1)
+    text: Text = Text()
+    reasoning: Reasoning = Reasoning()
+    previous_response_id: Any = None
+    conversation: Any = None
+    background: bool = False
+    prompt: Any = None
+
+    @property
+    def functions(self) -> dict[str, tuple[str, Function]]:
+        """With their namespaces, by the names that the model sees. Tools that only OpenAI runs are left out."""
+        every = [(tool.name, inner) for tool in self.tools for inner in tool.tools] + [
+            ("", tool) for tool in self.tools
+        ]
+        return {_qualified(space, one.name): (space, one) for space, one in every if one.type in ("function", "custom")}
+
+    def start(self, llm: LLM, defaults: Json) -> Iterator[Reply]:
+        if self.previous_response_id or self.conversation:
+            field = "conversation" if self.conversation else "previous_response_id"
+            raise InputError(f"{field} is not supported: nothing is stored here, so send the whole input", field)
+        self.refuse(background=self.background, prompt=self.prompt)
+        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        for item in self.input:
+            item.join(messages)
+        tools = [
+            {
+                "function": {
+                    "name": name,
+                    "description": one.description,
+                    "parameters": _FREE_TEXT if one.type == "custom" else one.parameters,
+                }
+            }
+            for name, (_, one) in self.functions.items()
+        ]
+        form, effort, choice = self.text.format, self.reasoning.effort, self.tool_choice
+        if form.type == "json_schema" and form.inline is None:
+            raise InputError("text.format.schema must be an object", "text.format")
+        if isinstance(choice, dict):
+            choice = {"function": {"name": choice.get("name")}}
+        asked: Json = {"tools": tools, "tool_choice": choice, "chat_template_kwargs": traits.effort(effort)}
+        asked["schema"] = {"json_object": "json", "json_schema": form.inline}.get(form.type)
+        asked |= {"max_tokens": self.max_output_tokens} if self.max_output_tokens else {}
+        asked |= {"think": effort not in ("none", "minimal")} if effort else {}
+        yield llm.chat(messages, **defaults | self.own_settings() | asked)
+
+
+def _part(block: Block) -> Json:
+    return {"type": _STREAMS[block.kind], "text": block.text} | (
+        {"annotations": [], "logprobs": []} if block.kind == "text" else {}
+    )
+
+
+def _item(body: Asked, block: Block, status: str) -> Json:
+    content = [] if status == "in_progress" else [_part(block)]
+    if block.kind == "reasoning":
+        return {"type": "reasoning", "id": f"rs_{block.id}", "summary": [], "content": content}
+    if block.kind == "text":
+        return {"type": "message", "id": f"msg_{block.id}", "status": status, "role": "assistant", "content": content}
+    namespace, function = body.functions[block.name]
+    call = {"id": f"fc_{block.id}", "status": status, "call_id": block.id, "name": function.name}
+    call |= {"namespace": namespace} if namespace else {}
+    if function.type == "custom":
+        return {
+            "type": "custom_tool_call",
+            **call,
+            "input": str(json.loads(block.text).get("input", "")) if status == "completed" else "",
+        }
+    return {"type": "function_call", **call, "arguments": block.text}
+
+
+def _ending(reply: Reply) -> Json:
+    stats, cut = reply.stats, reply.finish_reason == "length"
+    usage = {
+        "input_tokens": stats.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": stats.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": stats.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": 0},  # they are not counted apart
+        "total_tokens": stats.prompt_tokens + stats.completion_tokens,
+    }
+    status = (
+        {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        if cut
+        else {"status": "completed"}
+    )
+    return {**status, "usage": usage, "stats": dataclasses.asdict(stats)}
+
+
+def _status(block: Block) -> str:
+    try:
+        return "completed" if block.kind != "call" or isinstance(json.loads(block.text), dict) else "incomplete"
+    except (ValueError, RecursionError):
+        return "incomplete"
+
+
+def _block_events(body: Asked, phase: str, block: Block) -> Iterator[tuple[str, Json]]:
+    place = {"output_index": block.index}
+    item = _item(
+        body,
+        block if phase == "close" else dataclasses.replace(block, pieces=[]),
+        _status(block) if phase == "close" else "in_progress",
+    )
+    within: Json = {**place, "item_id": item["id"]}
+    within |= {} if block.kind == "call" else {"content_index": 0}
+    logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
+    streamed = item["type"] != "custom_tool_call"  # its input comes whole, with the item
+    if phase == "open":
+        yield "output_item.added", {**place, "item": item}
+        if block.kind != "call":
+            yield "content_part.added", {**within, "part": _part(block)}
+    elif phase == "piece" and streamed:
+        yield f"{_STREAMS[block.kind]}.delta", {**within, **logprobs, "delta": block.pieces[-1]}
+    elif phase == "close":
+        if streamed:
+            whole = {"arguments": block.text, "name": item["name"]} if block.kind == "call" else {"text": block.text}
+            yield f"{_STREAMS[block.kind]}.done", {**within, **logprobs, **whole}
+        if block.kind != "call":
+            yield "content_part.done", {**within, "part": _part(block)}
+        yield "output_item.done", {**place, "item": item}
+
+
+async def _events(body: Asked, exchange: Exchange, response: Json) -> AsyncIterator[str]:
+    numbers = itertools.count()
+
+    def event(kind: str, fields: Json) -> str:
+        return named_event({"type": f"response.{kind}", "sequence_number": next(numbers), **fields})
+
+    yield event("created", {"response": response})
+    yield event("in_progress", {"response": response})
+    try:
+        async for found in block_events(exchange, body.parallel_tool_calls):
+            if not found:
+                yield ": waiting\n\n"
+            for kind, fields in _block_events(body, *found) if found else ():
+                response["output"] += [fields["item"]] if kind == "output_item.done" else []
+                yield event(kind, fields)
+        response |= _ending(exchange.replies[0])
+    except (EdgeError, Refusal) as error:
+        refusal = DIALECT.refusal(error)
+        code = "server_error" if refusal.status >= 500 else "invalid_prompt"
+        response |= {"status": "failed", "error": {"code": code, "message": str(refusal)}}
+    yield event(response["status"], {"response": response})
+
+
+@router.post("")
+async def respond(request: Request) -> Response:
+    service: Service = request.app.state.service
+    body = await read_body(request, Asked)
+    exchange = await service.open(request, body.model, lambda llm: body.start(llm, service.defaults))
+    response: Json = {"id": f"resp_{secrets.token_hex(12)}", "object": "response", "created_at": int(time.time())}
+    response |= {"model": body.model or exchange.model, "status": "in_progress", "output": [], "store": False}
+    response |= {"error": None, "incomplete_details": None, "usage": None, "tools": [], "tool_choice": "auto"}
+    response["parallel_tool_calls"] = body.parallel_tool_calls
+    if body.stream:
+        return Stream(exchange, _events(body, exchange, response), DIALECT)
+
+    def build(reply: Reply) -> Json:
+        blocks = whole_blocks(reply, body.parallel_tool_calls)
+        return {**response, "output": [_item(body, block, "completed") for block in blocks], **_ending(reply)}
+
+    return await exchange.whole(lambda: json_response(build(exchange.replies[0])))
+
+
+_FIELDS = {"schema": "text.format", "messages": "input"}
+DIALECT = Dialect(router, ("/v1/responses",), _FIELDS, openai_error, "text/event-stream", named_event)
