@@ -67,6 +67,17 @@ def test_a_head_is_found_and_predicts_its_target(pair, load, head_alone, kind):
     assert [reply.stats.rounds for reply in replies] == [6] * 6
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_head_and_its_target_come_back_from_the_disk(root, pair, load, head_alone, kind):
+    system, cached = (ALPHABET * 99)[:601], []
+    for question in ("Cat? " * 12, "Dog?"):
+        with load(*filter(None, pair(kind)), temperature=0, draft_tokens=DEPTH, max_tokens=20) as llm:
+            stats = llm.chat(user(question), system=system).stats
+            assert stats.rounds == llm.chat(user(question), system=system, cache=False).stats.rounds
+            cached.append(stats.cached_tokens)
+    assert cached[0] == 0 and cached[1] > 570
+
+
 @pytest.mark.parametrize("kind", KINDS[1:])
 def test_a_state_from_the_wrong_position_would_show(pair, load, head_alone, monkeypatch, kind):
     record, view = HeadView.settle, BlockView if kind == "dflash" else HeadView

@@ -177,6 +177,8 @@ def test_any_mix_of_requests_finishes_rightly_and_leaks_nothing(seed, profile):
 
 def test_one_replys_failure_leaves_the_others_alone():
     class Broken:
+        forced = None
+
         @property
         def allowed(self):
             raise RuntimeError("broken")

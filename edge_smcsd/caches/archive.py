@@ -105,9 +105,7 @@ class StateArchive:
         tokens, checkpoints = pool.kept[slot], pool.checkpoints[slot]
         self._shelf.touch(list((found := self._found(tokens)).values()))
         for stop, name in _names(tokens, checkpoints).items():
-            if stop - max((length for length in found if length <= stop), default=0) >= SHORTEST:
-                while not pool.free:
-                    yield
+            if pool.free and stop - max((length for length in found if length <= stop), default=0) >= SHORTEST:
                 self._model.fork(slot, spare := pool.take())
                 if self._model.restore(spare, checkpoints[stop], stop):
                     self._shelf.write(name, self._model.export(spare))

@@ -68,7 +68,9 @@ class SlotPool:
     def evict(self) -> bool:
         if not self.kept:
             return False
-        self.release(next(iter(self.kept)))
+        for _ in self.saving.pop(oldest := next(iter(self.kept)), ()):
+            pass
+        self.release(oldest)
         return True
 
     def save_some(self) -> None:

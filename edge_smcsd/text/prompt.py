@@ -113,7 +113,8 @@ class Prompter:
         if chat.tool_choice == "none":
             offered = []
         constrained, last = bool(forced) or chat.schema is not None, messages[-1]
-        continues = chat.continues and last["role"] == "assistant" and "tool_calls" not in last and not constrained
+        unfinished = last["role"] == "assistant" and "tool_calls" not in last and len(messages) > 1
+        continues = chat.continues and unfinished and not constrained
         begun, variables = messages.pop()["content"] if continues else "", dict(chat.variables or {})
         switches = (False if begun else chat.think, *map(variables.get, SWITCHES))
         think = next((switch for switch in switches if isinstance(switch, bool)), None)

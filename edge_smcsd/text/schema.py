@@ -157,7 +157,7 @@ def _intersects(part: Schema) -> bool:
 
 
 def prepared(schema: Any, field: str) -> Schema:
-    """A copy. Every value that fits it fits the original."""
+    """A copy, which allows no more than the original but for the keywords that docs/usage.md lists."""
     check_json(schema, field)
     try:
         document = json.loads(json.dumps({} if schema is True else schema, default=dict, allow_nan=False))
