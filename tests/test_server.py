@@ -327,7 +327,10 @@ def test_the_api_key_idle_unloading_a_taken_port_and_sigterm(pairs, tmp_path):
         )
         assert (preflight.status_code, preflight.headers["access-control-allow-headers"]) == (204, "x-stainless-os")
         assert server.http.get("/health").is_success
-        assert [server.http.get(f"{server.url}//v1//models", headers={"X-Api-Key": key}).status_code for key in ("k3y", "no")] == [
+        assert [
+            server.http.get(f"{server.url}//v1//models", headers={"X-Api-Key": key}).status_code
+            for key in ("k3y", "no")
+        ] == [
             200,
             401,
         ]

@@ -12,8 +12,8 @@ from .runtime import api
 from .weights import Placement, Weights
 
 MOST_TEXTS = 64  # in a batch
-# Attention runs over a whole batch and masks the other texts, so on a CPU a large one costs more than it saves.
-CPU_ROWS = 128
+# Attention runs over a whole batch and masks the other texts, so on a CPU a larger one gains little.
+CPU_ROWS = 256
 
 
 class Encoder:

@@ -49,7 +49,9 @@ class Grammars:
         """A control token is allowed only if it is part of these markers."""
         import llguidance
 
-        limits = llguidance.LLParserLimits(max_items_in_row=MOST_ITEMS, step_max_items=50 * MOST_ITEMS, verbose_errors=False)
+        limits = llguidance.LLParserLimits(
+            max_items_in_row=MOST_ITEMS, step_max_items=50 * MOST_ITEMS, verbose_errors=False
+        )
         # With forcing, a fixed text would allow only one way to split it, and a model may know it by another.
         source, spelled = f'%llguidance {{"no_forcing": true}}\n{lark}', self.spelled
         with ThreadPoolExecutor(1) as deep:

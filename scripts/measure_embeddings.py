@@ -1,0 +1,71 @@
+"""Embed the same sentences through our server and llama-server, in turns, and compare speed and vectors."""
+
+import itertools
+import re
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pydoc_data.topics import topics
+
+import click
+import httpx
+import numpy as np
+
+from edge_smcsd import machine
+from edge_smcsd.models import resolve
+from edge_smcsd.settings import EMBEDDING_MODEL
+
+SENTENCES, AT_ONCE, TURNS = 1000, 100, 3
+
+
+@contextmanager
+def serving(*command: object) -> Iterator[httpx.Client]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with (
+        subprocess.Popen([*map(str, command), "--port", str(port)], stderr=subprocess.DEVNULL) as server,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client,
+    ):
+        try:
+            while server.poll() is None:
+                with suppress(httpx.HTTPError):
+                    client.get("/health").raise_for_status()
+                    break
+                time.sleep(0.1)
+            yield client
+        finally:
+            server.terminate()
+
+
+def embed(client: httpx.Client, texts: list[str]) -> tuple[np.ndarray, float]:
+    started, rows = time.perf_counter(), []
+    for start in range(0, len(texts), AT_ONCE):
+        answer = client.post("/v1/embeddings", json={"input": texts[start : start + AT_ONCE]}).raise_for_status()
+        rows += [row["embedding"] for row in answer.json()["data"]]
+    return np.array(rows), time.perf_counter() - started
+
+
+@click.command(help=__doc__)
+@click.argument("peer", type=click.Path(exists=True))
+@click.option("-m", "--model", default=EMBEDDING_MODEL)
+def main(peer: str, model: str) -> None:
+    path, threads = resolve.pair(model, resolve.NO_DRAFT, download=True)[0].path, machine.default_threads()
+    found = re.findall(r"[A-Z][a-z][\w ,]{30,200}\.", " ".join(" ".join(topics.values()).split()))
+    texts = list(itertools.islice(itertools.cycle(dict.fromkeys(found)), SENTENCES))
+    with (
+        serving(sys.executable, "-m", "edge_smcsd", "serve", "-m", path) as ours,
+        serving(peer, "-m", path, "--embeddings", "-t", threads, "-np", 4, "-c", 2048) as few,
+        serving(peer, "-m", path, "--embeddings", "-t", threads, "-np", 16, "-c", 8192) as many,
+    ):
+        turns = [[embed(client, texts) for client in (ours, few, many)] for _ in range(TURNS)]
+    for name, runs in zip(("ours", "llama-server, 4 slots", "llama-server, 16 slots"), zip(*turns)):
+        cosine = (runs[0][0] * turns[0][0][0]).sum(1).min()
+        print(f"{name}: {statistics.median(seconds for _, seconds in runs):.2f} s; least cosine with ours {cosine:.5f}")
+
+
+if __name__ == "__main__":
+    main()
