@@ -14,7 +14,7 @@ from edge_smcsd.text.grammar import Grammars
 class Bytes:
     """A vocabulary of single bytes."""
 
-    size, ends, controls, prefixes_space = 257, frozenset([256]), {}, False  # noqa: RUF012
+    size, ends, controls, prefixes_space = 257, frozenset([256]), {}, False
 
     def piece(self, token: int) -> bytes:
         return bytes([token])

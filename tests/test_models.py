@@ -165,7 +165,7 @@ def test_a_users_models_txt_is_read_however_it_was_saved(tmp_path, encoding, end
 
 def test_every_shipped_pair_names_hub_files():
     shipped = pairs.all_pairs()
-    assert len(shipped) == 19
+    assert len(shipped) == 20
     assert all(hub.Reference.parse(text) for pair in shipped.values() for text in resolve.members(pair))
 
 
