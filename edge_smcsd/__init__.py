@@ -5,14 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from .errors import ContextError, EdgeError, InputError, ModelError
 
-__all__ = ["LLM", "ContextError", "EdgeError", "InputError", "ModelError", "Reply", "load"]
+__all__ = ["LLM", "ContextError", "Conversation", "EdgeError", "InputError", "ModelError", "Reply", "load"]
 
 if TYPE_CHECKING:
+    from .api.conversation import Conversation
     from .api.llm import LLM
     from .api.loading import load
     from .api.reply import Reply
 else:
-    _LATE = {"load": "loading", "LLM": "llm", "Reply": "reply"}
+    _LATE = {"load": "loading", "LLM": "llm", "Reply": "reply", "Conversation": "conversation"}
 
     def __getattr__(name: str) -> Any:
         """llama.cpp and numba take a while to import, so they wait until they are needed."""

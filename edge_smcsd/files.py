@@ -7,13 +7,14 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import platformdirs
 
 from .errors import InputError
 
 APPLICATION = "edge-smcsd"
+LONGEST_TEXT = 256_000_000  # bytes
 
 
 def _folder(default: Path) -> Path:
@@ -62,23 +63,32 @@ def read_versioned(path: Path, version: int) -> dict[str, Any] | None:
     return content if isinstance(content, dict) and content.get("version") == version else None
 
 
-def decode_text(data: bytes) -> str:
-    """Text as any editor saves it: UTF-8, UTF-16 or Windows-1252, with any line ending."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", "replace")
+def decode_text(data: bytes, source: object, errors: str = "strict") -> str:
+    """UTF-8, or UTF-16 with its byte-order mark, with any line ending."""
+    try:
+        text = data.decode(
+            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig", errors
+        )
+    except UnicodeDecodeError as error:
+        byte, line = error.object[error.start], error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{source} is not text in UTF-8: line {line} has the byte {byte:#04x}") from None
+    if "\0" in text:
+        raise InputError(f"{source} is not text in UTF-8: it has zero bytes")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
     try:
-        return decode_text(path.read_bytes())
+        with path.open("rb") as file:
+            return read_stream(file, path, errors)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_stream(file: BinaryIO, source: object, errors: str = "strict") -> str:
+    if len(data := file.read(LONGEST_TEXT + 1)) > LONGEST_TEXT:
+        raise InputError(f"{source} is over the limit of {size_text(LONGEST_TEXT)}")
+    return decode_text(data, source, errors)
 
 
 def parse_json(text: str, source: object) -> Any:

@@ -163,6 +163,28 @@ def test_a_users_models_txt_is_read_however_it_was_saved(tmp_path, encoding, end
     }
 
 
+def test_lines_as_people_type_them(root, gguf):
+    home = root / "EDGE_SMCSD_HOME"
+    put(home / "My Models/é a.gguf", gguf())
+    lines = [
+        "one My Models/é a.gguf",
+        "two = 'My Models/é a.gguf'",
+        "three: My Models/é a.gguf none",
+        "two=My Models/é a.gguf",
+        "lost b.gguf",
+    ]
+    (home / "models.txt").write_bytes("\n".join(lines).encode() + b"\n# caf\xe9\nrus " + "модель.gguf".encode("cp1251"))
+    done = cli("list", "--json")
+    assert {row["name"] for row in json.loads(done.stdout) if row["on_disk"]} == {"one", "two", "three"}
+    notes = [
+        "line 4: two is named again, and replaces that of line 2",
+        "line 5: there is no file b.gguf",
+        "line 7 (save it as UTF-8): there is no file",
+    ]
+    assert [done.stderr.count(text) for text in notes] == [1] * 3
+    assert notes[1] in cli("run", "-m", "lost", "x").stderr
+
+
 def test_every_shipped_pair_names_hub_files():
     shipped = pairs.all_pairs()
     assert len(shipped) == 20

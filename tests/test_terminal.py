@@ -1,6 +1,5 @@
 """The chat, through a real pseudo-terminal."""
 
-import io
 import json
 import os
 import signal
@@ -8,11 +7,10 @@ import signal
 import pexpect
 import pytest
 from conftest import COMMAND, cli
-from rich.console import Console
 
 from edge_smcsd import InputError
-from edge_smcsd.cli.chat.conversation import Conversation
-from edge_smcsd.cli.chat.render import markdown, settled_length
+from edge_smcsd.cli.chat.markdown import Styler
+from edge_smcsd.cli.conversation import Conversation
 
 SCRIPT = ("**Hello**", " vector<int>", " [red]x", "\x1b]0;title\x07")
 
@@ -23,13 +21,16 @@ def hear_ctrl_c():
 
 
 class Terminal:
-    def __init__(self, home, *arguments):
+    def __init__(self, home, *arguments, pick=None):
         self.home = home
         env = {**os.environ, "TERM": "xterm", "EDGE_SMCSD_HOME": str(home)}
         words = [*COMMAND[1:], "chat", "--threads", "1", "--kernels", "off", *map(str, arguments)]
         self.child = pexpect.spawn(
             COMMAND[0], words, env=env, encoding="utf-8", timeout=60, dimensions=(30, 120), preexec_fn=hear_ctrl_c
         )
+        if pick:
+            self.child.expect("Which")
+            self.child.sendline(pick)
         self.child.expect(">>>")
 
     def say(self, keys, expected="tokens/s"):
@@ -47,7 +48,9 @@ class Terminal:
     @property
     def asked(self):
         self.say("/mode", "mode ")  # so that the last turn has been saved
-        messages = json.loads((self.home / "conversations/.latest.json").read_text())["messages"]
+        messages = json.loads(max(self.home.glob("conversations/2*.json"), key=os.path.getmtime).read_text())[
+            "messages"
+        ]
         return [message["content"] for message in messages if message["role"] == "user"]
 
 
@@ -115,12 +118,90 @@ def test_a_full_context_drops_old_turns_and_says_so(gguf, tmp_path):
     terminal.leave()
 
 
-def test_blocks_settle_outside_code_and_keep_their_text():
-    assert settled_length("One\n\n```\na\n\nb") == len("One\n\n")
-    assert settled_length("1. a\n\n   more") == 0
-    console = Console(file=io.StringIO(), width=60)
-    console.print(markdown("<b>x</b> &#13;\nline [a](b.html)"))
-    assert console.file.getvalue().split() == ["<b>x</b>", "line", "a", "(b.html)"]
+@pytest.mark.parametrize(
+    "text",
+    [
+        r"2*3*4 and __init__.py and C:\temp\*.txt", "def f(*a, **b):\n    return a **b** c\n\n\tx = 2**3**4", "f(**a, **b) &amp; <b>x</b>",
+        "5. five\n5. again\n---\n| a | b |\n|---|\n[a](b) ![c](d) ~~e~~ `**f**`", "````md\n```py\n**x** = 1\n```\n**y**\n````", "ls src/**/*.py **/a/**",
+    ],
+)  # fmt: skip
+def test_markdown_keeps_every_character(text):
+    styler, shown = Styler(True), []
+    for line in text.split("\n"):
+        shown.append(styler.styled(line).plain)
+        styler.move_past(line)
+    assert "\n".join(shown) == text
+    assert styler.styled("- **So:** it is **done**.").plain == "- So: it is done."
+
+
+def test_editing_and_ollamas_spellings(gguf, tmp_path, monkeypatch):
+    (tmp_path / "my notes.txt").write_text("Milk\r\n")
+    (editor := tmp_path / "editor").write_text('#!/bin/sh\nsleep 0.1; echo edited >"$1"')
+    editor.chmod(0o700)
+    monkeypatch.setenv("VISUAL", str(editor))
+    terminal = Terminal(tmp_path, "-m", gguf(script=SCRIPT), "--draft", "none")
+    terminal.say("/tmp is full, why?")
+    terminal.say("two\x1b\rlines")
+    terminal.say("wrong")
+    terminal.say("/undo", "Took back")
+    terminal.say(f"/file '{tmp_path}/my notes.txt'", "next message")
+    terminal.say("Sum up")
+    terminal.say("typo")
+    terminal.say("/edit")
+    assert terminal.asked == ["/tmp is full, why?", "two\nlines", "File my notes.txt:\nMilk\n\nSum up", "edited"]
+    terminal.child.send("\x07")
+    terminal.child.expect("edited")
+    terminal.say("")
+    terminal.say("/markdown off", "is off")
+    assert "**Hello**" in terminal.say("/retry")
+    terminal.say("/history", "Sum up")
+    terminal.say("/set parameter num_predict 1", "max_tokens 1")
+    terminal.say("/set parameter num_ctx 900", "ctx 900")
+    terminal.say("/model nope", "no model called")
+    terminal.say("/show", "ctx 900")
+    terminal.say(f"/model {gguf(script=('Other', ' words'))}", "Model: tiny")
+    assert "Other" in terminal.say("hi", "cut at the length limit")
+    terminal.leave()
+
+
+def test_conversations_are_kept_apart_and_picked(gguf, tmp_path):
+    first = Terminal(tmp_path, "-m", gguf(script=SCRIPT), "--draft", gguf(script=SCRIPT, width=32))
+    first.say("shared")
+    second = Terminal(tmp_path, "-c")
+    second.say("/show info", gguf(script=SCRIPT, width=32).name)
+    first.say("one")
+    second.say("two")
+    first.say("/save work", "Saved")
+    second.child.send("/save work\r")
+    second.child.expect_exact("[y/N]")
+    second.say("", "Not saved")
+    second.say("/clear", "Cleared")
+    first.leave(), second.leave()
+    kept = {
+        path.stem[:2] + "".join(m["content"] for m in Conversation.read(path).messages[::2])
+        for path in tmp_path.glob("conversations/*.json")
+    }
+    assert kept == {"20sharedone", "20sharedtwo", "wosharedone", "20"}
+    env = {**os.environ, "EDGE_SMCSD_HOME": str(tmp_path)}
+    assert json.loads(cli("history", "export", env=env).stdout)["messages"] == []
+    picked = Terminal(tmp_path, "--resume", pick="2")
+    picked.say("three")
+    assert picked.asked == ["shared", "two", "three"]
+    picked.leave()
+
+
+def test_typing_during_a_reply_is_not_echoed_and_no_save_keeps_nothing(gguf, tmp_path):
+    terminal = Terminal(tmp_path, "-m", gguf(context=8192), "--particles", 32, "--show-particles", "--no-save")
+    terminal.child.send("go on\r")
+    terminal.child.expect("ESS")
+    terminal.child.send("typed ahead\r")
+    terminal.child.expect("ESS(.*ESS){2}")
+    drawn = terminal.child.before + terminal.child.after
+    terminal.child.sendintr()
+    terminal.child.expect("stopped.*>>>")
+    assert "typed ahead" not in drawn + terminal.child.before and "^C" not in terminal.child.before
+    terminal.leave()
+    assert not [path for name in ("conversations", "history", "prompts") for path in tmp_path.glob(name)]
 
 
 def test_a_version_1_conversation_opens_whole(tmp_path):
@@ -131,7 +212,7 @@ def test_a_version_1_conversation_opens_whole(tmp_path):
         "messages": [{"role": "user", "content": "鴞"}],
     }
     (tmp_path / "c.json").write_text(json.dumps({"version": 1, **stored}))
-    assert vars(Conversation.read(tmp_path / "c.json")) == stored
+    assert vars(Conversation.read(tmp_path / "c.json")) == stored | {"loading": {}}
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"version": 2, "messages": []}', '{"version": 1, "messages": [7]}'])

@@ -12,6 +12,7 @@ import numpy as np
 from ..engine.thread import engine
 from ..errors import ContextError, InputError, ModelError
 from ..llama.encoder import Encoder
+from ..llama.mapped import Mapped
 from .llm import CLOSED, LLM, Info
 from .reply import Embeddings
 
@@ -21,7 +22,7 @@ class Embedder(LLM):
 
     def __init__(self, info: Info, encoder: Encoder) -> None:
         self.info, self.defaults, self._encoder, self._frame = info, {}, encoder, encoder.vocabulary.frame()
-        self._lock = threading.RLock()
+        self._lock, self._files = threading.RLock(), Mapped([info.target])
         self._finalizer = weakref.finalize(self, engine.post, partial(encoder.close))
 
     @property
@@ -52,6 +53,7 @@ class Embedder(LLM):
         normalize: bool = True,
     ) -> Embeddings:
         engine.check()
+        self._files.check()
         texts, encoder = [texts] if isinstance(texts, str) else texts, self._encoder
         if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
             raise InputError("the input must be a text or a list of texts", "input")

@@ -1,6 +1,7 @@
 """A loaded pair."""
 
 import copy
+import json
 import math
 import threading
 import weakref
@@ -21,6 +22,7 @@ from ..engine.scheduler import Scheduler
 from ..engine.thread import engine
 from ..errors import InputError, ModelError
 from ..llama.heads import DFlash, Head
+from ..llama.mapped import Mapped
 from ..llama.model import LlamaModel
 from ..planning.costs import Profile
 from ..planning.proposer import Proposer
@@ -33,6 +35,7 @@ from ..smc.scoring import TokenScore
 from ..smc.state import State
 from ..text.prompt import Chat, Prompt, Prompter
 from .archives import archive_of
+from .conversation import Conversation
 from .delivery import Delivery, public, surprise_of
 from .reply import Embeddings, Reply, Surprise
 from .signatures import explained
@@ -80,19 +83,19 @@ class LLM:
         self._scheduler = Scheduler(target, drafts, info.parallel)
         self._drafts = [partial(_proposer(model), draft.view, draft.costs) for model, draft in zip(models[1:], drafts)]
         self._tables: Callable[[Settings], Tables] = Tables().shared_with
-        self._alone = False
+        self._alone, self._files = False, Mapped(model.header.path for model in models)
         self._lock = threading.RLock()
         self._finalizer = weakref.finalize(self, engine.post, partial(_free, self._scheduler, models))
 
     @explained
     def chat(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: str | Sequence[Mapping[str, Any]],
         *,
         system: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
-        schema: Mapping[str, Any] | str | None = None,
+        schema: Mapping[str, Any] | str | type | None = None,
         think: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
@@ -102,10 +105,10 @@ class LLM:
     ) -> Reply:
         """Answer a conversation through the model's chat template.
 
-        messages, tools: In OpenAI's shape. Their text never becomes a control token.
+        messages, tools: In OpenAI's shape, or just the user's text. Their text never becomes a control token.
         system: The system prompt, unless the messages open with one.
         tool_choice: "auto", "none", "required", or a tool's name.
-        schema: A JSON Schema for the reply to keep to, or "json" for any object.
+        schema: A JSON Schema or a pydantic model for the reply to keep to, or "json" for any object.
         think: Whether a reasoning model reasons first.
         chat_template_kwargs: Further variables for the template.
         continue_final_message: If the last message is the assistant's, go on with its text.
@@ -115,7 +118,12 @@ class LLM:
         with self._open():
             checked = self._settings(settings)
             asked = (tools, tool_choice, schema, think, chat_template_kwargs, continue_final_message, context)
-            return self._start(self._prompter.chat(Chat(messages, system, *asked)), checked, watch)
+            messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+            return self._start(self._prompter.chat(Chat(messages, system, *asked)), checked, watch, schema)
+
+    def conversation(self, **options: Any) -> Conversation:
+        """One that keeps its turns. The options are those of `chat`, for all its replies."""
+        return Conversation(self.chat, options)
 
     @explained
     def complete(
@@ -123,7 +131,7 @@ class LLM:
         prompt: str,
         *,
         suffix: str | None = None,
-        schema: Mapping[str, Any] | str | None = None,
+        schema: Mapping[str, Any] | str | type | None = None,
         watch: bool = False,
         **settings: Unpack[Settings],
     ) -> Reply:
@@ -135,7 +143,7 @@ class LLM:
         """
         with self._open():
             checked = self._settings(settings)
-            return self._start(self._prompter.completion(prompt, suffix, schema), checked, watch)
+            return self._start(self._prompter.completion(prompt, suffix, schema), checked, watch, schema)
 
     def embed(
         self,
@@ -166,6 +174,11 @@ class LLM:
         with self._open():
             chat = Chat(messages, system, tools, think=think, variables=chat_template_kwargs)
             return len(self._prompter.chat(chat).tokens)
+
+    @property
+    def stale(self) -> bool:
+        """Whether one of its files was written over, so that it must be loaded again."""
+        return bool(self._files.changed())
 
     @property
     def kv_cells(self) -> int:
@@ -199,6 +212,7 @@ class LLM:
         with self._lock:
             if not self._models:
                 raise ModelError(CLOSED)
+            self._files.check()
             yield
 
     def _settings(self, given: Settings) -> Settings:
@@ -226,7 +240,7 @@ class LLM:
             settings["particles"] = most
         return settings
 
-    def _start(self, prompt: Prompt, settings: Settings, watch: bool) -> Reply:
+    def _start(self, prompt: Prompt, settings: Settings, watch: bool, schema: Any) -> Reply:
         vocabulary, delivery = self._vocabulary, Delivery(prompt, settings, self._vocabulary, watch)
         state = State(prompt.tokens, settings, vocabulary.size, self.info.ctx, delivery.ends, prompt.constraint)
         proposers: list[Callable[[State], Proposer]] = [*self._tables(settings).proposers, *self._drafts]
@@ -234,7 +248,7 @@ class LLM:
         job.done.add_done_callback(partial(delivery.end, job.tally))
         delivery.channel.cells = partial(getattr, job.target, "cells")
         engine.submit(self._scheduler, job)
-        return Reply(delivery.channel, job.cancelled.set, self)
+        return Reply(delivery.channel, job.cancelled.set, self, getattr(schema, "model_validate_json", json.loads))
 
     def close(self) -> None:
         """Cancel the replies under way and free both models."""

@@ -2,8 +2,10 @@
 
 import dataclasses
 import hashlib
+import itertools
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,8 @@ from ..llama.kernels.compile import source_digest
 from ..llama.model import LlamaModel
 from ..llama.trial import file_identity
 from ..planning.costs import Costs, Profile
-from ..planning.measure import measure
+from ..planning.measure import LEAST_STEPS, measure
+from ..progress import progress_bar
 
 VERSION = 3
 SECONDS = (5.0, 1.5)  # to measure the target, and the draft
@@ -71,7 +74,14 @@ def _costs(model: LlamaModel, seconds: float, again: bool, static_shapes: bool) 
         return costs
     runtime.log.info("Measuring %s %s.", name, "again: the machine was busy" if costs else "on this device (once)")
     contention = machine.watch_contention(threads)
-    costs = measure(model, model.vocabulary.size, seconds, static_shapes, engine.call)
+    with progress_bar("Measuring") as progress:
+        started, steps = time.perf_counter(), itertools.count(1)
+
+        def turn(step: Callable[[], Any]) -> Any:
+            progress(int(99 * min(1, next(steps) / LEAST_STEPS, (time.perf_counter() - started) / seconds)), 100)
+            return engine.call(step)
+
+        costs = measure(model, model.vocabulary.size, seconds, static_shapes, turn)
     busy_tries = busy_tries + 1 if contention() > BUSY_CORES else 0
     try:
         files.write_versioned(path, VERSION, {"set_up": set_up, "busy_tries": busy_tries, **dataclasses.asdict(costs)})

@@ -1,18 +1,23 @@
 """A reply as its caller sees it: a stream of text, then the results."""
 
+import asyncio
+import json
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..engine.statistics import Stats
 from ..engine.thread import engine
+from ..errors import ModelError
 from ..settings import Settings
 from ..text.call_stream import CallPiece
 from ..text.calls import ToolCall
+
+WAIT_SECONDS = 0.1  # the longest that a waiting task holds one of the event loop's threads
 
 
 class Logprob(NamedTuple):
@@ -76,9 +81,11 @@ class Channel:
 class Reply:
     """Iterate over it for the text as it comes. Reading a result waits for the end. Dropping it cancels it."""
 
-    def __init__(self, channel: Channel, cancel: Callable[[], None], model: object) -> None:
+    def __init__(
+        self, channel: Channel, cancel: Callable[[], None], model: object, parse: Callable[[str], Any] = json.loads
+    ) -> None:
         self._model = model  # a model that nothing refers to is freed
-        self._channel, self._position = channel, 0
+        self._channel, self._position, self._parse = channel, 0, parse
         self._cancel = weakref.finalize(self, cancel)
 
     def cancel(self) -> None:
@@ -87,15 +94,43 @@ class Reply:
 
     def read(self, timeout: float | None = None) -> list[Chunk] | None:
         """The chunks not read yet; an empty list if none came in time; None after the last."""
-        if not (channel := self._channel).done:
-            engine.check()
-        with channel.changed:
-            channel.changed.wait_for(lambda: channel.done or len(channel.chunks) > self._position, timeout)
+        self._wait(timeout)
+        with (channel := self._channel).changed:
             chunks, self._position = channel.chunks[self._position :], len(channel.chunks)
             if chunks or not channel.done:
                 return chunks
         self._finished()
         return None
+
+    def _wait(self, timeout: float | None) -> None:
+        if not (channel := self._channel).done:
+            engine.check()
+        with channel.changed:
+            channel.changed.wait_for(lambda: channel.done or len(channel.chunks) > self._position, timeout)
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        # Only waiting is left to a thread, so a task that is cancelled loses no text.
+        while (chunks := self.read(0)) is not None:
+            if text := "".join(chunk.text for chunk in chunks):
+                yield text
+            await asyncio.to_thread(self._wait, WAIT_SECONDS)
+
+    def __await__(self) -> "Generator[Any, None, Reply]":
+        async def ended() -> Reply:
+            async for _ in self:
+                pass
+            return self
+
+        return ended().__await__()
+
+    def __enter__(self) -> "Reply":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __str__(self) -> str:
+        return self.text
 
     def __iter__(self) -> Iterator[str]:
         while (chunks := self.read()) is not None:
@@ -125,6 +160,25 @@ class Reply:
     @property
     def text(self) -> str:
         return "".join(chunk.text for chunk in self._finished().chunks)
+
+    @property
+    def parsed(self) -> Any:
+        """Under a schema: the value, or an instance if the schema was a pydantic model."""
+        try:
+            return self._parse(self.text)
+        except ValueError as error:
+            ending = {"length": "was cut at its length limit", "cancelled": "was cancelled"}.get(self.finish_reason)
+            raise ModelError(f"the reply {ending or 'is not valid'}, so it cannot be parsed") from error
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, ready to append to the messages."""
+        functions = (
+            (call.id, {"name": call.name, "arguments": json.dumps(call.arguments)}) for call in self.tool_calls
+        )
+        calls = [{"id": name, "type": "function", "function": function} for name, function in functions]
+        extras = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in extras.items() if value}
 
     @property
     def reasoning(self) -> str:

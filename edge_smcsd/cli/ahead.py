@@ -20,6 +20,8 @@ def prepare(name: str, arguments: list[str]) -> None:
     from ..models import resolve
 
     given = commands.commands[name].make_context(name, arguments).params
+    if given.get("server"):
+        return
     if name == "pull" or "model" in given:
         with contextlib.suppress(EdgeError):  # as it must where llama.cpp is needed, to quantize
             resolve.pair(given.get("model") or given.get("name") or DEFAULT_MODEL, given.get("draft"), download=True)

@@ -7,7 +7,7 @@ import click
 from ..errors import InputError
 from ..settings import EMBEDDING_MODEL
 from .output import print_json
-from .run import read_prompt
+from .talk import piped_text
 
 AT_ONCE = 256  # texts
 
@@ -25,10 +25,8 @@ AT_ONCE = 256  # texts
 @click.option("--threads", type=int, help="CPU threads.")
 def embed(texts: tuple[str, ...], dimensions: int | None, truncate: bool, **loading: Any) -> None:
     """Print a vector in JSON for each argument or, with none, for each piped line."""
-    try:
-        lines = texts or read_prompt(()).split("\n")
-    except InputError as error:
-        raise InputError(str(error).replace("prompt", "text")) from None
+    if not (lines := texts or piped_text().removesuffix("\n").split("\n"))[1:] and not lines[0]:
+        raise InputError("there is no text: give one as an argument, or pipe lines in")
     from .. import load
 
     with load(**loading) as llm:

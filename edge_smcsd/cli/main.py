@@ -1,16 +1,21 @@
 """The entry point."""
 
 import gc
+import os
+import signal
 import sys
+from typing import Any
 
 import click
 
 from ..errors import EdgeError, InputError
+from .batch import batch
 from .bench import bench
 from .chat.command import chat
 from .doctor import doctor
 from .embed import embed
 from .evaluate import evaluate
+from .history import history
 from .manage import cache, list_models, pull, remove
 from .output import note, show_notices
 from .run import run
@@ -18,13 +23,39 @@ from .serve import serve
 from .tune import tune
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except (KeyboardInterrupt, click.Abort):
+            # A shell's loop stops only if its command ends by the signal itself.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            sys.stdout.flush()
+            os.kill(os.getpid(), signal.SIGINT)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(package_name="edge-smcsd")
 def commands() -> None:
     """Faster local language models: a small draft proposes, and a large target checks many tokens at once."""
 
 
-for command in (chat, run, embed, serve, pull, list_models, remove, cache, doctor, tune, bench, evaluate):
+for command in (
+    chat,
+    run,
+    batch,
+    history,
+    embed,
+    serve,
+    pull,
+    list_models,
+    remove,
+    cache,
+    doctor,
+    tune,
+    bench,
+    evaluate,
+):
     commands.add_command(command)
 
 

@@ -4,21 +4,42 @@ import click
 
 from ..files import size_text
 from ..settings import DEFAULT_MODEL
-from .output import note, print_table, printable
+from .output import note, print_json, print_table, printable
 
 
 @click.command("list")
-def list_models() -> None:
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON list.")
+def list_models(as_json: bool) -> None:
     """Show our pairs, and every GGUF that Ollama, LM Studio, llama.cpp and the Hugging Face cache hold."""
+    from ..models import resolve
+    from ..models.finder import on_disk
     from ..models.inventory import inventory
     from ..models.pairs import all_pairs
 
     skipped: list[str] = []
-    entries = inventory(skipped)
-    rows = [[e.name, e.owner, " + ".join(h.quantization for h in e.headers), size_text(e.size)] for e in entries]
+    entries, disk, absent = inventory(skipped), on_disk(), []
     here = {entry.name for entry in entries if entry.owner == "pair"}
-    rows += [[pair.name, "pair, not pulled", "", pair.note] for pair in all_pairs().values() if pair.name not in here]
-    print_table(["Name", "Owner", "Quantization", "Size"], rows, left=4)
+    for pair in (pair for pair in all_pairs().values() if pair.name not in here):
+        problem = resolve.fault(pair, resolve.members(pair), disk)
+        skipped.append(problem) if problem else absent.append(pair)
+    if as_json:
+        described: list[dict[str, object]] = [
+            {
+                "name": e.name,
+                "owner": e.owner,
+                "on_disk": True,
+                "size": e.size,
+                "files": [str(h.path) for h in e.headers],
+            }
+            for e in entries
+        ]
+        print_json(
+            described + [{"name": p.name, "owner": "pair", "on_disk": False, "size": None, "files": []} for p in absent]
+        )
+    else:
+        rows = [[e.name, e.owner, " + ".join(h.quantization for h in e.headers), size_text(e.size)] for e in entries]
+        rows += [[pair.name, "pair, not pulled", "", pair.note] for pair in absent]
+        print_table(["Name", "Owner", "Quantization", "Size"], rows, left=4)
     for text in skipped:
         note(f"Skipped: {text}")
 

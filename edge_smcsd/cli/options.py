@@ -31,7 +31,9 @@ def _add(command: Command, group: type) -> Command:
     for name, kind in reversed(_flag_types(group).items()):
         flag = name.replace("_", "-")
         flags, text = f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}", str(ABOUT[name])
-        command = click.option(flags, type=kind, default=None, help=text, **_SPELLING.get(name, {}))(command)
+        command = click.option(
+            *["-s"] * (name == "system"), flags, type=kind, default=None, help=text, **_SPELLING.get(name, {})
+        )(command)
     return command
 
 

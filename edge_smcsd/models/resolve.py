@@ -49,14 +49,29 @@ def unknown(text: str, disk: list[Found]) -> ModelError:
     return ModelError(f"there is no model called {text!r}; {hint}`edge-smcsd list` shows them all")
 
 
+def _reference(text: str, folder: Path) -> Reference | None:
+    """A mistyped path under a folder that exists is no Hub reference."""
+    reference = Reference.parse(text)
+    return None if reference is None or os.path.isdir(folder / reference.repository) else reference
+
+
+def fault(pair: Pair, texts: list[str], disk: list[Found]) -> str | None:
+    """If one of these members is neither on the disk nor to be had from the Hub."""
+    lost = (
+        text
+        for text in texts
+        if not (text == NO_DRAFT or _reference(text, pair.folder) or locate(text, disk, pair.folder))
+    )
+    return next((f"{pair.line}: {unknown(text, disk)}" for text in lost), None)
+
+
 def obtain(wanted: list[tuple[str, Path]], download: bool, with_head: bool = False) -> list[Found]:
     disk = on_disk()
     found = {text: locate(text, disk, folder) for text, folder in wanted}
     missing = {}
     for text, folder in wanted:
         if found[text] is None:
-            # A mistyped path under a folder that exists is no Hub reference.
-            if (reference := Reference.parse(text)) is None or os.path.isdir(folder / reference.repository):
+            if not (reference := _reference(text, folder)):
                 raise unknown(text, disk)
             if not download:
                 raise ModelError(f"{text} is not on the disk; `edge-smcsd pull` fetches it")
@@ -77,6 +92,9 @@ def pair(model: str, draft: str | None, download: bool) -> tuple[Found, Found | 
         wanted.append((lender.draft or lender.target, lender.folder))
     elif draft:
         wanted.append((draft, Path()))
+    for owner, (text, _) in zip((named, lender), wanted):
+        if owner and (problem := fault(owner, [text], on_disk())):
+            raise ModelError(problem)
     target, *drafts = obtain(
         [wanted[0], *(one for one in wanted[1:] if one[0] != NO_DRAFT)], download, len(wanted) == 1
     )

@@ -15,6 +15,7 @@ PROMPT_ROWS = 128
 CONTEXT = 2048  # enough to stand out from the noise, and to outgrow the CPU's caches
 ATTENTION_ROWS = 8
 MOST_SHARED = 0.75  # of what a context costs ATTENTION_ROWS rows
+LEAST_STEPS = 2 * (len(SIZES) + 4) + 5  # about, in two passes
 Turn = Callable[[Callable[[], Any]], Any]  # runs one batch of ours between the rounds of other models
 
 

@@ -84,10 +84,12 @@ class ModelRegistry:
             return loaded
 
     def acquire(self, entry: Entry, ctx: int | None = None) -> Loaded:
-        """An idle model is loaded again for a larger `ctx`, unless the server was given its own."""
+        """An idle model is loaded again if its file has changed, or for a larger `ctx` if the server has none."""
         # Some clients ask for a little more each time.
         wanted = self._layout(entry, 1 << (ctx - 1).bit_length()).window if ctx and ctx > self.window(entry) else 0
-        if (present := self._loaded.get(entry.name)) and wanted > max(present.asked, present.llm.info.ctx):
+        if (present := self._loaded.get(entry.name)) and (
+            present.llm.stale or wanted > max(present.asked, present.llm.info.ctx)
+        ):
             self._unload(present)
         if loaded := self._borrow(entry):
             return loaded

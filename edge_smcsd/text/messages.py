@@ -53,6 +53,8 @@ def _call_id(given: Any) -> str:
 
 
 def _call(call: Any, field: str, fallback_id: str) -> Message:
+    if all(hasattr(call, name) for name in ("name", "arguments", "id")):  # one of a reply's own
+        call = {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
     function = _function(call, field)
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
@@ -63,8 +65,8 @@ def _call(call: Any, field: str, fallback_id: str) -> Message:
     return {"id": _call_id(call.get("id") or fallback_id), "type": "function", "function": function}
 
 
-def normal_messages(messages: Any) -> list[Message]:
-    if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MOST_MESSAGES:
+def normal_messages(messages: Any, limited: bool = True) -> list[Message]:
+    if not isinstance(messages, list | tuple) or not messages or (limited and len(messages) > MOST_MESSAGES):
         raise InputError(f"messages must be a list of 1 to {MOST_MESSAGES} messages", "messages")
     normal, unanswered, earlier_thought = [], list[Message](), ""
     for i, message in enumerate(messages):

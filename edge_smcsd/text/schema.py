@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from ..errors import InputError
+from ..files import parse_json
 from .messages import check_json
 
 MOST_PARTS, MOST_PROPERTIES, LONGEST_MINIMUM, LONGEST_PATTERN = 5000, 1000, 1000, 1000
@@ -179,7 +180,11 @@ def json_rule(schema: Schema) -> str:
 
 
 def reply_schema(schema: Any) -> Schema:
-    """From a caller's `schema`, which may be "json" for any object, or in OpenAI's wrapper."""
+    """From a caller's `schema`, which may be "json" for any object, a pydantic model, JSON, or in OpenAI's wrapper."""
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    elif isinstance(schema, str) and schema != "json":
+        schema = parse_json(schema, "the schema")
     while isinstance(schema, dict) and not schema.keys() & (_KNOWN - {"description", "type"}):
         inner = schema.get("schema", schema.get("json_schema"))
         if not isinstance(inner, dict) or schema.get("type") in TYPES:

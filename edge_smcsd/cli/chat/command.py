@@ -1,42 +1,45 @@
 """`chat`."""
 
-import os
+import itertools
 import sys
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import click
 
 from ...errors import InputError
-from .. import options
-from ..run import answer_once, read_prompt
-from .conversation import LATEST, Conversation, path_of
+from .. import history, store, talk
+from ..output import print_table
+
+
+def _picked() -> Path:
+    found = list(itertools.islice(store.readable(), history.LISTED))
+    if not found or not sys.stdin.isatty():
+        raise InputError(
+            "--resume needs a name when input is piped" if found else "there is no conversation to resume yet"
+        )
+    print_table(["", *history.HEADINGS], ([number, *history.row(*one)] for number, one in enumerate(found, 1)), left=6)
+    return found[click.prompt("Which", 1, type=click.IntRange(1, len(found)), err=True) - 1][0]
 
 
 @click.command()
 @click.option(
-    "-c", "--continue", "resume", is_flag=True, help="Go on with the last conversation, its model and its settings."
+    "--resume", is_flag=False, flag_value="", metavar="[NAME]", help="Go on with this conversation, or pick one."
 )
+@click.option("--markdown/--no-markdown", default=True, help="Show bold text and code in colour, or the bare text.")
 @click.option("--show-particles", is_flag=True, help="Draw the particles live; runs 4 unless --particles is given.")
-@options.model_options
-def chat(resume: bool, show_particles: bool, **given: Any) -> None:
+@talk.talk_options
+def chat(continues: bool, resume: str | None, markdown: bool, show_particles: bool, **given: Any) -> None:
     """Talk to a model. With piped input, print one reply and leave."""
-    loading, settings = options.split(given)
-    if resume and not path_of(LATEST).exists():
-        raise InputError("there is no conversation to continue yet")
-    conversation = Conversation.read(path_of(LATEST)) if resume else Conversation()
-    conversation.settings = options.checked(conversation.settings | settings)
-    conversation.system = loading.pop("system", conversation.system)
-    if model := loading.get("model", conversation.model):
-        loading["model"] = conversation.model = os.path.abspath(model) if os.path.isfile(model) else model
+    if show_particles and given["server"]:
+        raise InputError("--show-particles needs a model of its own, not --server")
+    source = store.find(resume) if resume else _picked() if resume == "" else store.last() if continues else None
+    begun = talk.Talk.begin(source, **given)
     if not sys.stdin.isatty():
-        conversation.messages.append({"role": "user", "content": read_prompt(())})
-        text = answer_once(conversation.messages, loading, {**conversation.settings, "system": conversation.system})
-        if resume:
-            conversation.messages.append({"role": "assistant", "content": text})
-            conversation.save(path_of(LATEST))
-        return
-    from ... import load
+        return begun.answer_once(talk.joined([talk.piped_text().rstrip("\n")]))
+    from .commands import Commands
     from .session import Session
 
-    with load(**options.for_one_user(loading, {"particles": 4 * show_particles, **conversation.settings})) as llm:
-        Session(llm, conversation, show_particles).run()
+    with closing(Session(begun, markdown, show_particles)) as session:
+        Commands(session).run()

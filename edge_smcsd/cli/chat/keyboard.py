@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import termios
 from collections.abc import Iterable, Iterator
 
 from prompt_toolkit import PromptSession
@@ -10,14 +11,34 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
 from ... import files
 from ...settings import MODES
 from ..options import SETTINGS
-from .conversation import saved_names
+from ..output import printable
+from ..store import newest_first
 
 BLOCK = '"""'
+
+
+@contextlib.contextmanager
+def unechoed() -> Iterator[None]:
+    """An echo would move the cursor under a line that is being redrawn. What is typed shows at the next prompt."""
+    usual = termios.tcgetattr(sys.stdin)
+    termios.tcsetattr(sys.stdin, termios.TCSANOW, [*usual[:3], usual[3] & ~termios.ECHO, *usual[4:]])
+    try:
+        yield
+    finally:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
+
+
+def _keys() -> KeyBindings:
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    keys.add("c-g")(lambda event: event.current_buffer.open_in_editor())
+    return keys
 
 
 def _history() -> History:
@@ -36,28 +57,38 @@ class _Commands(Completer):
     def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
         command, _, word = document.text_before_cursor.rpartition(" ")
         choices = {"": self._commands, "/mode": MODES, "/set": SETTINGS}.get(command, ())
-        for choice in saved_names() if command == "/load" else choices:
+        for choice in [path.stem for path in newest_first()] if command == "/load" else choices:
             if choice.startswith(word):
                 yield Completion(choice, -len(word))
 
 
 class Keyboard:
-    def __init__(self, commands: Iterable[str]) -> None:
+    def __init__(self, commands: Iterable[str], keeps: bool) -> None:
         # Nothing here needs the cursor's position, and a terminal that does not report it would stall each prompt.
         os.environ.setdefault("PROMPT_TOOLKIT_NO_CPR", "1")
         self._session: PromptSession[str] = PromptSession(
-            history=_history(),
+            history=_history() if keeps else InMemoryHistory(),
+            key_bindings=_keys(),
+            enable_open_in_editor=True,
             completer=_Commands(list(commands)),
             output=create_output(sys.stderr),
             complete_while_typing=Condition(lambda: self._session.default_buffer.text.startswith("/")),
             reserve_space_for_menu=4,
         )
 
+    def confirms(self, question: str) -> bool:
+        answer = PromptSession[str](output=create_output(sys.stderr)).prompt(printable(f"{question} [y/N] "))
+        return answer.strip().lower() in ("y", "yes")
+
     def read(self) -> tuple[str, bool]:
         """The text, and whether it may be a command. A paste of several lines arrives as one."""
-        text = self._session.prompt(">>> ").strip()
+        text = self._session.prompt(">>> ")
+        text = text.strip("\n").rstrip() if "\n" in text.strip() else text.strip()  # pasted code keeps its indentation
+        system = text.startswith(("/system ", "/set system "))
+        while system and text.count(BLOCK) == 1:
+            text += "\n" + self._session.prompt("... ")
         if not text.startswith(BLOCK):
-            return text, "\n" not in text or text.startswith("/system ")
+            return text, "\n" not in text or system
         text = text.removeprefix(BLOCK)
         while not text.rstrip().endswith(BLOCK):
             text += "\n" + self._session.prompt("... ")
