@@ -49,8 +49,9 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         unfinished.unlink(missing_ok=True)
 
 
-def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:
+def write_versioned(path: Path, version: int, content: dict[str, Any], mode: int = 0o666) -> None:
     with replacing(path) as unfinished:
+        unfinished.touch(mode)
         unfinished.write_text(json.dumps({"version": version, **content}, indent=1) + "\n")
 
 

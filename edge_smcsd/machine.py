@@ -1,5 +1,6 @@
 """The CPU and memory that this process may really use."""
 
+import ctypes
 import functools
 import os
 import platform
@@ -98,3 +99,9 @@ def available_memory(root: Path = Path("/")) -> int:
             used = re.search(r"^(?:anon|total_rss) (\d+)", read_system_file(folder / "memory.stat"), re.M)
             available = min(available, int(limit) - (int(used[1]) if used else 0))
     return max(0, available)
+
+
+def return_free_memory() -> None:
+    """glibc keeps what is freed for the thread that had it, and the next load may run on another."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -14,6 +14,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
+from .. import machine
 from ..engine.generation import Generation
 from ..engine.job import Job
 from ..engine.rescoring import rescore
@@ -293,3 +294,4 @@ def _free(scheduler: Scheduler, models: list[LlamaModel]) -> None:
         scheduler.step()
     for model in reversed(models):
         model.close()
+    machine.return_free_memory()

@@ -32,7 +32,7 @@ class Conversation:
 
     def save(self, path: Path) -> None:
         try:
-            files.write_versioned(path, VERSION, vars(self))
+            files.write_versioned(path, VERSION, vars(self), 0o600)
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from None
 

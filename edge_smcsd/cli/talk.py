@@ -14,6 +14,7 @@ import click
 from .. import files
 from ..errors import EdgeError, InputError
 from ..progress import progress_bar
+from ..settings import DEFAULT_MODEL
 from . import backend, options
 from .backend import Answer, Model
 from .output import note, print_json, printable
@@ -58,6 +59,7 @@ class Talk:
         backend.check_remote(server, loading)
         conversation = (record := Record(not no_save, source)).conversation
         conversation.settings = options.checked(conversation.settings | settings)
+        conversation.model = conversation.model or (None if server else DEFAULT_MODEL)
         return cls(record, conversation.use(loading) | ({"disk_cache": 0} if no_save else {}), server)
 
     def open(self, **expected: Any) -> Model:
