@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -96,7 +97,9 @@ def parse_json(text: str, source: object) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{source} is not valid JSON: {error}") from None
+        before = text[: getattr(error, "pos", 0) + 1]
+        hint = "; JSON allows no comma before a closing bracket" * bool(re.search(r",\s*[]}]\Z", before[-200:]))
+        raise InputError(f"{source} is not valid JSON: {error}{hint}") from None
 
 
 def read_json(path: Path) -> Any:

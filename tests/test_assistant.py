@@ -51,7 +51,7 @@ SCHEMAS = [
     {"type": "object", "required": ["a"], "additionalProperties": {"type": "null"}},
     {"type": "string", "maxLength": 8.0, "format": "colour"},
     {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1, "multipleOf": 5},
-    {"type": "string", "pattern": r"\A[[x]a{,2}{\<\Z"},
+    {"type": "string", "pattern": r"\A[x[]a{,2}{\<\Z"},
     {"type": "array", "items": {"type": "boolean"}, "uniqueItems": False, "maxItems": 10**12},
 ]
 

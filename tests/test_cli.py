@@ -106,6 +106,7 @@ def damaged(gguf, tmp_path):
         ("-m good.gguf --rpc nonsense", "HOST:PORT"),
         ("-m good.gguf --draft none --ctx 16", "maximum context length is 16"),
         ("-m good.gguf --schema {oops", "not valid JSON"),
+        ('-m good.gguf --schema {"type":"null",}', "comma"),
     ],
 )
 def test_bad_input_gets_a_short_message_and_an_ordinary_exit(damaged, arguments, cause):

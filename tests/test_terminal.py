@@ -7,6 +7,7 @@ import signal
 import pexpect
 import pytest
 from conftest import COMMAND, cli
+from serving import serving, until
 
 from edge_smcsd import InputError
 from edge_smcsd.cli.chat.markdown import Styler
@@ -24,7 +25,8 @@ class Terminal:
     def __init__(self, home, *arguments, pick=None):
         self.home = home
         env = {**os.environ, "TERM": "xterm", "EDGE_SMCSD_HOME": str(home)}
-        words = [*COMMAND[1:], "chat", "--threads", "1", "--kernels", "off", *map(str, arguments)]
+        local = () if "--server" in arguments else ("--threads", "1", "--kernels", "off")
+        words = [*COMMAND[1:], "chat", *local, *map(str, arguments)]
         self.child = pexpect.spawn(
             COMMAND[0], words, env=env, encoding="utf-8", timeout=60, dimensions=(30, 120), preexec_fn=hear_ctrl_c
         )
@@ -202,6 +204,20 @@ def test_typing_during_a_reply_is_not_echoed_and_no_save_keeps_nothing(gguf, tmp
     assert "typed ahead" not in drawn + terminal.child.before and "^C" not in terminal.child.before
     terminal.leave()
     assert not [path for name in ("conversations", "history", "prompts") for path in tmp_path.glob(name)]
+
+
+def test_a_chat_through_a_server(gguf, tmp_path):
+    with serving(tmp_path, "-m", gguf(context=8192), "--draft", "none", "--top-k", 2) as server:
+        terminal = Terminal(tmp_path, "--server", server.url, "--mode", "plain")
+        terminal.child.send("go on\r")
+        until(lambda: server.metric("kv_cells") > 40)
+        terminal.child.sendintr()
+        terminal.child.expect("stopped.*>>>")
+        terminal.say("/set parameter num_predict 3", "max_tokens 3")
+        terminal.say("more", "3 tokens")
+        terminal.say("/stats", "cached_tokens")
+        assert terminal.asked == ["go on", "more"] and server.metric('replies_total{reason="cancelled"}') == 1
+        terminal.leave()
 
 
 def test_a_version_1_conversation_opens_whole(tmp_path):

@@ -78,7 +78,9 @@ def _costs(model: LlamaModel, seconds: float, again: bool, static_shapes: bool) 
         started, steps = time.perf_counter(), itertools.count(1)
 
         def turn(step: Callable[[], Any]) -> Any:
-            progress(int(99 * min(1, next(steps) / LEAST_STEPS, (time.perf_counter() - started) / seconds)), 100)
+            progress(
+                int(99 * min(1, next(steps) / LEAST_STEPS, (time.perf_counter() - started) / max(seconds, 1e-3))), 100
+            )
             return engine.call(step)
 
         costs = measure(model, model.vocabulary.size, seconds, static_shapes, turn)
