@@ -22,7 +22,8 @@ class Scheduler:
 
     def __init__(self, target: Runner, drafts: Sequence[Runner], parallel: int = 1) -> None:
         self.target, self.drafts, self._parallel = target, drafts, parallel
-        self.most_particles = min(runner.most_particles for runner in (target, *drafts))
+        self._runners = (target, *drafts)
+        self.most_particles = min(runner.most_particles for runner in self._runners)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []  # oldest first
         self._crowded = False  # a job was paused, and none has ended since
@@ -33,7 +34,7 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self.jobs) or any(runner.pool.saving for runner in (self.target, *self.drafts))
+        return bool(self.jobs) or any(runner.pool.saving for runner in self._runners)
 
     def cells_held(self) -> int:
         """In the target. Any thread may ask."""
@@ -57,14 +58,14 @@ class Scheduler:
             while drafting := self._asking(draft):
                 self._serve(draft, drafting)
         self._serve(self.target, self._asking(self.target) + self._asking(self.target, prefill=True)[:1])
-        for runner in (self.target, *self.drafts):
+        for runner in self._runners:
             runner.pool.save_some()
 
     def abandon(self, error: Exception | None) -> None:
         """End every job."""
         for job in self.jobs:
             self._end(job, error)
-        for runner in (self.target, *self.drafts) if error else ():
+        for runner in self._runners if error else ():
             runner.pool.saving.clear()
 
     def _asking(self, runner: Runner, prefill: bool = False) -> list[Job]:
@@ -72,6 +73,8 @@ class Scheduler:
         return [job for job, asked in requests if asked.view.pool is runner.pool and bool(asked.wanted) != prefill]
 
     def _fits(self, job: Job) -> bool:
+        if self._crowded or self._free_slots(job) < job.least_slots:
+            return False
         cells, jobs = 0, [*self.running, job]
         for i, later in enumerate(jobs):
             shared = [shared_length(later.prompt, earlier.prompt) for earlier in jobs[:i]]
@@ -80,7 +83,7 @@ class Scheduler:
         for other, length in zip(self.running, shared):
             if other.reading_from is not None and length - other.reading_from >= WORTH_WAITING:
                 return False
-        return not self._crowded and cells <= job.target.model.cells and self._free_slots(job) >= job.least_slots
+        return cells <= job.target.model.cells
 
     def _free_slots(self, job: Job) -> int:
         others = (other for other in self.running if other is not job)

@@ -65,8 +65,7 @@ def fault(pair: Pair, texts: list[str], disk: list[Found]) -> str | None:
     return next((f"{pair.line}: {unknown(text, disk)}" for text in lost), None)
 
 
-def obtain(wanted: list[tuple[str, Path]], download: bool, with_head: bool = False) -> list[Found]:
-    disk = on_disk()
+def obtain(wanted: list[tuple[str, Path]], disk: list[Found], download: bool, with_head: bool = False) -> list[Found]:
     found = {text: locate(text, disk, folder) for text, folder in wanted}
     missing = {}
     for text, folder in wanted:
@@ -85,7 +84,7 @@ def obtain(wanted: list[tuple[str, Path]], download: bool, with_head: bool = Fal
 
 def pair(model: str, draft: str | None, download: bool) -> tuple[Found, Found | None]:
     """A pair's name stands for its target as `model`, and for its draft as `draft`."""
-    pairs = all_pairs()
+    pairs, disk = all_pairs(), on_disk()
     named, lender = pairs.get(simplified(model)), pairs.get(simplified(draft or model))
     wanted = [(named.target, named.folder) if named else (model, Path())]
     if lender and (draft or lender.draft):
@@ -93,10 +92,10 @@ def pair(model: str, draft: str | None, download: bool) -> tuple[Found, Found | 
     elif draft:
         wanted.append((draft, Path()))
     for owner, (text, _) in zip((named, lender), wanted):
-        if owner and (problem := fault(owner, [text], on_disk())):
+        if owner and (problem := fault(owner, [text], disk)):
             raise ModelError(problem)
     target, *drafts = obtain(
-        [wanted[0], *(one for one in wanted[1:] if one[0] != NO_DRAFT)], download, len(wanted) == 1
+        [wanted[0], *(one for one in wanted[1:] if one[0] != NO_DRAFT)], disk, download, len(wanted) == 1
     )
     return replace(target, name=named.name if named else target.name, paired=len(wanted) > 1), next(iter(drafts), None)
 

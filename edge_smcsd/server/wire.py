@@ -39,6 +39,11 @@ class Body(pydantic.BaseModel, extra="allow"):
             raise InputError(f"{name} is not supported", name)
 
 
+def as_parts(content: Any) -> Any:
+    """A text may stand for a list of one text part."""
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 Parsed = TypeVar("Parsed", bound=Body)
 
 

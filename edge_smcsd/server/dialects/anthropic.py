@@ -16,7 +16,7 @@ from ...errors import ContextError, InputError
 from ...text import traits
 from ..blocks import Block, block_events, whole_blocks
 from ..service import Exchange, Service, Stream
-from ..wire import Body, Dialect, Json, Refusal, json_response, named_event, read_body
+from ..wire import Body, Dialect, Json, Refusal, as_parts, json_response, named_event, read_body
 
 SIGNATURE = "unsigned"  # clients send reasoning back only if it has one
 # Claude Code opens its system prompt with a stamp that changes with each request, and would defeat the prompt cache.
@@ -24,10 +24,6 @@ _STAMP = re.compile(r"\Ax-anthropic-billing-header:(?:\s*\w+=[^;\n]*;)*\s*")
 _ERRORS = {401: "authentication", 403: "permission", 404: "not_found", 503: "overloaded", 500: "api"}
 _STOPS = {"length": "max_tokens", "tool_calls": "tool_use"}
 router = APIRouter(prefix="/v1/messages")
-
-
-def _as_parts(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 class Inner(Body):
@@ -41,7 +37,7 @@ class Part(Inner):
     name: str = ""
     input: Any = {}
     tool_use_id: str = ""
-    content: Annotated[list[Inner], BeforeValidator(_as_parts)] = []
+    content: Annotated[list[Inner], BeforeValidator(as_parts)] = []
 
     @property
     def result(self) -> str:
@@ -51,7 +47,7 @@ class Part(Inner):
 
 class Message(Body):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Part], BeforeValidator(_as_parts)] = []
+    content: Annotated[list[Part], BeforeValidator(as_parts)] = []
 
     def ours(self) -> Iterator[Json]:
         parts: dict[str, list[Part]] = {kind: [] for kind in ("text", "thinking", "tool_use", "tool_result")}
@@ -104,7 +100,7 @@ class OutputConfig(Body):
 class Messages(Body):
     model: str | None = None
     messages: list[Message]
-    system: Annotated[list[Inner], BeforeValidator(_as_parts)] = []
+    system: Annotated[list[Inner], BeforeValidator(as_parts)] = []
     stream: bool = False
     tools: list[Tool] = []
     tool_choice: ToolChoice = ToolChoice()

@@ -17,15 +17,11 @@ from ...errors import EdgeError, InputError
 from ...text import traits
 from ..blocks import Block, block_events, whole_blocks
 from ..service import Exchange, Service, Stream
-from ..wire import Body, Dialect, Json, Refusal, json_response, named_event, openai_error, read_body
+from ..wire import Body, Dialect, Json, Refusal, as_parts, json_response, named_event, openai_error, read_body
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 router = APIRouter(prefix="/v1/responses")
-
-
-def _as_parts(content: Any) -> Any:
-    return [{"type": "input_text", "text": content}] if isinstance(content, str) else content
 
 
 def _as_items(given: Any) -> Any:
@@ -45,14 +41,14 @@ class Part(Body):
 class Item(Body):
     type: str = "message"
     role: str = "user"
-    content: Annotated[list[Part], BeforeValidator(_as_parts)] = []
+    content: Annotated[list[Part], BeforeValidator(as_parts)] = []
     summary: list[Part] = []
     call_id: str = ""
     name: str = ""
     namespace: str = ""
     arguments: Any = ""
     input: str = ""
-    output: Annotated[list[Part], BeforeValidator(_as_parts)] = []
+    output: Annotated[list[Part], BeforeValidator(as_parts)] = []
 
     @property
     def text(self) -> str:
