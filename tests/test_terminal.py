@@ -193,7 +193,8 @@ def test_conversations_are_kept_apart_and_picked(gguf, tmp_path):
 
 
 def test_typing_during_a_reply_is_not_echoed_and_no_save_keeps_nothing(gguf, tmp_path):
-    terminal = Terminal(tmp_path, "-m", gguf(context=8192), "--particles", 32, "--show-particles", "--no-save")
+    endless = ("-m", gguf(context=8192), "--top-k", 3)  # the end tokens are never among the likeliest
+    terminal = Terminal(tmp_path, *endless, "--particles", 32, "--show-particles", "--no-save")
     terminal.child.send("go on\r")
     terminal.child.expect("ESS")
     terminal.child.send("typed ahead\r")
