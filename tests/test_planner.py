@@ -9,6 +9,7 @@ import pytest
 from toy import Bench, ToyModel, costs
 
 from edge_smcsd.planning import measure
+from edge_smcsd.planning.acceptance import Acceptance
 from edge_smcsd.planning.cost_model import CostModel, best_shape
 from edge_smcsd.planning.costs import Profile
 from edge_smcsd.planning.planner import Planner
@@ -91,6 +92,23 @@ def test_rows_cost_by_the_distinct_experts_that_they_touch(monkeypatch):
     monkeypatch.setattr(measure, "_seconds", lambda model, sequence, start, tokens, logits: len(set(tokens)))
     table = measure.measure(model, 50_000, 0, False, lambda task: task())
     assert table.seconds == table.rows
+
+
+def test_noise_never_makes_a_row_free_and_a_cheaper_larger_batch_is_still_padded_to(monkeypatch):
+    model, timed = ToyModel(1), {1: 54, 2: 52, 3: 90, 4: 70}
+    model.replicate = lambda sequence, copies, spare: copies
+    monkeypatch.setattr(measure, "_seconds", lambda *given: timed.get(len(given[3]), 12 * len(given[3]) + 11))
+    table = measure.measure(model, 3, 0, False, lambda task: task())
+    assert table.batch(2) == pytest.approx(54 + 0.2 * 11) and table.padded(3) == 4 and table.batch(8) == 107
+
+
+@pytest.mark.parametrize("right", [0.0, 0.1, 0.7])
+def test_a_guessers_chance_nears_its_true_rate_in_a_hundred_tries(right):
+    rate = Acceptance(Proposer.evidence)
+    for tries in range(100):
+        chance = 0.43 * rate.scale / (1 + 0.43 * rate.scale)
+        rate.correct(chance, int((tries + 1.5) * right) - int((tries + 0.5) * right))
+    assert chance == pytest.approx(right, abs=0.04)
 
 
 def test_the_draft_is_priced_by_what_it_sees():

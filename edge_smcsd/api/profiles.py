@@ -19,7 +19,7 @@ from ..planning.costs import Costs, Profile
 from ..planning.measure import LEAST_STEPS, measure
 from ..progress import progress_bar
 
-VERSION = 3
+VERSION = 4
 SECONDS = (5.0, 1.5)  # to measure the target, and the draft
 # Cores that other programs take from our threads. A machine must be quieter to be measured again than to count as busy.
 BUSY_CORES, QUIET_CORES = 0.4, 0.2

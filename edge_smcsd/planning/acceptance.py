@@ -25,13 +25,17 @@ def typical_later_odds(rank: int, acceptance: float) -> float:
 class Acceptance:
     def __init__(self, evidence: float) -> None:
         """`evidence` is how many draws the priors are worth. Until many more are seen, the steps are longer."""
-        self._draws, self._information = evidence, evidence / 4
+        self._draws, self._prior = evidence, evidence / 4
+        self._information = self._hits = 0.0
         self.mean = PRIOR_MEAN  # of a node's first draw
         self.scale = 1.0  # corrects the odds that the proposer states
 
     def correct(self, predicted: float, outcome: float) -> None:
         """A step of logistic regression, on the intercept alone: Newton's, until that would be too short to keep up."""
-        self.scale *= math.exp(max(SCALE_STEP, 1 / self._information) * (outcome - predicted))
+        # At the best scale Σ p is the hits, so Σ p(1 - p) beyond them is left over from odds that were too high.
+        information = self._prior + min(self._information, self._hits)
+        self.scale *= math.exp(max(SCALE_STEP, 1 / information) * (outcome - predicted))
+        self._hits += outcome
         self._information += predicted * (1 - predicted)
 
     def observe(self, predicted: float, accepted: bool) -> None:

@@ -15,6 +15,7 @@ PROMPT_ROWS = 128
 CONTEXT = 2048  # enough to stand out from the noise, and to outgrow the CPU's caches
 ATTENTION_ROWS = 8
 MOST_SHARED = 0.75  # of what a context costs ATTENTION_ROWS rows
+LEAST_ROW = 0.2  # the share of a row's arithmetic that the wait for the weights is taken never to hide
 LEAST_STEPS = 2 * (len(SIZES) + 4) + 5  # about, in two passes
 Turn = Callable[[Callable[[], Any]], Any]  # runs one batch of ours between the rounds of other models
 
@@ -46,6 +47,13 @@ def _checkpoint_seconds(model: Recurrent, sequence: int, length: int) -> float:
     started = time.perf_counter()
     model.restore(sequence, model.save(sequence), length)
     return time.perf_counter() - started
+
+
+def _never_free(best: dict[int, float]) -> tuple[float, ...]:
+    """The first rows cost less than the noise. If they looked free, hopeless guesses would get them in every round."""
+    most = max(best)
+    arithmetic = (best[most] - best[1]) / max(1, most - 1)
+    return tuple(max(seconds, best[1] + LEAST_ROW * arithmetic * (rows - 1)) for rows, seconds in best.items())
 
 
 def measure(model: Measurable, vocabulary_size: int, seconds: float, static_shapes: bool, turn: Turn) -> Costs:
@@ -94,4 +102,4 @@ def measure(model: Measurable, vocabulary_size: int, seconds: float, static_shap
     # Capped, because noise that made further rows look free would buy deep tries in long contexts.
     fetch = max(0.0, min((ATTENTION_ROWS * one - several) / (ATTENTION_ROWS - 1), MOST_SHARED * several))
     attention = (several - fetch) / ATTENTION_ROWS
-    return Costs(tuple(best), tuple(best.values()), attention, prompt_row, fetch, rollback, checkpoint, short)
+    return Costs(tuple(best), _never_free(best), attention, prompt_row, fetch, rollback, checkpoint, short)
