@@ -54,6 +54,7 @@ def test_a_tool_loop_in_responses(server):
         reasoning, _, call = response.output
         assert (reasoning.content[0].text, response.output_text, response.status) == ("Hmm", "Wait.", "completed")
         assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "Oslo"})
+        assert response.usage.output_tokens_details.reasoning_tokens == 2
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "Rain"}
     answer = server.openai.responses.create(
         model="words", input=[*user("Weather?"), *response.output, result], tools=[FUNCTION]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 
 from ..engine.statistics import Tally
 from ..errors import EdgeError, ModelError
@@ -26,6 +27,7 @@ class Delivery:
         self._vocabulary, self._watch, self._parser = vocabulary, watch, prompt.parser
         self._decoder = Decoder(vocabulary, settings["stop"], self._parser.markers)
         self._nodes: list[Node] = []
+        self._reasoning_tokens = 0
 
     def ends(self, node: Node) -> bool:
         """Whether a particle is finished here, by an end token or a stop string."""
@@ -39,14 +41,17 @@ class Delivery:
             texts = [b"".join(self._vocabulary.piece(n.token) for n in path).decode(errors="replace") for path in paths]
             shares = weights.normalised(verified.log_weights).tolist()
             self.channel.latest_round = Snapshot(texts, shares, verified.ess, verified.resampled)
-        text = ""
+        reasoning = text = ""
         for node in verified.committed:
             self._nodes.append(node)
             if node.token not in self._vocabulary.ends:
-                text += self._decoder.push(node.token)
+                thought, said = self._parser.push(self._decoder.push(node.token))
+                reasoning, text = reasoning + thought, text + said
+                if thought:
+                    self._reasoning_tokens = len(self._nodes)
             if self._decoder.stopped:
                 break
-        self._publish(*self._parser.push(text))
+        self._publish(reasoning, text)
         return not self._decoder.stopped
 
     def _logprob(self, token: int, logprob: float, top: Sequence[tuple[int, float]] = ()) -> Logprob:
@@ -71,7 +76,8 @@ class Delivery:
             channel.generated, channel.tool_calls = [node.token for node in nodes], self._parser.tool_calls
             channel.stop_string = self._decoder.stop
             channel.finish_reason, kl = self._finish_reason(), nodes[-1].error / len(nodes) if nodes else 0.0
-            channel.stats = tally.stats(channel.settings["mode"], len(channel.prompt_tokens), len(channel.tokens), kl)
+            stats = tally.stats(channel.settings["mode"], len(channel.prompt_tokens), len(channel.tokens), kl)
+            channel.stats = replace(stats, reasoning_tokens=min(self._reasoning_tokens, stats.completion_tokens))
             if channel.settings["logprobs"] is not None:
                 channel.surprise = surprise_of([node.score for node in nodes if node.score])
         except Exception as failure:

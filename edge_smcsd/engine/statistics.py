@@ -30,6 +30,7 @@ class Stats:
     target_seconds: float
     draft_seconds: float
     tokens_per_second: float
+    reasoning_tokens: int = 0
 
 
 class Tally:
