@@ -17,6 +17,7 @@ from serving import serving, until
 from edge_smcsd import ModelError
 from edge_smcsd.models import fit
 from edge_smcsd.server.registry import ModelRegistry
+from edge_smcsd.text.trimming import trimmed
 
 TEXT = "Mon, 鴞\u2028 Wed"
 TOOLS = [
@@ -191,6 +192,14 @@ def test_a_long_chat_loses_its_oldest_turns_in_strides(server):
     )
     assert server.http.post("/api/chat", json={"messages": history, "truncate": False}).status_code == 400
     assert server.ollama.chat("days", history, options={"num_ctx": 200}).prompt_eval_count < 200
+
+
+@pytest.mark.parametrize("token", ["word", "鴞"])
+def test_old_turns_go_in_strides_in_any_script(token):
+    chat = [{"role": role, "content": token * 100} for role in ("user", "assistant") * 100]
+    kept = [trimmed(chat[:end], lambda messages: 100 * len(messages), 4000) for end in range(41, 200, 2)]
+    assert all(15 < len(messages) <= 35 for messages in kept)
+    assert len({end - len(messages) for end, messages in zip(range(41, 200, 2), kept)}) < 20
 
 
 def test_a_larger_context_is_loaded_on_request_unless_the_server_has_its_own(gguf):

@@ -166,6 +166,20 @@ def test_editing_and_ollamas_spellings(gguf, tmp_path, monkeypatch):
     terminal.leave()
 
 
+def test_ollamas_switches_for_wrapping_and_typed_lines(gguf, tmp_path):
+    words = [f"{letter * 15} " for letter in "abcdefghij"]
+    terminal = Terminal(tmp_path, "-m", gguf(script=words), "--draft", "none")
+    assert "".join(words).strip() not in terminal.say("wrapped")
+    terminal.say("/set nowordwrap", "Set nowordwrap")
+    terminal.say("/set nohistory", "conversation is still kept")
+    assert "".join(words).strip() in terminal.say("secret")
+    terminal.say("/set history", "Set history")
+    terminal.say("open")
+    terminal.leave()
+    lines = (tmp_path / "history").read_text()
+    assert "wrapped" in lines and "secret" not in lines and "open" in lines
+
+
 def test_conversations_are_kept_apart_and_picked(gguf, tmp_path):
     first = Terminal(tmp_path, "-m", gguf(script=SCRIPT), "--draft", gguf(script=SCRIPT, width=32))
     first.say("shared")

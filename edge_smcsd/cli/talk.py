@@ -1,11 +1,11 @@
 """What `run` and `chat` share: their text, the conversation that they go on with, and printing one reply."""
 
-import bisect
 import itertools
 import sys
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from .. import files
 from ..errors import EdgeError, InputError
 from ..progress import progress_bar
 from ..settings import DEFAULT_MODEL
+from ..text.trimming import trimmed
 from . import backend, options
 from .backend import Answer, Model
 from .output import note, print_json, printable
@@ -51,7 +52,7 @@ class Talk:
     record: Record
     loading: dict[str, Any]
     server: str | None
-    first_kept: int = 0  # the oldest message that still fits the context
+    dropped: int = 0  # old messages that the last prompt left out
 
     @classmethod
     def begin(cls, source: Path | None, no_save: bool, server: str | None, **given: Any) -> "Talk":
@@ -71,7 +72,12 @@ class Talk:
         """The question is kept at once, and `keep` adds the reply."""
         conversation = self.record.conversation
         settings = {**conversation.settings, **overrides, "system": conversation.system}
-        reply = model.chat(self._fitting(model, messages), **settings)
+        if isinstance(model, Remote):
+            reply: Answer = model.chat(messages, **settings)
+        else:
+            kept = trimmed(messages, partial(model.prompt_length, system=conversation.system), model.info.ctx)
+            reply = model.chat(kept, **settings)
+            self._forget(len(messages) - len(kept))
         conversation.messages = messages
         self.record.save()
         return reply
@@ -83,28 +89,10 @@ class Talk:
             self._forget(reply.dropped_messages)
 
     def _forget(self, messages: int) -> None:
-        if messages > self.first_kept:
+        if messages > self.dropped:
             lost = f"the model no longer sees the {messages} oldest messages"
             note(f"The context is full: {lost}. The system prompt stays.")
-        self.first_kept = messages
-
-    def _fitting(self, llm: Model, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Drop whole old turns until a reply has room. It drops plenty, since each time means reading all again."""
-        if isinstance(llm, Remote):
-            return messages
-        window, first = llm.info.ctx, min(self.first_kept, len(messages) - 1)
-
-        def fits(start: int, room: float) -> bool:
-            with suppress(InputError):  # if it is not for its length, `chat` says so
-                return llm.prompt_length(messages[start:], system=self.record.conversation.system) <= room
-            return False
-
-        starts = [i for i in range(first + 1, len(messages)) if messages[i]["role"] == "user"]
-        if starts and not fits(first, window - min(512, window // 4)):
-            first = starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=lambda i: fits(i, window * 0.6))]
-            llm.prompt_length(messages[first:], system=self.record.conversation.system)  # raises if that is too long
-        self._forget(first)
-        return messages[first:]
+        self.dropped = messages
 
     def answer_once(self, text: str, schema: Any = None, raw: bool = False, as_json: bool = False) -> None:
         conversation = self.record.conversation

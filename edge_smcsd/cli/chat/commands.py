@@ -63,7 +63,7 @@ class Commands:
             "/stats": Command("", "the last reply's figures", self._stats),
             "/bye": Command("", "leave, as Ctrl-D does", _leave),
         }
-        self._keyboard = Keyboard(self._commands, self._talk.record.keeps)
+        self._keyboard = Keyboard(self._commands, lambda: self._talk.record.keeps and session.keeps_lines)
 
     @property
     def _conversation(self) -> Conversation:
@@ -151,7 +151,6 @@ class Commands:
 
     def _undo(self, _: str) -> None:
         del self._conversation.messages[self._last_asked() :]
-        self._talk.first_kept = 0
         self._talk.record.save()
         self._say("Took back the last message.")
 
@@ -161,7 +160,7 @@ class Commands:
     def _go_on_with(self, record: store.Record, conversation: Conversation) -> None:
         present = self._conversation
         record.conversation = dataclasses.replace(conversation, model=present.model, loading=present.loading)
-        self._talk.record, self._talk.first_kept, self._attached = record, 0, []
+        self._talk.record, self._talk.dropped, self._attached = record, 0, []
 
     def _clear(self, _: str) -> None:
         if self._conversation.messages:

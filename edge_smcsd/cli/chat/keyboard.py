@@ -4,7 +4,8 @@ import contextlib
 import os
 import sys
 import termios
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
@@ -41,12 +42,22 @@ def _keys() -> KeyBindings:
     return keys
 
 
-def _history() -> History:
+class _Lines(FileHistory):
+    def __init__(self, path: Path, keeps: Callable[[], bool]) -> None:
+        super().__init__(path)
+        self._keeps = keeps
+
+    def store_string(self, string: str) -> None:
+        if self._keeps():
+            super().store_string(string)
+
+
+def _history(keeps: Callable[[], bool]) -> History:
     with contextlib.suppress(OSError):
         path = files.data_folder() / "history"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(0o600)
-        return FileHistory(path)
+        return _Lines(path, keeps)
     return InMemoryHistory()
 
 
@@ -63,11 +74,12 @@ class _Commands(Completer):
 
 
 class Keyboard:
-    def __init__(self, commands: Iterable[str], keeps: bool) -> None:
+    def __init__(self, commands: Iterable[str], keeps: Callable[[], bool]) -> None:
+        """Typed lines go to the disk while `keeps` holds. If it fails from the start, the file is never opened."""
         # Nothing here needs the cursor's position, and a terminal that does not report it would stall each prompt.
         os.environ.setdefault("PROMPT_TOOLKIT_NO_CPR", "1")
         self._session: PromptSession[str] = PromptSession(
-            history=_history() if keeps else InMemoryHistory(),
+            history=_history(keeps) if keeps() else InMemoryHistory(),
             key_bindings=_keys(),
             enable_open_in_editor=True,
             completer=_Commands(list(commands)),

@@ -63,9 +63,9 @@ def speed_line(stats: "Stats") -> str:
 class Screen:
     """Whole lines are printed for good; only the last one is redrawn."""
 
-    def __init__(self, console: Console, markdown: bool) -> None:
+    def __init__(self, console: Console, markdown: bool, wraps: bool) -> None:
         self._console, self._reasoning, self._text = console, "", ""
-        self._styler = Styler(markdown)
+        self._styler, self._wraps = Styler(markdown), wraps
 
     def show(self, reply: Answer) -> None:
         """Until the reply ends. After an interruption, it may be called again for the rest."""
@@ -86,11 +86,11 @@ class Screen:
     def _settle(self, last: bool = False) -> None:
         if self._reasoning and (self._text or last):
             reasoning, self._reasoning = self._reasoning, ""
-            self._console.print(Text(reasoning + "\n", "dim italic"))
+            self._console.print(Text(reasoning + "\n", "dim italic"), soft_wrap=not self._wraps)
         *lines, self._text = (self._text + "\n" * (last and bool(self._text))).split("\n")
         for line in lines:
             # The terminal itself wraps code, so that a copy of it has no new line breaks.
-            self._console.print(self._styler.styled(line), soft_wrap=self._styler.is_code(line))
+            self._console.print(self._styler.styled(line), soft_wrap=self._styler.is_code(line) or not self._wraps)
             self._styler.move_past(line)
 
     def _frame(self, reply: Answer) -> RenderableType:

@@ -22,7 +22,7 @@ class Session:
         self._out, self._notes = Console(highlight=False), Console(stderr=True, highlight=False)
         self.schema: str | None = None
         self.stats: Any = None
-        self.verbose = True
+        self.verbose = self.wraps = self.keeps_lines = True
         self.model = self._open()
 
     def _open(self) -> Any:
@@ -50,7 +50,7 @@ class Session:
         )
         self.model.close()
         try:
-            self.model, talk.first_kept = self._open(), 0
+            self.model = self._open()
         except (EdgeError, KeyboardInterrupt):
             talk.loading, conversation.model, conversation.loading = before
             self.model = self._open()
@@ -62,7 +62,7 @@ class Session:
             overrides |= {"watch": True} | ({} if given else {"particles": WATCHED_PARTICLES})
         with unechoed():
             reply = self.talk.ask(self.model, messages, schema=self.schema, **overrides)
-            screen = Screen(self._out, self.markdown)
+            screen = Screen(self._out, self.markdown, self.wraps)
             while True:
                 try:
                     screen.show(reply)

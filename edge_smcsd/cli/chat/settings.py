@@ -16,6 +16,10 @@ _SWITCHES: dict[str, tuple[str, Any]] = {
     "quiet": ("verbose", False),
     "format json": ("schema", "json"),
     "noformat": ("schema", None),
+    "wordwrap": ("wraps", True),
+    "nowordwrap": ("wraps", False),
+    "history": ("keeps_lines", True),
+    "nohistory": ("keeps_lines", False),
 }
 _SHORT = {"think": "think true", "nothink": "think false"}
 
@@ -41,7 +45,8 @@ def _typed(name: str, kind: Any, value: str) -> Any:
 def change(session: Session, text: str) -> None:
     if text in _SWITCHES:
         setattr(session, *_SWITCHES[text])
-        return session.say(f"Set {text}.")
+        still_kept = text == "nohistory" and session.talk.record.keeps
+        return session.say(f"Set {text}." + " The conversation is still kept; --no-save keeps nothing." * still_kept)
     kinds, conversation = options.SETTINGS, session.talk.record.conversation
     spelled, _, value = _SHORT.get(text, text).removeprefix("parameter").strip().partition(" ")
     spelled, value = spelled.replace("-", "_"), value.strip()

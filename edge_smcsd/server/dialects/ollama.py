@@ -23,10 +23,10 @@ from ...errors import InputError
 from ...models.inventory import Entry
 from ...settings import Settings, Speculation, from_ollama, pick
 from ...text import traits
+from ...text.trimming import trimmed
 from ..pulling import seconds_until
 from ..registry import ModelRegistry
 from ..service import Exchange, Service, Stream
-from ..trimming import trimmed
 from ..wire import (
     MOST_INPUTS,
     Body,

@@ -26,10 +26,10 @@ def trimmed(messages: list[Any], length: Callable[[list[Any]], int], window: int
     if len(turns) < 2 or fits(messages):
         return messages
     # Each new cut means reading all again. So cuts lie about a quarter of the context apart, and stay where they are
-    # as the conversation grows.
-    cuts, characters = list[int](), 0
+    # as the conversation grows. A token is about four bytes in any script.
+    cuts, size = list[int](), 0
     for start, following in itertools.pairwise(turns[:-1]):
-        if (characters := characters + len(str(messages[start:following]))) >= window:
-            cuts, characters = [*cuts, following], 0
+        if (size := size + len(str(messages[start:following]).encode())) >= window:
+            cuts, size = [*cuts, following], 0
     cuts += [turn for turn in turns[1:] if turn > max(cuts, default=0)]
     return since(cuts[bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda cut: fits(since(cut)))])
