@@ -38,7 +38,7 @@ class Price(NamedTuple):
 class Proposer(Protocol):
     lenient: bool = False  # whether its tokens may pass at a cost to the error budget, or with no guard at all
     views: Sequence[CacheView] = ()  # of the models that it runs, for the engine to resume, place and retire
-    evidence: float = 12  # how many draws its odds are worth, against what a reply shows
+    evidence: float = 4  # how many draws its odds are worth, against what a reply shows
 
     def guess(self, node: Node) -> Iterable[tuple[int, float]]:
         """Tokens that may follow, each with its odds against none of them. Roughly will do: a reply learns a factor."""
