@@ -12,11 +12,21 @@ import re
 import shutil
 import sys
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from steps import Step, run, say
-from toolchain import RECIPE, REGISTRY_NAMES, ROOT, build_environment, build_key, cmake_flags, detect_backend, pin
+from toolchain import (
+    RECIPE,
+    REGISTRY_NAMES,
+    ROOT,
+    build_environment,
+    build_key,
+    cmake_flags,
+    detect_backend,
+    pin,
+    with_mends,
+)
 
 VENV = Path(os.environ.get("EDGE_SMCSD_VENV") or ROOT / ".venv")
 PYTHON = (str(VENV / "bin" / "python"), "-I")  # isolated, so that no module comes from the current directory
@@ -39,7 +49,7 @@ def make_venv() -> None:
         )
 
 
-def compile_binding(backend: str, flags: list[str], folder: Path) -> Step:
+def _compile_binding(backend: str, flags: list[str], folder: Path) -> Step:
     # pip's own wheel cache ignores CMAKE_ARGS.
     options = ["-v", "--no-deps", "--no-cache-dir", "--no-binary", "llama-cpp-python", "--wheel-dir", str(folder)]
     env = build_environment(backend, [f"-DCMAKE_PROJECT_llama_cpp_INCLUDE={RECIPE}", *flags], VENV / "bin")
@@ -59,17 +69,16 @@ def _work_ahead(command: Sequence[str]) -> bool:
     return installed
 
 
-def _compiled_wheel(backend: str, flags: list[str], command: Sequence[str]) -> tuple[Path, bool]:
-    """And whether all else was installed meanwhile."""
-    folder, installed = builds_folder() / build_key(flags), False
+def compiled_wheel(backend: str, flags: list[str], meanwhile: Callable[[], object]) -> Path:
+    """The binding's. It is kept, so `meanwhile` runs only if it has to be compiled."""
+    folder = builds_folder() / build_key(flags)
     if not list(folder.glob("*.whl")):
-        with compile_binding(backend, flags, folder / "unfinished") as compiling:
-            say(f"compiling llama.cpp for {backend}; this takes several minutes, once")
-            installed = _work_ahead(command)
+        with _compile_binding(backend, flags, folder / "unfinished") as compiling:
+            meanwhile()
             compiling.output()
         for wheel in folder.glob("unfinished/*.whl"):
             wheel.replace(folder / wheel.name)
-    return next(folder.glob("*.whl")), installed
+    return next(folder.glob("*.whl"))
 
 
 def given_wheels() -> list[Path]:
@@ -94,7 +103,14 @@ def install(extras: str = "", *command: str) -> None:
         return
     make_venv()
     stamp.unlink(missing_ok=True)
-    binding, installed = (wheels[0], False) if wheels else _compiled_wheel(backend, flags, command)
+    installed = False  # all but the binding
+
+    def while_compiling() -> None:
+        nonlocal installed
+        say(f"compiling llama.cpp for {backend}; this takes several minutes, once")
+        installed = _work_ahead(command)
+
+    binding = wheels[0] if wheels else compiled_wheel(backend, flags, while_compiling)
     say("installing the Python packages")
     run("install llama-cpp-python", *PIP, "install", "--force-reinstall", "--no-deps", *(wheels or [binding]))
     project = f"{wheels[1] if wheels else ROOT}{f'[{extras}]' if extras else ''}"
@@ -123,7 +139,8 @@ def tool(target: str) -> None:
         source = next(folder.glob("source/*/vendor/llama.cpp"))
         off = [f"-DLLAMA_{name}=OFF" for name in ("BUILD_TESTS", "BUILD_EXAMPLES", "OPENSSL", "USE_PREBUILT_UI")]
         build = folder / "build"
-        run("configure", "cmake", "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", *off, *flags, env=env)
+        options = ["-DCMAKE_BUILD_TYPE=Release", *off, *with_mends(flags)]
+        run("configure", "cmake", "-S", source, "-B", build, *options, env=env)
         run(f"compile {target}", "cmake", "--build", build, "--target", target, env=env)
     print(program)
 

@@ -16,6 +16,8 @@ from steps import say
 
 ROOT = Path(__file__).resolve().parent.parent
 RECIPE = ROOT / "scripts" / "binding.cmake"
+AMX_RECIPE = ROOT / "scripts" / "amx.cmake"
+AMX_HEADER = ROOT / "scripts" / "amx.h"
 TEGRA = Path("/etc/nv_tegra_release")
 JETSON_ARCHITECTURES = {"tegra194": "72", "tegra234": "87", "tegra264": "110"}
 USUAL_ARCHITECTURES = "75;86;89"  # the driver compiles for newer cards from these
@@ -105,9 +107,15 @@ def build_key(flags: list[str]) -> str:
     """Changes whenever a compiled llama.cpp would: a native build is tied to the CPU's features."""
     cpuinfo = Path("/proc/cpuinfo")
     features = re.findall(r"^(?:flags|Features).*", cpuinfo.read_text(), re.M)[:1] if cpuinfo.exists() else []
-    return hashlib.sha256(repr((pin(), flags, RECIPE.read_bytes(), platform.machine(), features)).encode()).hexdigest()[
-        :16
-    ]
+    recipes = [path.read_bytes() for path in (RECIPE, AMX_RECIPE, AMX_HEADER)]
+    compilers = [os.environ.get(name) for name in ("CC", "CXX", "CFLAGS", "CXXFLAGS")]
+    inputs = (pin(), flags, recipes, compilers, platform.machine(), features)
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
+
+
+def with_mends(flags: list[str]) -> list[str]:
+    """What CMake is given. The build's key holds the mends' text and not their path, so that clones share a build."""
+    return [f"-DCMAKE_PROJECT_ggml_INCLUDE={AMX_RECIPE}", *flags]
 
 
 def build_environment(backend: str, flags: list[str], programs: Path) -> dict[str, str]:
@@ -123,4 +131,5 @@ def build_environment(backend: str, flags: list[str], programs: Path) -> dict[st
         memory = min(memory, int(limit.read_text()))
     jobs = compile_jobs(backend, memory, os.cpu_count() or 1)
     path = os.pathsep.join([os.environ.get("PATH", ""), str(programs)])
-    return {"CMAKE_BUILD_PARALLEL_LEVEL": str(jobs), **os.environ, "CMAKE_ARGS": shlex.join(flags), "PATH": path}
+    arguments = shlex.join(with_mends(flags))
+    return {"CMAKE_BUILD_PARALLEL_LEVEL": str(jobs), **os.environ, "CMAKE_ARGS": arguments, "PATH": path}

@@ -4,9 +4,10 @@ import platform
 import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-from environment import PIP, PYTHON, VENV, compile_binding, install
+from environment import PIP, PYTHON, VENV, compiled_wheel, install
 from steps import run, say
 from toolchain import ROOT, build_environment, cmake_flags
 
@@ -26,11 +27,10 @@ for name in sets_of(sys.argv[1]):
 
 
 def binding(work: Path) -> Path:
-    with compile_binding("cpu", [*cmake_flags("cpu"), *PORTABLE], work / "raw") as compiling:
-        say("compiling llama.cpp for every CPU variant; this takes a quarter of an hour on two cores")
-        compiling.output()
+    warn = partial(say, "compiling llama.cpp for every CPU variant; this takes a quarter of an hour on two cores, once")
+    raw = compiled_wheel("cpu", [*cmake_flags("cpu"), *PORTABLE], warn)
     # This adds OpenMP's library, which a machine without a compiler may lack, and finds the platform's tag.
-    repair = [*PYTHON, "-m", "auditwheel", "repair", "--wheel-dir", work / "binding", *work.glob("raw/*.whl")]
+    repair = [*PYTHON, "-m", "auditwheel", "repair", "--wheel-dir", work / "binding", raw]
     run("make the binding portable", *repair, env=build_environment("cpu", [], VENV / "bin"))
     return next(work.glob("binding/*.whl"))
 

@@ -1,6 +1,13 @@
 """The scripts that choose a backend, compile and install."""
 
+import json
+import os
+import platform
+import re
+import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import environment
 import pytest
@@ -84,3 +91,52 @@ def test_a_folder_of_wheels_must_hold_both(tmp_path, monkeypatch):
             environment.given_wheels()
         wheel.touch()
     assert environment.given_wheels() == wheels
+
+
+# The assembler's macro replaces the instruction, so any x86 CPU can show the 64 bytes that AMX would be given.
+TILE_PROGRAM = r"""
+#include <immintrin.h>
+#include <cstdio>
+unsigned char given[64];
+__asm__(".macro ldtilecfg config:vararg\n"
+        "  movq %rsi, %xmm14\n  lea \\config, %rsi\n"
+        "  .irp at, 0, 16, 32, 48\n    movups \\at(%rsi), %xmm15\n    movups %xmm15, given+\\at(%rip)\n  .endr\n"
+        "  movq %xmm14, %rsi\n"
+        ".endm");
+__attribute__((noinline)) void configure() {
+    alignas(64) unsigned char config[64] = {};
+    config[0] = 1, config[16] = 64, config[55] = 16;
+    _tile_loadconfig(&config);
+}
+int main() {
+    configure();
+    for (int i = 0; i < 64; i++) printf("%d ", static_cast<volatile unsigned char *>(given)[i]);
+}
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or not shutil.which("g++"), reason="the mend is for GCC on x86")
+def test_amx_is_given_its_whole_configuration(tmp_path):
+    (tmp_path / "tiles.cpp").write_text(TILE_PROGRAM)
+    command = ["g++", "-O3", "-mamx-tile", "-include", toolchain.AMX_HEADER, "tiles.cpp", "-o", "tiles"]
+    built = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    if "-mamx-tile" in built.stderr:
+        pytest.skip("this GCC is older than AMX")
+    assert built.returncode == 0, built.stderr
+    given = map(int, subprocess.check_output(tmp_path / "tiles").split())
+    assert {at: value for at, value in enumerate(given) if value} == {0: 1, 16: 64, 55: 16}
+
+
+def test_the_mend_reaches_the_binding_and_the_tools(tmp_path):
+    assert str(toolchain.AMX_RECIPE) in toolchain.build_environment("cpu", [], tmp_path)["CMAKE_ARGS"]
+    if not (worker := os.environ.get("EDGE_SMCSD_TEST_WORKER")):
+        pytest.skip("set EDGE_SMCSD_TEST_WORKER to the ggml-rpc-server that .ci/run builds")
+    commands = json.loads((Path(worker).parents[1] / "compile_commands.json").read_text())
+    (command,) = (one["command"] for one in commands if one["file"].endswith("amx/mmq.cpp"))
+    assert re.search(r"-include \S+/scripts/amx\.h", command) or "clang" in command
+
+
+def test_another_compiler_gets_another_build(monkeypatch):
+    key = toolchain.build_key([])
+    monkeypatch.setenv("CXX", "another")
+    assert toolchain.build_key([]) != key
