@@ -1,12 +1,13 @@
 """Where our files live, and how they are read and written."""
 
 import codecs
+import hashlib
 import json
 import os
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -63,6 +64,33 @@ def read_versioned(path: Path, version: int) -> dict[str, Any] | None:
     except (OSError, ValueError, RecursionError):
         return None
     return content if isinstance(content, dict) and content.get("version") == version else None
+
+
+def identity(path: Path) -> str:
+    """Changes when the file is written, without the cost of reading it."""
+    status = path.stat()
+    return f"{path.resolve()} {status.st_size} {status.st_mtime_ns}"
+
+
+def digest(key: object) -> str:
+    """A short name for a key whose `repr` says all about it."""
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+
+
+class Memo:
+    """What we found out once and can find out again. So it does no harm if the file is lost or cannot be written."""
+
+    def __init__(self, folder: Path, key: object, version: int) -> None:
+        self._path = folder / f"{digest(key)}.json"
+        self._version = version
+
+    def read(self) -> dict[str, Any]:
+        """Empty if nothing is remembered."""
+        return read_versioned(self._path, self._version) or {}
+
+    def write(self, content: dict[str, Any]) -> None:
+        with suppress(OSError):
+            write_versioned(self._path, self._version, content)
 
 
 def decode_text(data: bytes, source: object, errors: str = "strict") -> str:

@@ -40,12 +40,21 @@ def cpu_name() -> str:
     return _sysctl("machdep.cpu.brand_string") or platform.machine()
 
 
+def _denied_features() -> set[str]:
+    """Those that an x86 CPU itself says it lacks, without punctuation. Under an emulator, Linux lists the host's."""
+    from llvmlite.binding import get_host_cpu_features
+
+    return {re.sub(r"\W", "", name) for name, present in get_host_cpu_features().items() if not present}
+
+
 @functools.cache
 def cpu_features() -> frozenset[str]:
     """By Linux's names."""
     on_a_mac = {"asimddp": "FEAT_DotProd", "i8mm": "FEAT_I8MM"}
     found = [name for name, key in on_a_mac.items() if _sysctl(f"hw.optional.arm.{key}") == "1"]
-    return frozenset([*found, *_cpuinfo("flags|Features").split()])
+    listed = [*found, *_cpuinfo("flags|Features").split()]
+    denied = _denied_features() if "sse2" in listed else set()
+    return frozenset(name for name in listed if name.replace("_", "") not in denied)
 
 
 def _cgroups(root: Path, controller: str) -> list[Path]:

@@ -9,6 +9,7 @@ from conftest import cli
 from edge_smcsd import EdgeError
 from edge_smcsd.cli.main import commands
 from edge_smcsd.evaluate import device
+from edge_smcsd.llama.kernels import verdicts
 from edge_smcsd.llama.model import LlamaModel
 from edge_smcsd.models import fit
 
@@ -38,13 +39,14 @@ def test_a_sound_device_passes_and_its_report_names_no_file(check, gguf, archite
     assert target.stem not in done.stdout and '"/' not in done.stdout and " /" not in done.stdout
 
 
-@pytest.mark.parametrize("fault", ["logits", "forks", "memory"])
+@pytest.mark.parametrize("fault", ["logits", "forks", "memory", "set-up"])
 def test_each_fault_is_found(check, gguf, monkeypatch, fault):
     run = LlamaModel.run
     broken = {
         "logits": (LlamaModel, "run", lambda model, rows: run(model, rows) * (1 if model.placement.mapped else 0.5)),
         "forks": (LlamaModel, "run", lambda model, rows: run(model, rows)[:: -1 if rows[0].sequences[1:] else 1]),
         "memory": (fit, "HOST_OVERHEAD", -(1 << 30)),
+        "set-up": (verdicts, "of_llama_cpp", lambda: verdicts.Verdict(problem="crashed")),
     }
     monkeypatch.setattr(*broken[fault])
     done = check("-m", gguf(), "--draft", "none")

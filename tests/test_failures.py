@@ -15,7 +15,7 @@ from edge_smcsd import ModelError
 from edge_smcsd.caches.pool import SlotPool
 from edge_smcsd.engine.scheduler import Scheduler
 from edge_smcsd.engine.thread import engine
-from edge_smcsd.llama import runtime, trial
+from edge_smcsd.llama import child, runtime, trial
 from edge_smcsd.llama.header import read_header
 from edge_smcsd.llama.model import LlamaModel
 from edge_smcsd.planning import measure
@@ -93,7 +93,7 @@ def test_surprise_is_never_a_partial_figure(gguf, load, monkeypatch):
 
 def test_a_file_is_not_recorded_as_vetted_if_the_child_fails(gguf, monkeypatch):
     path, failed = gguf(seed=8), subprocess.CompletedProcess([], 1, b"", b"MemoryError\n")
-    monkeypatch.setattr(trial, "run_module", lambda *_, timeout: failed)
+    monkeypatch.setattr(child, "run_module", lambda *_, timeout: failed)
     for _ in range(2):
         with pytest.raises(ModelError, match=r"status 1 \(MemoryError\)"):
             trial.vet(path)

@@ -2,24 +2,32 @@
 
 import json
 import os
+import re
+import subprocess
+import sys
 from contextlib import ExitStack, closing
 from ctypes import c_int64, c_void_p, string_at
 
 import gguf as gguf_library
 import numpy as np
 import pytest
+import stand_in
 from conftest import cli
 from emulated import Emulated
 
 from edge_smcsd import machine
 from edge_smcsd.caches.model import Row
+from edge_smcsd.llama import buffers
 from edge_smcsd.llama.header import read_header
-from edge_smcsd.llama.kernels import choose, product
+from edge_smcsd.llama.kernels import choose, product, verdicts
 from edge_smcsd.llama.kernels import compile as compiling
+from edge_smcsd.llama.kernels.findings import Case, Finding
 from edge_smcsd.llama.kernels.graph import F32, Graph
+from edge_smcsd.llama.kernels.plugin import Operation
 from edge_smcsd.llama.opening import open_model
 from edge_smcsd.llama.runtime import function, plain_buffer_type
 from edge_smcsd.llama.weights import Placement
+from edge_smcsd.models.faults import faults
 
 pytestmark = pytest.mark.skipif(
     not compiling.supported_sets(machine.cpu_features()), reason="the kernels are not for this CPU"
@@ -208,6 +216,7 @@ def test_without_the_means_llama_cpps_kernels_run(attempt, monkeypatch, variable
     monkeypatch.setenv(variable, value)
     kernels = attempt()
     assert kernels.plugin is None and reason in kernels.reason
+    assert kernels.failed == (value == "false")
 
 
 def test_another_llama_cpp_or_cpu_is_not_touched(attempt, monkeypatch):
@@ -217,26 +226,71 @@ def test_another_llama_cpp_or_cpu_is_not_touched(attempt, monkeypatch):
     assert "0.3.38" in attempt().reason
 
 
-@pytest.mark.parametrize(
-    ("right", "wrong", "reason"),
-    [
-        ("(1.f / 127)", "(1.f / 100)", "results differ"),
-        ("sum * inverse", "sum * inverse * 0.9f", "attention results differ"),
-        ("sum[TILES][R] = {};", "sum[TILES][R] = {}; __builtin_trap();", "status -"),
-    ],
-)
-def test_wrong_or_crashing_kernels_fail_their_check(attempt, monkeypatch, tmp_path, right, wrong, reason):
+MUTATIONS = {
+    "case TYPE_Q5_0: return visit(Q5_0{})": "case TYPE_Q5_0: __builtin_trap(); return visit(Q5_0{})",
+    "case TYPE_IQ4_NL: return visit(IQ4_NL{})": "case TYPE_IQ4_NL: return visit(Q4_0{})",
+    "sum * inverse": "sum * inverse * 0.9f",
+    "scale * totals[r]": "totals[r]",
+}
+# In a process of its own, which keeps whatever is plugged in.
+WITH_MUTATED_KERNELS = """
+import json, pathlib, sys
+from edge_smcsd.caches.model import Row
+from edge_smcsd.llama.kernels import choose, compile
+from edge_smcsd.llama.header import read_header
+from edge_smcsd.llama.opening import open_model
+from edge_smcsd.llama.weights import Placement
+from edge_smcsd.models.faults import faults
+
+compile.SOURCES = pathlib.Path(sys.argv[1])
+choose.LEAST_GAIN = 0
+kernels, counts = choose.plugged_in(), []
+for name in sys.argv[2:]:
+    open_model(read_header(pathlib.Path(name)), Placement(256, 1)).run([Row(9, i, [0], True) for i in range(4)])
+    counts.append(kernels.plugin.counts())
+print(json.dumps([str(kernels), [problem.text for problem in faults(kernels)], counts]))
+"""
+
+
+def test_a_wrong_or_crashing_kernel_is_switched_off_and_the_others_run(gguf, tmp_path):
     for source in (*compiling.SOURCES.glob("*.h"), *compiling.SOURCES.glob("*.cpp")):
-        (tmp_path / source.name).write_text(source.read_text().replace(right, wrong))
-    monkeypatch.setattr(compiling, "SOURCES", tmp_path)
-    monkeypatch.setattr(compiling, "options_for", lambda name, usual=compiling.options_for: [*usual(name), "-O1"])
-    assert reason in attempt().reason
+        text = source.read_text()
+        for right, wrong in MUTATIONS.items():
+            text = text.replace(right, wrong)
+        (tmp_path / source.name).write_text(text)
+    models = [gguf(layer_type=kind) for kind in ("Q5_0", "Q8_0")] + [gguf(architecture="qwen35")]
+    command = [sys.executable, "-c", WITH_MUTATED_KERNELS, tmp_path, *models]
+    output = subprocess.check_output(command, env=os.environ | {"EDGE_SMCSD_HOME": str(tmp_path / "home")})
+    described, (problem,), counts = json.loads(output)
+    failed = "Q5_0/IQ4_NL products and Q5_0/IQ4_NL expert products and F16/Q8_0/Q4_0 attention and F32 recurrence"
+    assert described.endswith(f", but for {failed}")
+    assert re.search(r"ur kernels crashed \([\w /]+\) on Q5_0 products and Q5_0 expert products\.", problem)
+    assert "ur kernels gave wrong results on IQ4_NL products and" in problem
+    assert counts == [[0, 0, 0, 0], [14, 0, 0, 0], [14, 0, 0, 0]]
+
+
+def test_a_library_that_crashes_as_it_loads_is_off_altogether(attempt, monkeypatch):
+    def compile_crashing(_, library):
+        source = "int crash = (__builtin_trap(), 0);"
+        command = [*stand_in.COMPILER, "-shared", "-fPIC", "-x", "c++", "-", "-o", library]
+        subprocess.run(command, input=source, text=True, check=True)
+
+    monkeypatch.setattr(compiling, "compile_kernels", compile_crashing)
+    monkeypatch.setattr(verdicts, "of_llama_cpp", verdicts.Verdict)
+    kernels = attempt()
+    assert kernels.plugin is None
+    assert [problem.text.startswith("Our kernels are off: ours crashed") for problem in faults(kernels)] == [True]
+
+
+def gaining(gain):
+    finding = Finding(Case(buffers.OURS, Operation.PRODUCTS, "Q4_0"), gains=(gain,))
+    return lambda *_: verdicts.Verdict((finding,))
 
 
 def test_kernels_that_gain_nothing_are_not_used_and_the_verdict_is_kept(attempt, monkeypatch, tmp_path):
     built = []
     monkeypatch.setattr(compiling, "compile_kernels", lambda _, library: built.append(library.write_text("x")))
-    monkeypatch.setattr(choose, "run_check", lambda _: {"gain": 0.9})
+    monkeypatch.setattr(verdicts, "run_check", gaining(0.9))
     assert "gain nothing" in attempt().reason and "gain nothing" in attempt().reason
     assert len(built) == 1
     next(tmp_path.rglob("*.so")).write_text("damaged")
@@ -249,7 +303,7 @@ def test_kernels_that_came_compiled_need_no_compiler(attempt, monkeypatch, tmp_p
     (tmp_path / "built").mkdir()
     (tmp_path / "built" / compiling.file_name(choose.choose_instruction_set())).write_text("compiled")
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(choose, "run_check", lambda _: {"gain": 2})
+    monkeypatch.setattr(verdicts, "run_check", gaining(2))
     monkeypatch.setattr(choose, "Plugin", lambda library: library.read_text())
     assert attempt().plugin == "compiled"
 

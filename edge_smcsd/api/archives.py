@@ -2,6 +2,7 @@
 
 import math
 
+from .. import files
 from ..caches.archive import BLOCK, BlockArchive, StateArchive
 from ..caches.disk import Shelf
 from ..caches.pool import Archive
@@ -9,7 +10,6 @@ from ..llama import runtime
 from ..llama.heads import Head
 from ..llama.model import LlamaModel
 from ..llama.recurrent import RecurrentModel
-from ..llama.trial import file_identity
 
 
 def archive_of(model: LlamaModel, target: LlamaModel, gigabytes: float) -> Archive | None:
@@ -17,7 +17,7 @@ def archive_of(model: LlamaModel, target: LlamaModel, gigabytes: float) -> Archi
         return None
     # A head's cells are made from its target's states.
     paths = [one.header.path.resolve() for one in (model, target)[: 1 + isinstance(model, Head)]]
-    set_up = list(map(file_identity, paths)), model.placement.kv_type, runtime.build_id()
+    set_up = list(map(files.identity, paths)), model.placement.kv_type, runtime.build_id()
     shelf = Shelf((type(model).__name__, list(map(str, paths))), set_up, int(gigabytes * 1e9))
     if isinstance(model, RecurrentModel):
         return StateArchive(shelf, model)

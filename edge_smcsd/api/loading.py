@@ -1,6 +1,7 @@
 """`load`: from a name to a running pair."""
 
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -11,17 +12,17 @@ from .. import files, machine
 from ..engine.thread import engine
 from ..engine.warm_up import warm_up
 from ..errors import ModelError
+from ..llama import last_words, runtime
 from ..llama import rpc as workers
-from ..llama import runtime
 from ..llama.encoder import Encoder
 from ..llama.head_trial import vet_head
 from ..llama.header import MTP, Header, read_header
 from ..llama.opening import open_pair
 from ..llama.pairing import is_head_of, mismatch
 from ..llama.trial import vet
-from ..llama.weights import Placement
 from ..models import drafts, fit
 from ..models.defaults import sampling_defaults
+from ..models.fallback import SetUp, working_set_up
 from ..models.found import Found
 from ..models.layout import Layout, needs, wanted_layout
 from ..models.resolve import pair
@@ -46,6 +47,7 @@ def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **o
     chosen, settings = DEFAULTS | given, pick(Settings, given)
     resolve(settings)
     engine.start()
+    last_words.prepare()
     runtime.set_verbose(chosen["verbose"])
     template, rpc, ctx = _template(chosen["chat_template"]), chosen["rpc"], given.get("ctx")
     endpoints = [part.strip() for part in rpc.split(",")] if isinstance(rpc, str) and rpc else list(rpc or ())
@@ -54,31 +56,42 @@ def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **o
     found, found_draft = pair(os.fspath(model), None if draft is None else os.fspath(draft), chosen["download"])
     notices = list(found.notices)
     target, threads = _usable(found, may_embed=True), chosen["threads"] or machine.default_threads()
+    gpus = runtime.gpus()
+    our_kernels = chosen["kernels"] == "auto"
+
+    def fitted(layout: Layout, devices: Sequence[runtime.Device]) -> tuple[Layout, str | None]:
+        if not layout.target.embeds:
+            return fit.fit(layout, set(given), fit.free_memory(), devices)
+        if not fit.fits_now(layout):
+            advice = "close other programs or use a smaller model"
+            raise ModelError(f"{found.name} does not fit into the free memory; {advice}")
+        return layout, None
+
     if target.embeds:
-        layout = wanted_layout([target], found.ctx, given)
-        return _embedder(found.name, layout, layout.placement(runtime.gpus(), threads, chosen["kernels"] == "auto"))
+        wanted = wanted_layout([target], found.ctx, given)
+        return _embedder(found.name, working_set_up(wanted, gpus, threads, our_kernels, fitted))
     if target.lacks_pre_tokenizer and not target.implied_pre_tokenizer:
         notices.append(f"{found.name} names no pre-tokenizer, which may worsen its answers; get a newer file of it.")
     draft_header = _checked_draft(target, found_draft) if found_draft else None
     if draft is None and not found.paired:
         draft_header = _chosen_draft(target, found.draft, notices)
-    gpus = runtime.gpus()
     layout = wanted_layout(list(filter(None, [target, draft_header])), found.ctx, given)
     if ctx and layout.window < ctx:
         notices.append(f"{found.name} was trained on {layout.window} tokens, so that is its context, not {ctx}.")
     if given.get("gpu_layers") and not gpus and not remote:
         notices.append("This llama.cpp sees no GPU, so --gpu-layers has no effect; `edge-smcsd doctor` says why.")
-    layout, retreat = fit.fit(replace(layout, remote_target=bool(remote)), set(given), fit.free_memory(), gpus)
-    notices += filter(None, [retreat])
 
-    placement = layout.placement(gpus, threads, chosen["kernels"] == "auto")
     warming = engine.post(warm_up)  # while llama.cpp reads the files
+    set_up = working_set_up(replace(layout, remote_target=bool(remote)), gpus, threads, our_kernels, fitted)
+    layout = set_up.layout
+    placement = set_up.placement
+    notices += set_up.notices
     with ExitStack() as undo:
         models = []
         for opened in open_pair(layout.target, layout.draft, placement, remote):
             models.append(opened)
             undo.callback(engine.call, opened.close)  # the engine may be measuring it
-        fit.promise(models[bool(remote) :], (need := needs(layout, gpus))[bool(remote) :])
+        fit.promise(models[bool(remote) :], (need := needs(layout, placement.devices))[bool(remote) :])
         for notice in notices:
             runtime.log.warning("%s", notice)
         warming.result()
@@ -105,12 +118,28 @@ def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **o
     return llm
 
 
-def _embedder(name: str, layout: Layout, placement: Placement) -> Embedder:
-    if not fit.fits_now(layout):
-        raise ModelError(f"{name} does not fit into the free memory; close other programs or use a smaller model")
-    encoder, header = Encoder(layout.target, placement), layout.target
-    placed = layout.window, placement.threads, layout.gpu_layers * placement.offloaded, layout.kv_type
-    info = Info(name, header.path, None, *placed, str(encoder.kernels), 1, header.size, False, None, None, ())
+def _embedder(name: str, set_up: SetUp) -> Embedder:
+    layout = set_up.layout
+    placement = set_up.placement
+    encoder = Encoder(layout.target, placement)
+    for notice in set_up.notices:
+        runtime.log.warning("%s", notice)
+    info = Info(
+        name=name,
+        target=layout.target.path,
+        draft=None,
+        ctx=layout.window,
+        threads=placement.threads,
+        gpu_layers=layout.gpu_layers if placement.offloaded else 0,
+        kv_type=layout.kv_type,
+        kernels=str(encoder.kernels),
+        parallel=1,
+        memory=layout.target.size,
+        speculates=False,
+        chat_template=None,
+        system=None,
+        notices=set_up.notices,
+    )
     return Embedder(info, encoder)
 
 

@@ -1,7 +1,6 @@
 """Cost tables, measured once for each file and set-up, and kept in versioned files."""
 
 import dataclasses
-import hashlib
 import itertools
 import math
 import time
@@ -12,9 +11,7 @@ from typing import Any
 from .. import files, machine
 from ..engine.thread import engine
 from ..llama import runtime
-from ..llama.kernels.compile import source_digest
 from ..llama.model import LlamaModel
-from ..llama.trial import file_identity
 from ..planning.costs import Costs, Profile
 from ..planning.measure import LEAST_STEPS, measure
 from ..progress import progress_bar
@@ -30,14 +27,15 @@ MOST_BUSY_TRIES = 3  # in a row; then the load is taken to come with the work, a
 def _set_up(model: LlamaModel) -> dict[str, Any]:
     placement = model.placement
     return {
-        "file": file_identity(model.header.path),
+        "file": files.identity(model.header.path),
         "use": [type(model).__name__, list(model.taps), placement.rollback],
         "cpu": machine.cpu_name(),
         "threads": placement.threads,
         "devices": [device.description for device in placement.devices if placement.offloaded],
         "gpu_layers": [placement.gpu_layers, placement.cpu_experts],
         "kv_type": placement.kv_type,
-        "kernels": model.kernels.instruction_set and f"{model.kernels.instruction_set} {source_digest()}",
+        "kernels": model.kernels.identity,
+        "avoided": list(placement.avoided),
         "llama.cpp": runtime.build_id(),
     }
 
@@ -68,7 +66,7 @@ def _quiet(threads: int) -> bool:
 
 def _costs(model: LlamaModel, seconds: float, again: bool, static_shapes: bool) -> Costs:
     set_up, name, threads = _set_up(model), model.header.path.name, model.placement.threads
-    path = files.cache_folder() / "profiles" / f"{hashlib.sha256(repr(set_up).encode()).hexdigest()[:16]}.json"
+    path = files.cache_folder() / "profiles" / f"{files.digest(set_up)}.json"
     costs, busy_tries = (None, 0) if again else _stored(path, set_up)
     if costs and not (0 < busy_tries < MOST_BUSY_TRIES and _quiet(threads)):
         return costs

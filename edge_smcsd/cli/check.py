@@ -6,12 +6,19 @@ from ..errors import EdgeError
 from ..files import size_text
 from .output import print_json, print_table
 
-TITLES = {"logits": "Logits against the CPU's", "forks": "Forks and rollbacks against a fresh read", "memory": "Memory"}
+TITLES = {
+    "logits": "Logits against the CPU's",
+    "forks": "Forks and rollbacks against a fresh read",
+    "memory": "Memory",
+    "set-up": "The checks of first use",
+}
 
 
 def _finding(result: dict[str, Any]) -> str:
     if "kl" in result:
         return "the logits are not finite" if result["kl"] is None else f"KL {result['kl']:.4f}"
+    if "faults" in result:
+        return f"{result['faults']} failed; `edge-smcsd doctor` says how to mend that"
     places = [place for place, size in result["estimated"].items() if size]
     return "; ".join(
         f"{place}: {size_text(result['used'][place])} used, {size_text(result['estimated'][place])} estimated"

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from .. import files
-from ..errors import InputError, ModelError
+from ..errors import EdgeError, InputError, ModelError
 from ..files import size_text
 from . import options
 from .check import check_device
@@ -20,7 +20,7 @@ from .output import print_table, printable
 @click.option("--json", "as_json", is_flag=True, help="Print the check as one JSON object, free of private paths.")
 @options.loading_options
 def doctor(check: bool, as_json: bool, **given: Any) -> None:
-    """Report the build, the devices and which pairs fit, and how to mend what slows this machine down."""
+    """Report the build, the devices and which pairs fit, and how to mend what fails or is slow here."""
     loading, _ = options.split(given)
     if check:
         return check_device(loading, as_json)
@@ -33,9 +33,10 @@ def _survey() -> None:
     import psutil
 
     from .. import machine
-    from ..llama import diagnosis, runtime
+    from ..llama import build, diagnosis, runtime
     from ..llama.kernels.choose import plugged_in
     from ..models import fit
+    from ..models.faults import faults
     from ..models.inventory import inventory
     from ..models.layout import wanted_layout
     from ..models.pairs import all_pairs, own_list
@@ -47,9 +48,8 @@ def _survey() -> None:
         "GPUs": "; ".join(f"{gpu.description}, {size_text(gpu.free)} of {size_text(gpu.total)} free" for gpu in gpus)
         or "none",
         "CPU": machine.cpu_name(),
-        "CPU features": ", ".join(name for name in diagnosis.VECTOR_FEATURES if name in facts.cpu_features)
-        or "unknown",
-        "Built with": ", ".join(re.findall(r"(\w+) = 1", facts.build)),
+        "CPU features": ", ".join(diagnosis.vector_features(facts)) or "none that speed llama.cpp up",
+        "Built with": ", ".join(build.features_in(facts.build)),
         "Kernels": plugged_in(),
         "Threads": machine.default_threads(),
         "Memory": f"{size_text(free)} of {size_text(psutil.virtual_memory().total)} free",
@@ -71,5 +71,8 @@ def _survey() -> None:
         verdicts.setdefault(pair.name, f"not pulled{guess}")
     print_table(["Pair", "In the memory that is free now"], verdicts.items(), left=2)
 
-    problems = [f"{problem} To mend it:\n  {command}" for problem, command in diagnosis.traps(facts)]
-    print("", *(problems or ["No problems found."]), sep="\n")
+    failed = faults(plugged_in())
+    problems = [f"{one.text} To mend it:\n  {one.command}" for one in (*failed, *diagnosis.traps(facts))]
+    print("", *map(printable, problems or ["No problems found."]), sep="\n", flush=True)
+    if failed:
+        raise EdgeError("a check has failed on this machine")

@@ -15,6 +15,7 @@ from ..api.llm import LLM, models_of
 from ..engine.thread import engine
 from ..llama import runtime
 from ..models import fit
+from ..models.faults import faults
 from ..models.layout import layout_of
 from ..progress import progress_bar
 from . import speed
@@ -72,6 +73,8 @@ def check(loading: dict[str, Any]) -> dict[str, Any]:
         found = engine.call(lambda: divergences(target.header, target.placement, llm.profile))
     checks = {name: {"passed": kl < MOST_KL, "kl": kl if math.isfinite(kl) else None} for name, kl in found.items()}
     checks["memory"] = memory
+    if failed := faults(target.kernels):  # their texts name files, so only plain `doctor` gives them
+        checks["set-up"] = {"passed": False, "faults": len(failed)}
     return {
         "version": VERSION,
         "passed": all(one["passed"] for one in checks.values()),

@@ -5,23 +5,20 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from .. import machine
-from . import runtime
+from . import build, runtime
 
-# Linux's name for a CPU feature, and llama.cpp's.
-VECTOR_FEATURES = {
-    "avx2": "AVX2",
-    "avx512f": "AVX512",
-    "avx512_vnni": "AVX512_VNNI",
-    "avx_vnni": "AVX_VNNI",
-    "asimddp": "DOTPROD",
-    "i8mm": "MATMUL_INT8",
-}
+VECTOR_FEATURES = ("AVX2", "AVX512", "AVX512_VNNI", "AVX_VNNI", "DOTPROD", "MATMUL_INT8")  # those that buy speed
 VULKAN_VENDORS = {"0x1002", "0x8086"}  # AMD and Intel
 _ROOMIEST_MODES = ("MAXN_SUPER", "MAXN")
+
+
+class Problem(NamedTuple):
+    text: str
+    command: str  # that mends it
 
 
 @dataclass(frozen=True)
@@ -59,31 +56,31 @@ def gather() -> Facts:
     )
 
 
-def _rebuild(flags: str) -> str:
-    options = "--force-reinstall --no-deps --no-cache-dir --no-binary llama-cpp-python"
-    pip = f"{sys.executable} -m pip install" if find_spec("pip") else f"uv pip install --python {sys.executable}"
-    return f'CMAKE_ARGS="{flags} -DGGML_RPC=ON" {pip} {options} llama-cpp-python=={runtime.VERSION}'
+def vector_features(facts: Facts) -> list[str]:
+    """This CPU's, by llama.cpp's names."""
+    return [name for name in VECTOR_FEATURES if build.FEATURES[name] in facts.cpu_features]
 
 
-def traps(facts: Facts) -> Iterator[tuple[str, str]]:
+def traps(facts: Facts) -> Iterator[Problem]:
     cuda = "-DGGML_CUDA=ON"
     gpu_flags = {"cuda": cuda, "jetson": f"{cuda} -DCMAKE_CUDA_ARCHITECTURES=native", "metal": "-DGGML_METAL=ON"}
     flags = (gpu_flags | {"vulkan": "-DGGML_VULKAN=ON"}).get(facts.gpu_hardware or "", "")
     if flags and not facts.sees_gpu:
         if "CUDA" in facts.backends:
             problem = "llama.cpp has CUDA but sees no GPU: it is hidden, or the driver is too old."
-            yield problem, "unset CUDA_VISIBLE_DEVICES; nvidia-smi"
+            yield Problem(problem, "unset CUDA_VISIBLE_DEVICES; nvidia-smi")
         elif "Vulkan" in facts.backends:
             problem = "llama.cpp has Vulkan but sees no GPU: its driver is missing, or you may not use the device."
-            yield problem, "sudo apt install mesa-vulkan-drivers; sudo usermod -aG render $USER"
+            yield Problem(problem, "sudo apt install mesa-vulkan-drivers; sudo usermod -aG render $USER")
         else:
             sdk = "sudo apt install glslc libvulkan-dev spirv-headers && " * (facts.gpu_hardware == "vulkan")
-            yield "This machine has a GPU, but llama.cpp was built for the CPU only.", sdk + _rebuild(flags)
-    built = set(re.findall(r"(\w+) = 1", facts.build))
-    unused = [name for feature, name in VECTOR_FEATURES.items() if feature in facts.cpu_features and name not in built]
+            problem = "This machine has a GPU, but llama.cpp was built for the CPU only."
+            yield Problem(problem, sdk + build.rebuild_command(*flags.split()))
+    built = build.features_in(facts.build)
+    unused = [name for name in vector_features(facts) if name not in built]
     if unused := [name for name in unused if not (name == "AVX_VNNI" and "AVX512_VNNI" in built)]:
-        command = _rebuild(f"{flags} -DGGML_NATIVE=ON".strip())
-        yield f"llama.cpp was built without this CPU's {', '.join(unused)}.", command
+        command = build.rebuild_command(*flags.split(), "-DGGML_NATIVE=ON")
+        yield Problem(f"llama.cpp was built without this CPU's {', '.join(unused)}.", command)
     modes = {
         name: number for number, name in re.findall(r"^<\s*POWER_MODEL ID=(\d+) NAME=(\S+)", facts.power_modes, re.M)
     }
@@ -92,4 +89,4 @@ def traps(facts: Facts) -> Iterator[tuple[str, str]]:
     best = next((name for name in (*_ROOMIEST_MODES, *by_watts) if name in modes), None)
     if current and best and current[1] != best:
         command = f"sudo nvpmodel -m {modes[best]} && sudo jetson_clocks"
-        yield f"This Jetson is in power mode {current[1]}, not {best}.", command
+        yield Problem(f"This Jetson is in power mode {current[1]}, not {best}.", command)

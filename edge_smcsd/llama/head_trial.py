@@ -7,9 +7,10 @@ from pathlib import Path
 from .. import machine
 from ..caches.model import Row
 from ..errors import ModelError
+from .child import refuse
 from .header import Header, read_header
 from .opening import open_head, open_model
-from .trial import REFUSED, try_out
+from .trial import try_out
 from .weights import Placement
 
 
@@ -33,6 +34,5 @@ if __name__ == "__main__":
     try:
         _run(*(read_header(Path(name)) for name in sys.argv[1:]))
     except (ModelError, ValueError) as error:
-        print(error, file=sys.stderr, flush=True)
-        os._exit(REFUSED)
+        refuse(error)
     os._exit(0)  # nothing was freed

@@ -8,8 +8,8 @@ from ctypes import c_char_p, c_size_t, c_void_p
 
 from ..errors import InputError, ModelError
 from . import runtime
+from .child import survives
 from .runtime import function
-from .trial import survives
 
 CONNECT_SECONDS = 5
 

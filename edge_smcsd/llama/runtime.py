@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ModelError
+from . import build
 
+build.check()
 try:
     import llama_cpp
 except (ImportError, OSError, RuntimeError) as error:

@@ -1,7 +1,5 @@
 """Try a risky call in a child process first: llama.cpp aborts on some malformed files instead of failing."""
 
-import contextlib
-import hashlib
 import os
 import subprocess
 import sys
@@ -9,34 +7,10 @@ from pathlib import Path
 
 from .. import files
 from ..errors import ModelError
-from . import runtime
+from . import build, child, runtime
 from .runtime import api
 
-VERSION = 2  # of the verdicts
-REFUSED = 3
-
-
-def run_module(module: str, *arguments: str, timeout: float) -> subprocess.CompletedProcess[bytes]:
-    package = Path(__file__).parents[1]
-    search = os.pathsep.join(filter(None, [str(package.parent), os.environ.get("PYTHONPATH")]))
-    # Not in the caller's folder, whose files would shadow modules. An abort prints no backtrace, which is slow.
-    environment = {**os.environ, "PYTHONPATH": search, "GGML_NO_BACKTRACE": "1"}
-    command = [sys.executable, "-m", module, *arguments]
-    return subprocess.run(
-        command, capture_output=True, stdin=subprocess.DEVNULL, timeout=timeout, cwd=package.parent, env=environment
-    )
-
-
-def survives(module: str, *arguments: str, timeout: float) -> bool:
-    try:
-        return run_module(module, *arguments, timeout=timeout).returncode == 0
-    except subprocess.TimeoutExpired:
-        return False
-
-
-def file_identity(path: Path) -> str:
-    status = path.stat()
-    return f"{path.resolve()} {status.st_size} {status.st_mtime_ns}"
+VERSION = 3  # of the verdicts
 
 
 def vet(path: Path) -> None:
@@ -45,19 +19,17 @@ def vet(path: Path) -> None:
 
 
 class Pass:
-    """The record that some files have passed a test."""
+    """The record that some files have passed a test, with this build of llama.cpp."""
 
     def __init__(self, test: str, paths: list[Path]) -> None:
-        key = f"{test} {' '.join(map(file_identity, paths))} {runtime.VERSION} {VERSION}"
-        self._path = files.cache_folder() / "vetted" / hashlib.sha256(key.encode()).hexdigest()[:16]
+        key = (test, [files.identity(path) for path in paths], build.fingerprint())
+        self._memo = files.Memo(files.cache_folder() / "vetted", key, VERSION)
 
     def __bool__(self) -> bool:
-        return self._path.exists()
+        return bool(self._memo.read())
 
     def grant(self) -> None:
-        with contextlib.suppress(OSError):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.touch()
+        self._memo.write({"passed": True})
 
 
 def try_out(module: str, paths: list[Path], subject: str, diagnosis: str) -> None:
@@ -65,16 +37,15 @@ def try_out(module: str, paths: list[Path], subject: str, diagnosis: str) -> Non
     if passed := Pass(module, paths):
         return
     try:
-        done = run_module(module, *(str(path.absolute()) for path in paths), timeout=300)
+        done = child.run_module(module, *(str(path.absolute()) for path in paths), timeout=300)
     except subprocess.TimeoutExpired:
         raise ModelError(f"llama.cpp hangs on {subject}; {diagnosis}") from None
-    reason = (done.stderr.decode(errors="replace").strip().splitlines() or ["no reason given"])[-1][:300]
-    if done.returncode < 0:
-        raise ModelError(f"llama.cpp crashes on {subject} ({reason.split(': ', 1)[-1]}); {diagnosis}")
-    if done.returncode == REFUSED:
-        raise ModelError(f"llama.cpp cannot load {subject}: {reason}")
+    if crash := child.crash_of(done):
+        raise ModelError(f"llama.cpp crashes on {subject} ({crash}); {diagnosis}")
+    if done.returncode == child.REFUSED:
+        raise ModelError(f"llama.cpp cannot load {subject}: {child.last_words(done)}")
     if done.returncode:
-        raise ModelError(f"cannot check {subject}: the child process ended with status {done.returncode} ({reason})")
+        raise ModelError(f"cannot check {subject}: {child.failure_of(done)}")
     passed.grant()
 
 
@@ -83,8 +54,7 @@ def _open_without_weights(path: str) -> None:
     params.n_gpu_layers, params.no_alloc, params.load_mode = 0, True, api.LLAMA_LOAD_MODE_NONE
     model = api.llama_model_load_from_file(os.fsencode(path), params)
     if not model:
-        print(runtime.first_error(), file=sys.stderr, flush=True)
-        os._exit(REFUSED)
+        child.refuse(runtime.first_error())
     api.llama_init_from_model(model, api.llama_context_default_params())
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import ModelError
-from . import runtime
+from . import buffers, runtime
 from .header import EXPERTS, Header
 from .kernels.choose import Kernels, plugged_in
 from .runtime import api
@@ -27,10 +27,16 @@ class Placement:
     cpu_experts: int = 0  # the first layers, whose experts stay on the CPU
     simulated: bool = False  # allocate nothing: good only for asking what would be
     mapped: bool = False  # leave the weights in their file, which is slow and takes no memory
+    avoided: tuple[str, ...] = ()  # llama.cpp's special buffers that must get no weights
 
     @property
     def offloaded(self) -> bool:
         return bool(self.devices) and self.gpu_layers != 0
+
+    @property
+    def uses_cpu(self) -> bool:
+        """Whether any layer's weights stay with the CPU."""
+        return not self.offloaded or self.gpu_layers >= 0 or self.cpu_experts > 0
 
 
 class _Override(ctypes.Structure):
@@ -42,8 +48,8 @@ class Weights:
         """With `mtp`, the file's own draft layer is loaded too."""
         self.header = header
         with runtime.loading:
-            self.kernels = _kernels_for(placement)
-            with self.kernels.loading(placement.threads):
+            self.kernels = kernels_for(placement)
+            with self.kernels.loading(placement.threads), buffers.avoiding(placement.avoided):
                 self.handle = self._load(placement, mtp)
         try:
             self.vocabulary = Vocabulary(self.handle)
@@ -88,12 +94,12 @@ class Weights:
         self.handle = None
 
 
-def _kernels_for(placement: Placement) -> Kernels:
+def kernels_for(placement: Placement) -> Kernels:
     """No native code of ours runs until a model wants it."""
-    if placement.offloaded and placement.gpu_layers < 0 and not placement.cpu_experts:
+    if not placement.uses_cpu:
         return Kernels(None, "every layer is offloaded")
     return plugged_in() if placement.kernels else Kernels(None, "ours are switched off")
 
 
 def _repacked(header: Header) -> bool:
-    return "REPACK = 1" in runtime.system_info() and header.quantization.startswith(("Q4_0", "Q4_K", "IQ4_NL", "MXFP4"))
+    return buffers.REPACK in buffers.special() and header.quantization.startswith(("Q4_0", "Q4_K", "IQ4_NL", "MXFP4"))

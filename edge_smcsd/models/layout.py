@@ -1,7 +1,6 @@
 """How a pair is laid out in memory, and what that takes."""
 
 import contextlib
-import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from ..llama.opening import open_pair
 from ..llama.pairing import is_head_of
 from ..llama.recurrent import slots_for
 from ..llama.runtime import Device
-from ..llama.trial import file_identity, vet
+from ..llama.trial import vet
 from ..llama.weights import Placement
 from ..settings import DEFAULTS
 
@@ -98,16 +97,15 @@ def needs(layout: Layout, gpus: Sequence[Device]) -> list[Memory]:
     """Of the target and any draft, with their checkpoints. llama.cpp is asked once, and its answer is kept."""
     placement = replace(layout.placement(gpus), simulated=True)
     headers = list(filter(None, [layout.target, layout.draft]))
-    key = [file_identity(header.path) for header in headers], replace(placement, devices=()), runtime.build_id()
+    key = [files.identity(header.path) for header in headers], replace(placement, devices=()), runtime.build_id()
     devices = [gpu.description for gpu in gpus], os.environ.get("LLAMA_KV_ROWS_DISABLE")
-    path = files.cache_folder() / "needs" / f"{hashlib.sha256(repr((key, devices)).encode()).hexdigest()[:16]}.json"
+    memo = files.Memo(files.cache_folder() / "needs", (key, devices), VERSION)
     try:
-        saved = (files.read_versioned(path, VERSION) or {})["models"]
+        saved = memo.read()["models"]
         found = [Memory(*map(int, saved[i])) for i in range(len(headers))]
     except (LookupError, TypeError, ValueError, OverflowError):
         found = _simulated(layout, placement)
-        with contextlib.suppress(OSError):
-            files.write_versioned(path, VERSION, {"models": found})
+        memo.write({"models": found})
     for i, header in enumerate(headers[: 1 if layout.headed else 2]):
         checkpoints = 3 * MOST_CHECKPOINTS * state_bytes(header)
         found[i] = Memory(found[i].host + checkpoints, found[i].gpu, found[i].held + checkpoints)

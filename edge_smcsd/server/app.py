@@ -12,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ..errors import EdgeError
+from ..errors import EdgeError, ModelError
 from .dialects import DIALECTS, error_response
 from .gate import Access, Gate
 from .service import Service
@@ -34,6 +34,8 @@ def create_app(service: Service, access: Access) -> FastAPI:
             error = Refusal(error.status_code, f"edge-smcsd does not offer {route}")
         elif isinstance(error, ClientDisconnect):
             error = Refusal(499, "the client has gone")
+        elif isinstance(error, ModelError):  # the operator's to mend, and not the client's
+            logging.getLogger("edge_smcsd").warning("A request failed: %s", error)
         response = error_response(error, request.scope["path"])
         service.metrics.refusals.labels(response.status_code).inc()
         return response

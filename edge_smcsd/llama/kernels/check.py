@@ -1,62 +1,80 @@
-"""Compare a compiled library with llama.cpp's results and speed. Runs as a child process, since it may crash."""
+"""The child process of the first-use check. It tries each case that is not settled yet, and may crash on any.
+
+Its arguments are the findings so far, and our compiled library. Without that, it checks llama.cpp's kernels.
+"""
 
 import json
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
-from statistics import geometric_mean
 
 import numpy as np
 
-from .attention import random_chain
-from .graph import Result, llama_buffer_types
-from .plugin import Plugin
-from .product import FORMATS, multiply, random_weights
+from .. import buffers, runtime
+from .exercises import FORMATS_OF, Exercise, exercises
+from .findings import Case, Finding, broken_buffers, decoded, encoded
+from .graph import Result
+from .plugin import Operation, Plugin
 
-# Each side rounds the inputs in its own way, often to 8 bits.
-TOLERANCE = 0.03
+TOLERANCE = 0.03  # kernels round their inputs, often to 8 bits, which costs about a third of this
 REPEATS = 10
-
-# What was tried; our result on two threads; ours and llama.cpp's on one, for the time.
-Trial = tuple[str, Result | None, Result | None, Result]
+WRONG = "gave wrong results"
 
 
-def _products(plugin: Plugin, rng: np.random.Generator) -> Iterator[Trial]:
-    for kind in FORMATS:
-        matrix = random_weights(rng, kind, 512, 2048)
-        cases = [(matrix, (rows,), None) for rows in (1, 8, 29)]
-        chosen = np.argsort(rng.random((9, 4)))[:, :2]
-        for weights, rows, experts in [*cases, (matrix.reshape(4, 128, -1), (9, 1), chosen)]:
-            product = (kind, weights, rng.standard_normal((*rows, 2048), np.float32))
-            tries = (multiply(*product, theirs, 1, REPEATS, experts) for theirs in llama_buffer_types())
-            found, timed = (multiply(*product, plugin.buffer_type, *how, experts) for how in ((2, 1), (1, REPEATS)))
-            yield kind, found, timed, next(filter(None, tries))
+def _is_right(found: Result, exercise: Exercise) -> bool:
+    expected = exercise.answer()
+    return bool(np.linalg.norm(found.values - expected) <= TOLERANCE * np.linalg.norm(expected))
 
 
-def _attentions(plugin: Plugin, rng: np.random.Generator) -> Iterator[Trial]:
-    for kind in ("F16", "Q8_0", "Q4_0"):
-        for rows, kv_heads, size in ((1, 8, 64), (4, 2, 128), (64, 4, 64)):
-            attention = replace(random_chain(rng, rows, 500, 8, kv_heads, size), cache_types=(kind, kind))
-            with plugin.accepting():
-                found, timed = attention.run(threads=2), attention.run(repeats=REPEATS // 2)
-            yield f"{kind} attention", found, timed, attention.run(repeats=REPEATS // 2)
+def _llamas_ways(operation: Operation, kind: str, findings: list[Finding]) -> dict[Case, int]:
+    """The buffer types that llama.cpp may use for this, best first, less those that have failed."""
+    weighted = operation in (Operation.PRODUCTS, Operation.EXPERT_PRODUCTS)
+    types = (buffers.special() if weighted else {}) | {buffers.PLAIN: runtime.plain_buffer_type()}
+    broken = broken_buffers(findings)
+    failed = {finding.case for finding in findings if finding.problem}
+    ways = {Case(name, operation, kind): buffer_type for name, buffer_type in types.items() if name not in broken}
+    return {case: buffer_type for case, buffer_type in ways.items() if case not in failed}
 
 
-def check(library: Path) -> dict[str, object]:
-    """The gain is that of the products or of attention, whichever is less."""
-    plugin, rng, gains = Plugin(library), np.random.default_rng(0), list[float]()
-    for trials in (_products, _attentions):
-        ratios = []
-        for name, found, timed, (expected, their_seconds) in trials(plugin, rng):
-            if not (
-                found and timed and np.linalg.norm(found.values - expected) <= TOLERANCE * np.linalg.norm(expected)
-            ):
-                return {"problem": f"their {name} results differ from llama.cpp's"}
-            ratios.append(their_seconds / timed.seconds)
-        gains.append(geometric_mean(ratios))
-    return {"gain": min(gains)}
+def _try_llamas(case: Case, buffer_type: int) -> Finding:
+    for exercise in exercises(case.operation, case.format):
+        found = exercise.run(buffer_type, 2, 1)
+        if found and not _is_right(found, exercise):
+            return Finding(case, WRONG)
+    return Finding(case)
+
+
+def _try_ours(case: Case, plugin: Plugin, rivals: list[int]) -> Finding:
+    """Two threads must give the right result. The race is on one, against the first rival that takes part."""
+    gains = []
+    for exercise in exercises(case.operation, case.format):
+        with plugin.accepting():
+            found = exercise.run(plugin.buffer_type, 2, 1)
+            timed = exercise.run(plugin.buffer_type, 1, REPEATS)
+        if not (found and timed and _is_right(found, exercise)):
+            return Finding(case, WRONG)
+        runs = (exercise.run(rival, 1, REPEATS) for rival in rivals)
+        if theirs := next(filter(None, runs), None):
+            gains.append(theirs.seconds / timed.seconds)
+    return Finding(case, gains=tuple(gains))
+
+
+def check(findings: list[Finding], plugin: Plugin | None) -> Iterator[Finding]:
+    """Each case is first reported as crashed, and that stands unless a second report follows."""
+    settled = {finding.case for finding in findings}
+    for operation, kinds in FORMATS_OF.items():
+        for kind in kinds:
+            ways = _llamas_ways(operation, kind, findings)
+            for case in [Case(buffers.OURS, operation, kind)] if plugin else ways:
+                if case in settled:
+                    continue
+                yield Finding(case, "crashed")
+                finding = _try_ours(case, plugin, list(ways.values())) if plugin else _try_llamas(case, ways[case])
+                findings.append(finding)
+                yield finding
 
 
 if __name__ == "__main__":
-    print(json.dumps(check(Path(sys.argv[1]))))
+    given = Plugin(Path(sys.argv[2])) if sys.argv[2:] else None
+    for reported in check(decoded(json.loads(sys.argv[1])), given):
+        print(json.dumps(encoded([reported])), flush=True)

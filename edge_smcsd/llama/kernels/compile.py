@@ -30,6 +30,10 @@ class Unavailable(Exception):
     """Why llama.cpp's own kernels run instead."""
 
 
+class Failed(Unavailable):
+    """That reason is a fault, which `doctor` must report."""
+
+
 def supported_sets(features: frozenset[str]) -> list[str]:
     return [name for name, needs in INSTRUCTION_SETS.items() if features.issuperset(needs)]
 
@@ -54,7 +58,6 @@ def compiled(instruction_set: str) -> Path:
     if (shipped := SOURCES / "built" / file_name(instruction_set)).exists():
         return shipped
     if not (library := cache_folder() / "kernels" / shipped.name).exists():
-        logging.getLogger("edge_smcsd").info("Compiling the CPU kernels for this machine (once).")
         compile_kernels(instruction_set, library)
     return library
 
@@ -71,10 +74,11 @@ def compile_kernels(instruction_set: str, library: Path, extra_flags: Sequence[s
     compiler = next((command for command in candidates if shutil.which(command[0])), None)
     if compiler is None:
         raise Unavailable("no C++ compiler was found")
+    logging.getLogger("edge_smcsd").info("Compiling the CPU kernels for this machine (once).")
     options = [*options_for(instruction_set), "-shared", "-fPIC", "-fvisibility=hidden", *extra_flags]
     with replacing(library) as unfinished:
         command = [*compiler, *options, str(SOURCES / "plugin.cpp"), "-o", str(unfinished)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line] or [f"status {done.returncode}"]
-            raise Unavailable(f"{compiler[0]} could not compile them ({errors[0]})")
+            raise Failed(f"{compiler[0]} could not compile them ({errors[0]})")

@@ -3,12 +3,12 @@
 import ctypes
 import time
 from contextlib import ExitStack
-from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 from typing import NamedTuple
 
 import numpy as np
 
-from ..runtime import function, offered, plain_buffer_type
+from ..runtime import function, plain_buffer_type
 
 F32, F16, I32 = 0, 1, 26
 
@@ -20,17 +20,6 @@ class _ContextParams(ctypes.Structure):
 class Result(NamedTuple):
     values: np.ndarray
     seconds: float  # the best of the repeats
-
-
-def llama_buffer_types() -> list[int]:
-    """llama.cpp's own buffer types for weights, in its order of preference."""
-    list_extras = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)
-    extras = list_extras(offered("CPU", "ggml_backend_dev_get_extra_bufts"))(None)
-    found: list[int] = []
-    while extras[len(found)]:
-        found.append(extras[len(found)])
-    name = function("ggml_backend_buft_name", c_char_p, c_void_p)
-    return [*(t for t in found if name(t) != b"CPU_FEW_ROWS"), plain_buffer_type()]
 
 
 class Graph(ExitStack):

@@ -33,9 +33,13 @@ template <class Visit> bool with_format(int type, Visit visit) {
     }
 }
 
-// How many operations of each kind have run here.
-enum { PRODUCTS, EXPERT_PRODUCTS, ATTENTIONS, RECURRENCES };
-std::atomic<int64_t> counts[4];
+enum { PRODUCTS, EXPERT_PRODUCTS, ATTENTIONS, RECURRENCES, KINDS };
+std::atomic<int64_t> counts[KINDS];  // how many operations of each kind have run here
+uint64_t refused[KINDS];             // a bit for each type of tensor on which the kind failed its check
+
+bool allowed(int kind, const Tensor * stored) { return stored->type < 64 && !(refused[kind] >> stored->type & 1); }
+
+int kind_of_product(const Tensor * result) { return result->operation == EXPERT_PRODUCT ? EXPERT_PRODUCTS : PRODUCTS; }
 
 void count(const Worker * worker, int kind) {
     if (worker->index == 0) counts[kind].fetch_add(1, std::memory_order_relaxed);
@@ -45,7 +49,7 @@ struct Product final : Operation {
     bool scratch_size(int, const Tensor * result, size_t & size) override { return size = multiply_scratch(result), true; }
     bool compute(Worker * worker, Tensor * result) override {
         static thread_local Routing routing;  // kept for its memory
-        count(worker, result->operation == EXPERT_PRODUCT ? EXPERT_PRODUCTS : PRODUCTS);
+        count(worker, kind_of_product(result));
         const int64_t outputs = result->shape[0] == vocabulary ? short_list : result->shape[0];
         return with_format(result->source[0]->type, [&](auto format) {
             multiply<decltype(format)>(*worker, result, routing, outputs);
@@ -77,13 +81,14 @@ bool is_served(const Tensor * cache) { return cache->buffer && cache->buffer->re
 
 template <class Kind> Operation * recurrence(const Tensor * result, const Tensor * cache) {
     static Recur<Kind> operation;
-    return cache && is_served(cache) && Kind::supports(result) ? &operation : nullptr;
+    return cache && is_served(cache) && allowed(RECURRENCES, cache) && Kind::supports(result) ? &operation : nullptr;
 }
 
 struct FewRows final : Provider {
     bool supports(void *, const Tensor * result) override {
         if (result->operation != MATRIX_PRODUCT && result->operation != EXPERT_PRODUCT) return false;
         const Tensor * w = result->source[0], * x = result->source[1];
+        if (!allowed(kind_of_product(result), w)) return false;
         // A weight without data is being offered by a model that loads.
         return w->buffer && w->buffer->type == &buffer_type && (w->data || accepting) &&
                with_format(w->type, [](auto) {}) && w->shape[1] % STRIP == 0 && w->shape[3] == 1 &&
@@ -92,8 +97,11 @@ struct FewRows final : Provider {
     }
     Operation * operation(const Tensor * result) override {
         switch (result->operation) {
-            case FLASH_ATTENTION:
-                return is_served(result->source[1]) && Attention::supports(result) ? &attention_operation : nullptr;
+            case FLASH_ATTENTION: {
+                const Tensor * keys = result->source[1], * values = result->source[2];
+                const bool ours = is_served(keys) && allowed(ATTENTIONS, keys) && allowed(ATTENTIONS, values);
+                return ours && Attention::supports(result) ? &attention_operation : nullptr;
+            }
             case GATED_DELTA_NET: {
                 const Tensor * read = result->source[5]->view_of;
                 return recurrence<DeltaRule>(result, read && read->operation == GET_ROWS ? read->source[0] : nullptr);
@@ -216,5 +224,7 @@ EXPORT void few_rows_accept(bool accept, bool release, int threads) {
 
 // Products with this many outputs compute only their first few, and leave the rest undefined.
 EXPORT void few_rows_cut(int64_t outputs, int64_t first) { vocabulary = outputs, short_list = first; }
+
+EXPORT void few_rows_refuse(int kind, int type) { refused[kind] |= uint64_t(1) << type; }
 
 EXPORT int64_t few_rows_count(int kind) { return counts[kind]; }

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,15 @@ def _host() -> ctypes.Array[ctypes.c_void_p]:
     first_device = runtime.function("ggml_backend_reg_dev_get", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
     addresses = (ctypes.cast(one, ctypes.c_void_p) for one in functions)
     return (ctypes.c_void_p * 5)(*addresses, registry, first_device(registry, 0), runtime.plain_buffer_type())
+
+
+class Operation(IntEnum):
+    """As in plugin.cpp."""
+
+    PRODUCTS = 0
+    EXPERT_PRODUCTS = 1
+    ATTENTION = 2
+    RECURRENCE = 3
 
 
 class Counts(NamedTuple):
@@ -35,6 +45,10 @@ class Plugin:
         self._library.few_rows_cut.argtypes = (ctypes.c_int64, ctypes.c_int64)
         self._library.few_rows_count.restype = ctypes.c_int64
         self.buffer_type: int = self._library.few_rows_install(_host())
+
+    def refuse(self, operation: Operation, kind: str) -> None:
+        """Leave this operation to llama.cpp for weights or caches of this format. Call it before any model loads."""
+        self._library.few_rows_refuse(operation, getattr(runtime.api, f"GGML_TYPE_{kind}"))
 
     @contextmanager
     def accepting(self, release_file: bool = False, threads: int = 1) -> Iterator[None]:
@@ -58,4 +72,4 @@ class Plugin:
             self._library.few_rows_cut(0, 0)
 
     def counts(self) -> Counts:
-        return Counts(*map(self._library.few_rows_count, range(len(Counts._fields))))
+        return Counts(*map(self._library.few_rows_count, Operation))

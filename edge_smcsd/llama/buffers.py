@@ -1,0 +1,52 @@
+"""llama.cpp's special buffers. Each takes some weights from the CPU's plain buffer, for kernels of its own."""
+
+import ctypes
+import itertools
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from ctypes import c_char_p, c_void_p
+from typing import Any
+
+from . import runtime
+
+PLAIN, REPACK, OURS = "CPU", "CPU_REPACK", "CPU_FEW_ROWS"  # as the buffer types name themselves
+
+
+def _offered() -> Any:
+    """The array from which a loading model takes its buffer types, best first. A null ends it."""
+    list_extras = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)
+    return list_extras(runtime.offered("CPU", "ggml_backend_dev_get_extra_bufts"))(None)
+
+
+def _named(array: Any) -> dict[str, int]:
+    name_of = runtime.function("ggml_backend_buft_name", c_char_p, c_void_p)
+    return {name_of(kind).decode(): kind for kind in itertools.takewhile(bool, array)}
+
+
+def special() -> dict[str, int]:
+    """llama.cpp's own, by name, in its order of preference."""
+    with runtime.loading:
+        return {name: kind for name, kind in _named(_offered()).items() if name != OURS}
+
+
+@contextmanager
+def avoiding(names: Collection[str]) -> Iterator[None]:
+    """Models that load meanwhile put no weight into these. llama.cpp's own switch would take ours away too."""
+
+    def offer(kinds: list[int]) -> None:
+        for place, kind in enumerate([*kinds, None]):
+            array[place] = kind
+
+    with runtime.loading:
+        array = _offered()
+        usual = _named(array)
+        offer([kind for name, kind in usual.items() if name not in names])
+        try:
+            yield
+        finally:
+            offer(list(usual.values()))
+
+
+def described(name: str) -> str:
+    """What a message calls one."""
+    return f"llama.cpp's {name.removeprefix('CPU_')} kernels"
