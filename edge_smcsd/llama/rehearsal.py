@@ -120,6 +120,8 @@ def _decode(model: LlamaModel, is_draft: bool) -> None:
     for stage, rows in batches.items():
         _begin(stage, is_draft)
         model.run(rows)
+    for sequence in (0, 1, 2):  # a head may use its target's cells
+        model.trim(sequence, 0)
 
 
 def _embed(encoder: Encoder, window: int) -> None:
