@@ -19,7 +19,7 @@ from toolchain import ROOT
 WORK = ROOT / "build" / "machines"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0"
 QUESTION = ["--ctx", "256", "--temperature", "0", "--max-tokens", "10", "--no-save", "What is the capital of France?"]
-KERNEL_TESTS = ["-q", "-n", "2", "-k", "not neon", "tests/test_kernels.py", "tests/test_attention.py"]
+KERNEL_TESTS = ["-q", "--tb=line", "-n", "2", "-k", "not neon", "tests/test_kernels.py", "tests/test_attention.py"]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from filelock import FileLock
 import edge_smcsd
 from edge_smcsd import machine
 from edge_smcsd.llama.kernels.choose import plugged_in
-from edge_smcsd.llama.kernels.compile import INSTRUCTION_SETS, compile_kernels, sets_of, supported_sets
+from edge_smcsd.llama.kernels.compile import INSTRUCTION_SETS, compile_kernels, compiler_knows, sets_of, supported_sets
 from edge_smcsd.llama.kernels.plugin import Plugin
 
 COMMAND = [sys.executable, "-m", "edge_smcsd"]
@@ -70,6 +70,8 @@ def any_plugin(request, built):
     name, flags = request.param, ["-Wall", "-Wextra", "-Werror"]
     if native := name in sets_of(platform.machine()):
         flags += shlex.split(os.environ.get("EDGE_SMCSD_TEST_CXXFLAGS", ""))
+        if not compiler_knows(name):
+            pytest.skip(f"this compiler is older than {name}")
     elif name not in emulated.CPUS or not all(map(shutil.which, (emulated.COMPILER, emulated.EMULATOR))):
         pytest.skip(f"{name} needs its own CPU, or for ARM {emulated.COMPILER} and {emulated.EMULATOR}")
     with FileLock(built / f"{name}.lock"):

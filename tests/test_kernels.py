@@ -219,6 +219,15 @@ def test_without_the_means_llama_cpps_kernels_run(attempt, monkeypatch, variable
     assert kernels.failed == (value == "false")
 
 
+def test_a_compiler_that_is_older_than_the_cpu_gets_an_older_instruction_set(attempt, monkeypatch, tmp_path):
+    (old := tmp_path / "old-compiler").write_text('#!/bin/sh\ncase "$*" in *-mavxvnni*) exit 1;; esac\n')
+    old.chmod(0o755)
+    monkeypatch.setattr(machine, "cpu_features", lambda: frozenset(compiling.INSTRUCTION_SETS["avx-vnni"]))
+    for compiler, chosen in ((old, "avx2"), ("true", "avx-vnni")):
+        monkeypatch.setenv("CXX", str(compiler))
+        assert choose.choose_instruction_set() == chosen
+
+
 def test_another_llama_cpp_or_cpu_is_not_touched(attempt, monkeypatch):
     monkeypatch.setattr(machine, "cpu_features", lambda: frozenset({"asimd"}))
     assert "x86-64" in attempt().reason

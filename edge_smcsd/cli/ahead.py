@@ -10,7 +10,7 @@ import click
 
 from .. import machine, progress
 from ..errors import EdgeError
-from ..llama.kernels.compile import Unavailable, compiled, supported_sets
+from ..llama.kernels.compile import Unavailable, best_available, compiled, supported_sets
 from ..settings import DEFAULT_MODEL
 from .main import commands
 from .output import show_notices
@@ -29,9 +29,10 @@ def prepare(name: str, arguments: list[str]) -> None:
         from ..engine.warm_up import warm_up
 
         warm_up()
-        for instruction_set in supported_sets(machine.cpu_features())[: given["kernels"] != "off"]:
+        supported = supported_sets(machine.cpu_features())
+        if supported and given["kernels"] != "off":
             with contextlib.suppress(Unavailable):
-                compiled(instruction_set)
+                compiled(best_available(supported))
 
 
 if __name__ == "__main__":

@@ -18,15 +18,18 @@ def _offered() -> Any:
     return list_extras(runtime.offered("CPU", "ggml_backend_dev_get_extra_bufts"))(None)
 
 
-def _named(array: Any) -> dict[str, int]:
-    name_of = runtime.function("ggml_backend_buft_name", c_char_p, c_void_p)
-    return {name_of(kind).decode(): kind for kind in itertools.takewhile(bool, array)}
+def _listed(array: Any) -> list[int]:
+    return list(itertools.takewhile(bool, array))
+
+
+def _name(kind: int) -> str:
+    return str(runtime.function("ggml_backend_buft_name", c_char_p, c_void_p)(kind).decode())
 
 
 def special() -> dict[str, int]:
     """llama.cpp's own, by name, in its order of preference."""
     with runtime.loading:
-        return {name: kind for name, kind in _named(_offered()).items() if name != OURS}
+        return {_name(kind): kind for kind in _listed(_offered()) if _name(kind) != OURS}
 
 
 @contextmanager
@@ -39,12 +42,12 @@ def avoiding(names: Collection[str]) -> Iterator[None]:
 
     with runtime.loading:
         array = _offered()
-        usual = _named(array)
-        offer([kind for name, kind in usual.items() if name not in names])
+        usual = _listed(array)
+        offer([kind for kind in usual if _name(kind) not in names])
         try:
             yield
         finally:
-            offer(list(usual.values()))
+            offer(usual)
 
 
 def described(name: str) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ... import machine
 from .. import runtime
 from . import verdicts
-from .compile import Failed, Unavailable, source_digest, supported_sets
+from .compile import Failed, Unavailable, best_available, source_digest, supported_sets
 from .findings import Finding, listed
 from .plugin import Plugin
 
@@ -52,7 +52,7 @@ def choose_instruction_set() -> str:
     forced = os.environ.get("EDGE_SMCSD_ISA")
     if forced and forced not in supported:
         raise Unavailable(f"EDGE_SMCSD_ISA is {forced}, and this CPU offers {', '.join(supported)}")
-    return forced or supported[0]
+    return forced or best_available(supported)
 
 
 def _plug_in(instruction_set: str) -> Kernels:

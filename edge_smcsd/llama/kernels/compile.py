@@ -53,13 +53,23 @@ def file_name(instruction_set: str) -> str:
     return f"{instruction_set}-{source_digest()[:16]}.so"
 
 
+def _library(instruction_set: str) -> Path:
+    """A wheel's own, or else the place for one that we compile."""
+    shipped = SOURCES / "built" / file_name(instruction_set)
+    return shipped if shipped.exists() else cache_folder() / "kernels" / shipped.name
+
+
 def compiled(instruction_set: str) -> Path:
-    """A wheel's own library, or else one that is compiled once."""
-    if (shipped := SOURCES / "built" / file_name(instruction_set)).exists():
-        return shipped
-    if not (library := cache_folder() / "kernels" / shipped.name).exists():
+    library = _library(instruction_set)
+    if not library.exists():
         compile_kernels(instruction_set, library)
     return library
+
+
+def best_available(instruction_sets: Sequence[str]) -> str:
+    """A compiler may be older than the CPU. If none is available, compiling the first will say why."""
+    available = (name for name in instruction_sets if _library(name).exists() or compiler_knows(name))
+    return next(available, instruction_sets[0])
 
 
 def options_for(instruction_set: str) -> list[str]:
@@ -69,9 +79,21 @@ def options_for(instruction_set: str) -> list[str]:
     return ["-std=c++17", "-O2", "-ffp-contract=off", "-pthread", *targets]
 
 
-def compile_kernels(instruction_set: str, library: Path, extra_flags: Sequence[str] = ()) -> None:
+def _compiler() -> list[str] | None:
     candidates = [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["c++"], ["g++"], ["clang++"]]
-    compiler = next((command for command in candidates if shutil.which(command[0])), None)
+    return next((command for command in candidates if shutil.which(command[0])), None)
+
+
+def compiler_knows(instruction_set: str) -> bool:
+    compiler = _compiler()
+    if compiler is None:
+        return False
+    command = [*compiler, *options_for(instruction_set), "-fsyntax-only", "-x", "c++", "-"]
+    return subprocess.run(command, input=b"", capture_output=True).returncode == 0
+
+
+def compile_kernels(instruction_set: str, library: Path, extra_flags: Sequence[str] = ()) -> None:
+    compiler = _compiler()
     if compiler is None:
         raise Unavailable("no C++ compiler was found")
     logging.getLogger("edge_smcsd").info("Compiling the CPU kernels for this machine (once).")
