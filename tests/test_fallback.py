@@ -18,7 +18,7 @@ from edge_smcsd.llama.opening import open_model
 from edge_smcsd.llama.rehearsal import Crash
 from edge_smcsd.llama.runtime import Device
 from edge_smcsd.llama.weights import Placement
-from edge_smcsd.models import fallback, setbacks
+from edge_smcsd.models import fallback, fit, setbacks
 from edge_smcsd.models.layout import wanted_layout
 
 CARD = Device(0, "CUDA0", "a card", 1 << 33, 1 << 33, False)
@@ -35,9 +35,11 @@ def choose(gguf, root, monkeypatch):
     monkeypatch.setattr(buffers, "special", lambda: {"AMX": 1, "CPU_REPACK": 2})
 
     def working(crashes, gpus=(), fit=lambda layout, _: (layout, None)):
-        monkeypatch.setattr(
-            fallback, "rehearse", lambda _, placement: Crash("Bus error") if crashes(placement) else None
-        )
+        def rehearse(_, placement):
+            return Crash("Bus error") if crashes(placement) else None
+
+        monkeypatch.setattr(fallback, "rehearse", rehearse)
+        monkeypatch.setattr("edge_smcsd.models.layout.rehearse", rehearse)
         return fallback.working_set_up(wanted_layout([read_header(gguf())]), gpus, 1, True, fit)
 
     return working
@@ -49,7 +51,8 @@ def choose(gguf, root, monkeypatch):
         (lambda _: False, [CARD], (True, True, ()), None),
         (lambda one: "AMX" not in one.avoided, [], (False, True, ("AMX",)), "llama.cpp's AMX kernels"),
         (lambda one: one.kernels, [], (False, False, ()), "its own kernels"),
-        (lambda one: one.offloaded, [CARD], (False, True, ()), "the GPU"),
+        (lambda one: one.offloaded and not one.simulated, [CARD], (False, True, ()), "the GPU"),
+        (lambda one: one.simulated, [CARD], (False, True, ()), "the GPU"),
         (
             lambda one: one.offloaded or one.kernels or "CPU_REPACK" not in one.avoided,
             [CARD],
@@ -57,13 +60,13 @@ def choose(gguf, root, monkeypatch):
             "llama.cpp's AMX kernels and llama.cpp's REPACK kernels and its own kernels and the GPU",
         ),
     ],
-    ids=["nothing", "a special buffer", "ours", "the GPU", "all but the plainest"],
+    ids=["nothing", "a special buffer", "ours", "the GPU", "opening the GPU", "all but the plainest"],
 )
 def test_only_what_crashes_is_given_up(choose, crashes, gpus, expected, without):
     set_up = choose(crashes, gpus)
     assert (set_up.placement.offloaded, set_up.placement.kernels, set_up.placement.avoided) == expected
     for told in (set_up.notices, [setback.account + ";" for setback in setbacks.current()]):
-        assert [f"runs it without {without};" in line for line in told] == ([True] if without else [])
+        assert [f"goes on without {without};" in line for line in told] == ([True] if without else [])
 
 
 @pytest.mark.parametrize(
@@ -75,6 +78,14 @@ def test_wrong_results_of_llama_cpp_are_avoided_or_told(choose, monkeypatch, buf
     monkeypatch.setattr(verdicts, "known_of_llama_cpp", lambda: verdicts.Verdict((failure,)))
     set_up = choose(lambda _: False)
     assert set_up.placement.avoided == avoided and [notice in line for line in set_up.notices] == [True]
+
+
+def test_a_gpu_that_crashes_as_it_opens_is_never_opened_here(choose, gguf, monkeypatch):
+    opened = []
+    choose(lambda one: one.offloaded, [CARD], lambda layout, gpus: (layout, opened.extend(gpus)))
+    monkeypatch.setattr(runtime, "gpus", lambda: [CARD])
+    monkeypatch.setattr(fit, "needs", lambda _, gpus: opened.extend(gpus) or [])
+    assert fit.fits_now(wanted_layout([read_header(gguf())])) and not opened
 
 
 def test_a_crash_is_named_even_if_the_safer_set_up_does_not_fit(choose):

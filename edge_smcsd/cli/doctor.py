@@ -38,7 +38,7 @@ def _survey() -> None:
     from ..models import fit
     from ..models.faults import faults
     from ..models.inventory import inventory
-    from ..models.layout import wanted_layout
+    from ..models.layout import sound_gpus, wanted_layout
     from ..models.pairs import all_pairs, own_list
 
     facts, gpus, free = diagnosis.gather(), runtime.gpus(), machine.available_memory()
@@ -61,7 +61,8 @@ def _survey() -> None:
     verdicts = {}
     for entry in (entry for entry in inventory([]) if entry.owner == "pair"):
         try:
-            verdicts[entry.name] = fit.fit(wanted_layout(entry.headers), set(), free, gpus)[1] or "fits"
+            layout = wanted_layout(entry.headers)
+            verdicts[entry.name] = fit.fit(layout, set(), free, sound_gpus(layout))[1] or "fits"
         except ModelError as error:
             verdicts[entry.name] = f"does not fit: {error}"
     room = free + sum(gpu.free for gpu in gpus if not gpu.shares_host_memory)

@@ -50,6 +50,7 @@ def key_of(headers: Sequence[Header], placement: Placement) -> object:
         "kernels": kernels_for(placement).identity,
         "avoided": placement.avoided,
         "kv_type": placement.kv_type,
+        "simulated": placement.simulated,
         "rolls back": placement.rollback > 0,
     }
 
@@ -62,7 +63,8 @@ def rehearse(headers: Sequence[Header], placement: Placement) -> Crash | None:
         return Crash(**saved) if saved else None
     except (KeyError, TypeError):
         pass
-    runtime.log.info("Trying %s on this device (once).", headers[0].path.name)
+    if not placement.simulated:
+        runtime.log.info("Trying %s on this device (once).", headers[0].path.name)
     crash = _in_child(headers, placement)
     memo.write({"crash": asdict(crash) if crash else None})
     return crash
@@ -135,7 +137,7 @@ def _embed(encoder: Encoder, window: int) -> None:
 
 
 def perform(headers: Sequence[Header], placement: Placement) -> None:
-    """It frees nothing."""
+    """A simulated model is only opened. Nothing is freed."""
     target = headers[0]
     draft = headers[1] if headers[1:] else None
     _begin("loading")
@@ -147,6 +149,8 @@ def perform(headers: Sequence[Header], placement: Placement) -> None:
     if draft:
         _begin("loading", in_draft=True)
         models.append(next(opening))
+    if placement.simulated:
+        return
     for model in models:
         _decode(model, is_draft=model is not models[0])
 

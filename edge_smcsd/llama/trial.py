@@ -1,5 +1,6 @@
 """Try a risky call in a child process first: llama.cpp aborts on some malformed files instead of failing."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -52,6 +53,8 @@ def try_out(module: str, paths: list[Path], subject: str, diagnosis: str) -> Non
 def _open_without_weights(path: str) -> None:
     params = api.llama_model_default_params()
     params.n_gpu_layers, params.no_alloc, params.load_mode = 0, True, api.LLAMA_LOAD_MODE_NONE
+    no_devices = (ctypes.c_void_p * 1)()  # or a driver's crash would be blamed on the file
+    params.devices = ctypes.cast(no_devices, ctypes.c_void_p)
     model = api.llama_model_load_from_file(os.fsencode(path), params)
     if not model:
         child.refuse(runtime.first_error())

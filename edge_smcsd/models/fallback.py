@@ -1,7 +1,7 @@
 """Give up the least that lets a model run without crashing."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ..errors import ModelError
 from ..llama import buffers
@@ -12,7 +12,7 @@ from ..llama.rehearsal import Crash, rehearse
 from ..llama.runtime import Device
 from ..llama.weights import Placement, kernels_for
 from . import setbacks
-from .layout import Layout
+from .layout import Layout, gpu_crash
 
 ADVICE = "`edge-smcsd doctor` says what to do"
 # Fits a layout into the memory of the host and these GPUs. It may add a notice of what that cost.
@@ -26,37 +26,66 @@ class SetUp:
     notices: tuple[str, ...] = ()
 
 
-def _safer_kernels(first: Placement) -> Iterator[Placement]:
-    """llama.cpp's special buffers go one by one, and then the same without our kernels, which are worth more."""
-    if not first.uses_cpu:
-        yield first
-        return
-    special = tuple(name for name in buffers.special() if name not in first.avoided)
-    placements = [first, replace(first, kernels=False)] if kernels_for(first).plugin else [first]
-    for placement in placements:
-        for count in range(len(special) + 1):
-            yield replace(placement, avoided=first.avoided + special[:count])
+@dataclass(frozen=True)
+class _Accident:
+    set_up: SetUp
+    crash: Crash
+    drafts_fault: bool
+
+    def __str__(self) -> str:
+        header = self.set_up.layout.headers[-1 if self.drafts_fault else 0]
+        return f"{header.path.name} crashed while {self.crash.stage} ({self.crash.cause})"
 
 
-def _set_ups(wanted: Layout, gpus: Sequence[Device], threads: int, kernels: bool, fit: Fitter) -> Iterator[SetUp]:
-    """The best first. The last has llama.cpp's plain kernels alone, on the CPU."""
-    for devices in (gpus, ()):
-        layout, retreat = fit(wanted, devices)
-        placement = layout.placement(devices, threads, kernels)
-        kernels_for(placement)  # on first use this runs the check, whose verdict is read next
-        broken = broken_buffers(verdicts.known_of_llama_cpp().findings) if placement.uses_cpu else ()
-        for safer in _safer_kernels(replace(placement, avoided=broken)):
-            yield SetUp(layout, safer, (retreat,) if retreat else ())
-        if not placement.offloaded:
-            return
+@dataclass
+class _Search:
+    """Rehearses set-ups, the best first, and keeps the crashes on the way."""
+
+    threads: int
+    kernels: bool
+    fit: Fitter
+    accidents: list[_Accident] = field(default_factory=list)
+
+    def anywhere(self, wanted: Layout, gpus: Sequence[Device]) -> SetUp | None:
+        working = self._on(wanted, gpus)
+        if working is None and self.accidents[-1].set_up.placement.offloaded:
+            return self._on(wanted, ())
+        return working
+
+    def _on(self, wanted: Layout, gpus: Sequence[Device]) -> SetUp | None:
+        if crash := gpu_crash(wanted, gpus):
+            set_up = SetUp(wanted, wanted.placement(gpus, self.threads, self.kernels))
+            self.accidents.append(_Accident(set_up, crash, drafts_fault=crash.in_draft))
+            return None
+        layout, retreat = self.fit(wanted, gpus)
+        headers = _rehearsed(layout)
+        for placement in _ever_safer(layout.placement(gpus, self.threads, self.kernels)):
+            set_up = SetUp(layout, placement, (retreat,) if retreat else ())
+            crash = rehearse(headers, placement) if headers else None
+            if crash is None:
+                return set_up
+            self.accidents.append(_Accident(set_up, crash, drafts_fault=crash.in_draft or layout.remote_target))
+        return None
 
 
 def _rehearsed(layout: Layout) -> list[Header]:
     """A target on RPC workers is left out, with its head: they would have to be sent its weights twice."""
-    headers = [layout.target, layout.draft] if layout.draft else [layout.target]
     if layout.remote_target:
-        return [] if layout.headed else headers[1:]
-    return headers
+        return [] if layout.headed else layout.headers[1:]
+    return layout.headers
+
+
+def _ever_safer(wanted: Placement) -> Iterator[Placement]:
+    """llama.cpp's special buffers go one by one, and then the same without our kernels, which are worth more."""
+    if not wanted.uses_cpu:
+        yield wanted
+        return
+    has_ours = bool(kernels_for(wanted).plugin)  # on first use this runs the check, whose verdict is read next
+    broken = broken_buffers(verdicts.known_of_llama_cpp().findings)
+    doubtful = tuple(name for name in buffers.special() if name not in broken)
+    for placement in [wanted, replace(wanted, kernels=False)] if has_ours else [wanted]:
+        for count in range(len(doubtful) + 1):
+            yield replace(placement, avoided=broken + doubtful[:count])
 
 
 def _failed_checks(placement: Placement) -> list[str]:
@@ -85,41 +114,15 @@ def _given_up(best: SetUp, working: SetUp, newly_avoided: Sequence[str]) -> str:
     return " and ".join(parts)
 
 
-@dataclass(frozen=True)
-class _Accident:
-    set_up: SetUp
-    crash: Crash
-
-    @property
-    def drafts_fault(self) -> bool:
-        return self.crash.in_draft or self.set_up.layout.remote_target
-
-    def __str__(self) -> str:
-        layout = self.set_up.layout
-        header = layout.draft if layout.draft and self.drafts_fault else layout.target
-        return f"{header.path.name} crashed while {self.crash.stage} ({self.crash.cause})"
-
-
-def _first_to_survive(set_ups: Iterator[SetUp], accidents: list[_Accident]) -> SetUp | None:
-    """Each crash on the way is added to `accidents`."""
-    for set_up in set_ups:
-        headers = _rehearsed(set_up.layout)
-        crash = rehearse(headers, set_up.placement) if headers else None
-        if crash is None:
-            return set_up
-        accidents.append(_Accident(set_up, crash))
-    return None
-
-
 def working_set_up(wanted: Layout, gpus: Sequence[Device], threads: int, kernels: bool, fit: Fitter) -> SetUp:
     """The best one that survives its rehearsal, with a notice of all that it goes without."""
-    accidents: list[_Accident] = []
+    search = _Search(threads, kernels, fit)
+    accidents = search.accidents
     hindrance = "no safer set-up works"
     try:
-        working = _first_to_survive(_set_ups(wanted, gpus, threads, kernels, fit), accidents)
+        working = search.anywhere(wanted, gpus)
         if working is None and accidents[-1].drafts_fault:
-            alone = replace(wanted, draft=None)
-            working = _first_to_survive(_set_ups(alone, gpus, threads, kernels, fit), accidents)
+            working = search.anywhere(replace(wanted, draft=None), gpus)
     except ModelError as error:
         if not accidents:
             raise
@@ -131,9 +134,9 @@ def working_set_up(wanted: Layout, gpus: Sequence[Device], threads: int, kernels
     best = accidents[0].set_up
     if working is None:
         account = f"{accidents[-1]}, and {hindrance}"
-        setbacks.record(_rehearsed(best.layout), account)
+        setbacks.record(wanted.headers, account)
         raise ModelError(f"{account}; {ADVICE}")
     newly_avoided = [name for name in working.placement.avoided if name not in best.placement.avoided]
-    account = f"{accidents[-1]}, so edge-smcsd runs it without {_given_up(best, working, newly_avoided)}"
-    setbacks.record(_rehearsed(best.layout), account, newly_avoided)
+    account = f"{accidents[-1]}, so edge-smcsd goes on without {_given_up(best, working, newly_avoided)}"
+    setbacks.record(wanted.headers, account, newly_avoided)
     return replace(working, notices=(*working.notices, *_failed_checks(best.placement), f"{account}; {ADVICE}."))

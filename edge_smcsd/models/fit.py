@@ -10,12 +10,11 @@ import psutil
 from .. import machine
 from ..errors import ModelError
 from ..files import size_text
-from ..llama import runtime
 from ..llama.accounting import Memory
 from ..llama.header import Header
 from ..llama.model import LlamaModel
 from ..llama.runtime import Device
-from .layout import Layout, needs, state_bytes
+from .layout import Layout, needs, sound_gpus, state_bytes
 
 HOST_OVERHEAD = 300_000_000  # Python, numba, and our own copies of logits
 GPU_OVERHEAD = 400_000_000  # the driver's context and pools
@@ -38,7 +37,7 @@ def free_memory() -> int:
 def fits_now(layout: Layout) -> bool:
     if layout.target.embeds:  # it keeps no cache between batches
         return layout.target.size + HOST_OVERHEAD <= free_memory()
-    return shortfall(layout, free_memory(), runtime.gpus()) is None
+    return shortfall(layout, free_memory(), sound_gpus(layout)) is None
 
 
 def estimate(layout: Layout, gpus: Sequence[Device]) -> tuple[int, int]:
@@ -81,8 +80,7 @@ def _within_gpus(layout: Layout, gpus: Sequence[Device]) -> Layout:
 
 
 def _retreats(layout: Layout, fixed: set[str], gpus: Sequence[Device]) -> Iterator[Layout]:
-    headers = filter(None, [layout.target, layout.draft])
-    if "kv_type" not in fixed and all(size % 32 == 0 for header in headers for size in _head_sizes(header)):
+    if "kv_type" not in fixed and all(size % 32 == 0 for header in layout.headers for size in _head_sizes(header)):
         yield (layout := replace(layout, kv_type="q8_0"))
     if state_bytes(layout.target) > 2**20:
         yield (layout := replace(layout, rollback=0))

@@ -16,6 +16,7 @@ from ..llama.model import LlamaModel
 from ..llama.opening import open_pair
 from ..llama.pairing import is_head_of
 from ..llama.recurrent import slots_for
+from ..llama.rehearsal import Crash, rehearse
 from ..llama.runtime import Device
 from ..llama.trial import vet
 from ..llama.weights import Placement
@@ -39,6 +40,10 @@ class Layout:
     parallel: int = 1
     rollback: int = 0
     cpu_experts: int = 0
+
+    @property
+    def headers(self) -> list[Header]:
+        return [self.target, self.draft] if self.draft else [self.target]
 
     @property
     def headed(self) -> bool:
@@ -83,6 +88,17 @@ def state_bytes(header: Header) -> int:
     return int(4 * floats * _recurrent_layers(header))
 
 
+def gpu_crash(layout: Layout, gpus: Sequence[Device]) -> Crash | None:
+    """`needs` opens the GPUs in this process, which a faulty driver would end. So a child does that first."""
+    placement = replace(layout.placement(gpus), simulated=True)
+    return rehearse(layout.headers, placement) if placement.offloaded and not layout.target.embeds else None
+
+
+def sound_gpus(layout: Layout) -> list[Device]:
+    gpus = runtime.gpus()
+    return [] if gpu_crash(layout, gpus) else gpus
+
+
 def _simulated(layout: Layout, placement: Placement) -> list[Memory]:
     vet(layout.target.path)
     if layout.draft:
@@ -96,7 +112,7 @@ def _simulated(layout: Layout, placement: Placement) -> list[Memory]:
 def needs(layout: Layout, gpus: Sequence[Device]) -> list[Memory]:
     """Of the target and any draft, with their checkpoints. llama.cpp is asked once, and its answer is kept."""
     placement = replace(layout.placement(gpus), simulated=True)
-    headers = list(filter(None, [layout.target, layout.draft]))
+    headers = layout.headers
     key = [files.identity(header.path) for header in headers], replace(placement, devices=()), runtime.build_id()
     devices = [gpu.description for gpu in gpus], os.environ.get("LLAMA_KV_ROWS_DISABLE")
     memo = files.Memo(files.cache_folder() / "needs", (key, devices), VERSION)
