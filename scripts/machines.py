@@ -58,9 +58,9 @@ def expect(holds: object, problem: str) -> None:
         sys.exit(problem)
 
 
-def answers(command: list[str | Path], env: dict[str, str], kernels: str) -> None:
+def answers(command: list[str | Path], env: dict[str, str], kernels: str, *options: str) -> None:
     """A real reply, on the kernels that this machine should get, with nothing for doctor to report."""
-    reply = run("get a reply", *command, "run", "-m", MODEL, "--draft", MODEL, *QUESTION, env=env)
+    reply = run("get a reply", *command, "run", "-m", MODEL, *options, *QUESTION, env=env)
     expect("Paris" in reply, f"the reply is wrong:\n{reply}")
     report = subprocess.run([*command, "doctor"], env=env, capture_output=True, text=True)
     expect(report.returncode == 0, f"doctor found a failure:\n{report.stdout}{report.stderr}")
@@ -82,7 +82,7 @@ def with_toolchain(name: str) -> None:
         env["PYTHON"] = str(programs / "python")
     for variable, program in (("CC", toolchain.c), ("CXX", toolchain.cxx)):
         env[variable] = shutil.which(program, path=programs) or sys.exit(f"{program} is not installed")
-    answers([ROOT / "scripts" / "run"], env, "few-row")
+    answers([ROOT / "scripts" / "run"], env, "few-row", "--draft", MODEL)
     run("pass the kernels' tests", ROOT / "scripts" / "test", *KERNEL_TESTS, env=env)
 
 
@@ -113,7 +113,7 @@ def as_old_cpu(name: str) -> None:
     }
     run("install the wheels and pull a model", ROOT / "scripts" / "run", "pull", MODEL, env=env)
     cpu = OLD_CPUS[name]
-    answers(emulated(folder / "venv", cpu), env, cpu.kernels)
+    answers(emulated(folder / "venv", cpu), env, cpu.kernels, "--draft", "none", "--threads", "1")
 
 
 def moved_build() -> None:

@@ -21,7 +21,7 @@ from edge_smcsd.llama import buffers
 from edge_smcsd.llama.header import read_header
 from edge_smcsd.llama.kernels import choose, product, verdicts
 from edge_smcsd.llama.kernels import compile as compiling
-from edge_smcsd.llama.kernels.findings import Case, Finding
+from edge_smcsd.llama.kernels.findings import Case, Finding, encoded
 from edge_smcsd.llama.kernels.graph import F32, Graph
 from edge_smcsd.llama.kernels.plugin import Operation
 from edge_smcsd.llama.opening import open_model
@@ -289,6 +289,26 @@ def test_a_library_that_crashes_as_it_loads_is_off_altogether(attempt, monkeypat
     kernels = attempt()
     assert kernels.plugin is None
     assert [problem.text.startswith("Our kernels are off: ours crashed") for problem in faults(kernels)] == [True]
+
+
+@pytest.mark.parametrize("stuck", [False, True])
+def test_a_slow_check_goes_on_and_only_one_that_finishes_nothing_has_hung(monkeypatch, stuck):
+    first, second = (Case("AMX", Operation.PRODUCTS, kind) for kind in ("Q4_0", "Q8_0"))
+
+    def printed(*findings):
+        return "".join(json.dumps(encoded([finding])) + "\n" for finding in findings).encode()
+
+    def child(_, settled, timeout):
+        if not json.loads(settled):
+            output = printed(Finding(first, "crashed"), Finding(first), Finding(second, "crashed"))
+            raise subprocess.TimeoutExpired([], timeout, output)
+        if stuck:
+            raise subprocess.TimeoutExpired([], timeout, printed(Finding(second, "crashed")))
+        return subprocess.CompletedProcess([], 0, printed(Finding(second, "crashed"), Finding(second)))
+
+    monkeypatch.setattr(verdicts, "run_module", child)
+    problem = "hung" if stuck else None
+    assert verdicts.run_check(None) == verdicts.Verdict((Finding(first), Finding(second, problem)), problem)
 
 
 def gaining(gain):

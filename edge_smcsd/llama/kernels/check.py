@@ -18,6 +18,7 @@ from .plugin import Operation, Plugin
 
 TOLERANCE = 0.03  # kernels round their inputs, often to 8 bits, which costs about a third of this
 REPEATS = 10
+SLOW_SECONDS = 0.1  # a run this long is timed once
 WRONG = "gave wrong results"
 
 
@@ -50,10 +51,11 @@ def _try_ours(case: Case, plugin: Plugin, rivals: list[int]) -> Finding:
     for exercise in exercises(case.operation, case.format):
         with plugin.accepting():
             found = exercise.run(plugin.buffer_type, 2, 1)
-            timed = exercise.run(plugin.buffer_type, 1, REPEATS)
+            repeats = 1 if found and found.seconds > SLOW_SECONDS else REPEATS
+            timed = exercise.run(plugin.buffer_type, 1, repeats)
         if not (found and timed and _is_right(found, exercise)):
             return Finding(case, WRONG)
-        runs = (exercise.run(rival, 1, REPEATS) for rival in rivals)
+        runs = (exercise.run(rival, 1, repeats) for rival in rivals)
         if theirs := next(filter(None, runs), None):
             gains.append(theirs.seconds / timed.seconds)
     return Finding(case, gains=tuple(gains))

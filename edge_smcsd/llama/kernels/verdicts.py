@@ -21,7 +21,7 @@ from .findings import Case, Finding, decoded, encoded
 from .plugin import Operation
 
 VERSION = 2
-SECONDS = 600  # for one child. It needs ten or so on real hardware
+SECONDS = 300  # for one child, which usually needs a few. A slow one that has made progress gets a successor
 _LLAMA_CPP = "llama.cpp"  # the subject of its verdict. That of ours is our library's name
 # Ours must be quicker in each of these groups. A hybrid's recurrence comes along with them.
 _RACES = ({Operation.PRODUCTS, Operation.EXPERT_PRODUCTS}, {Operation.ATTENTION})
@@ -54,7 +54,7 @@ def folder() -> Path:
 
 
 def _reports(output: bytes | None) -> list[Finding]:
-    """Native code may print lines of its own."""
+    """Two for each case: as it starts, and as it ends. Native code may print lines of its own."""
     lines = [line for line in (output or b"").splitlines() if line.startswith(b'[{"case"')]
     return [finding for line in lines for finding in decoded(json.loads(line))]
 
@@ -67,8 +67,13 @@ def run_check(library: Path | None, known: Sequence[Finding] = ()) -> Verdict:
         try:
             done = run_module(f"{__package__}.check", *arguments, timeout=SECONDS)
         except subprocess.TimeoutExpired as late:
-            under_way = [replace(report, problem="hung") for report in _reports(late.stdout)[-1:]]
-            return Verdict((*found.values(), *under_way), "hung")
+            reports = _reports(late.stdout)
+            finished = reports[1::2]
+            if not finished:
+                stuck = [replace(report, problem="hung") for report in reports]
+                return Verdict((*found.values(), *stuck), "hung")
+            found |= {report.case: report for report in finished}
+            continue
         reports = _reports(done.stdout)
         found |= {report.case: report for report in reports}
         if done.returncode == 0:
@@ -77,7 +82,7 @@ def run_check(library: Path | None, known: Sequence[Finding] = ()) -> Verdict:
         if crash is None:
             raise Failed(f"the check could not run: {failure_of(done)}")
         problem = f"crashed ({crash})"
-        within_a_case = len(reports) % 2 == 1  # each is reported as it starts, and as it ends
+        within_a_case = len(reports) % 2 == 1
         if not within_a_case:
             return Verdict(tuple(found.values()), problem)
         found[reports[-1].case] = replace(reports[-1], problem=problem)
