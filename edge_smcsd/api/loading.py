@@ -81,11 +81,12 @@ def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **o
     if given.get("gpu_layers") and not gpus and not remote:
         notices.append("This llama.cpp sees no GPU, so --gpu-layers has no effect; `edge-smcsd doctor` says why.")
 
-    warming = engine.post(warm_up)  # while llama.cpp reads the files
     set_up = working_set_up(replace(layout, remote_target=bool(remote)), gpus, threads, our_kernels, fitted)
     layout = set_up.layout
     placement = set_up.placement
     notices += set_up.notices
+
+    warming = engine.post(warm_up)  # while llama.cpp reads the files
     with ExitStack() as undo:
         models = []
         for opened in open_pair(layout.target, layout.draft, placement, remote):
