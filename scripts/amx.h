@@ -1,5 +1,5 @@
-// Read before llama.cpp's AMX kernels. The headers of GCC 11 and 12, and early ones of 13 and 14, say that
-// _tile_loadconfig reads 8 bytes of its 64. The stores of the tile sizes are then dropped, and the first product faults.
+// Read before llama.cpp's AMX kernels. The headers of some GCCs, such as 11.3 and 12.2, say that _tile_loadconfig
+// reads 8 bytes of its 64. The stores of the tile sizes are then dropped, and the first product faults.
 #if defined(__AMX_TILE__) && !defined(__clang__)
 #include <immintrin.h>
 
