@@ -42,14 +42,14 @@ TOOLCHAINS = {
 @dataclass(frozen=True)
 class OldCpu:
     qemu_name: str
-    kernels: str  # how doctor's line about them must begin
+    instruction_set: str = ""  # of our kernels, if it can run them
 
 
 OLD_CPUS = {
-    "nehalem": OldCpu("Nehalem", "llama.cpp's"),
+    "nehalem": OldCpu("Nehalem"),
     # Without the features that qemu lacks, of which it would warn in every thread.
-    "sandy-bridge": OldCpu("SandyBridge,-x2apic,-tsc-deadline", "llama.cpp's"),
-    "haswell": OldCpu("Haswell-noTSX,-x2apic,-tsc-deadline,-pcid,-invpcid", "few-row avx2"),
+    "sandy-bridge": OldCpu("SandyBridge,-x2apic,-tsc-deadline"),
+    "haswell": OldCpu("Haswell-noTSX,-x2apic,-tsc-deadline,-pcid,-invpcid", "avx2"),
 }
 
 
@@ -104,16 +104,18 @@ def portable_wheels() -> Path:
 
 
 def as_old_cpu(name: str) -> None:
+    cpu = OLD_CPUS[name]
     folder = WORK / name
     env = os.environ | {
         "EDGE_SMCSD_VENV": str(folder / "venv"),
         "EDGE_SMCSD_HOME": str(folder / "home"),
         "EDGE_SMCSD_WHEELS": str(portable_wheels()),
         "CXX": "none",
+        "EDGE_SMCSD_ISA": cpu.instruction_set,  # forced, since emulated times say nothing about which kernels gain
     }
     run("install the wheels and pull a model", ROOT / "scripts" / "run", "pull", MODEL, env=env)
-    cpu = OLD_CPUS[name]
-    answers(emulated(folder / "venv", cpu), env, cpu.kernels, "--draft", "none", "--threads", "1")
+    kernels = f"few-row {cpu.instruction_set}" if cpu.instruction_set else "llama.cpp's"
+    answers(emulated(folder / "venv", cpu), env, kernels, "--draft", "none", "--threads", "1")
 
 
 def moved_build() -> None:

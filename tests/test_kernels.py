@@ -252,7 +252,7 @@ from edge_smcsd.llama.weights import Placement
 from edge_smcsd.models.faults import faults
 
 compile.SOURCES = pathlib.Path(sys.argv[1])
-choose.LEAST_GAIN = 0
+choose.LEAST_GAIN = 0  # a busy machine must not decide this
 kernels, counts = choose.plugged_in(), []
 for name in sys.argv[2:]:
     open_model(read_header(pathlib.Path(name)), Placement(256, 1)).run([Row(9, i, [0], True) for i in range(4)])
@@ -325,6 +325,9 @@ def test_kernels_that_gain_nothing_are_not_used_and_the_verdict_is_kept(attempt,
     next(tmp_path.rglob("*.so")).write_text("damaged")
     attempt()
     assert len(built) == 2
+    monkeypatch.setattr(choose, "Plugin", lambda library: "plugged in")
+    monkeypatch.setenv("EDGE_SMCSD_ISA", choose.choose_instruction_set())
+    assert attempt().plugin == "plugged in"
 
 
 def test_kernels_that_came_compiled_need_no_compiler(attempt, monkeypatch, tmp_path):
