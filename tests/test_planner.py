@@ -1,5 +1,6 @@
 """The planner on cost tables like those of real devices."""
 
+import statistics
 from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
@@ -162,6 +163,20 @@ def test_the_draft_reads_a_long_prompt_only_if_the_reply_can_repay_it():
 def pair(noise, profile):
     target = ToyModel(1, 200, 4.0, window=1200, memory=12)
     return Bench(target, ToyModel(2, 200, noise, window=1200, memory=12, like=target), profile=profile)
+
+
+@pytest.mark.parametrize("depth", [1, 2, 4])
+@pytest.mark.parametrize("noise", [0.0, 1.5])
+def test_the_learnt_acceptance_is_the_true_one_at_any_depth(noise, depth):
+    bench = pair(noise, OUR_CPU)
+    bench.guessers = lambda _: []
+    learnt = []
+    agreements = []
+    for job in [bench.one(prompt=[i, 1], max_tokens=200, temperature=0, draft_tokens=depth) for i in range(5)]:
+        learnt.append(job.planner.acceptance[job.proposers[-1]].mean)
+        text = job.state.tokens
+        agreements += [bench.draft.logits(text[:i]).argmax() == text[i] for i in range(2, len(text))]
+    assert statistics.mean(learnt) == pytest.approx(statistics.mean(map(float, agreements)), abs=0.1)
 
 
 def test_a_draft_that_costs_too_much_never_runs():

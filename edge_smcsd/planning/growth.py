@@ -28,6 +28,7 @@ class Growth:
         self._state, self._plan, self._rates = state, plan, rates
         live = [node for node in state.particles if not node.final]
         self._reach = {root: live.count(root) / len(state.particles) for root in live}
+        self._first_position = min(root.position for root in state.particles) + 1
         # The last token of a reply comes from the target: drafting it would save nothing.
         self._deepest = min(state.length - 1 + plan.depth, state.last_position - 1)
         self._likeliest = not state.settings["temperature"]  # take q's likeliest tokens as guesses, and draw none
@@ -50,9 +51,9 @@ class Growth:
         self.seconds += plan.costs.scoring(len(trie.scored))
 
     def learn(self, verified: Round) -> None:
-        for node in verified.walks[0].end.back_to(0):
-            if node.parent not in self._odds:
-                break
+        for node in verified.walks[0].end.back_to(self._first_position):
+            if node.parent not in self._odds:  # as at the depth limit, where the target drew the last token alone
+                continue
             self._odds[node.parent].learn(node.token)
             if self._plan.draft and (first := self._first.get(node.parent)):
                 self._rates[self._plan.draft].observe(first[1], node.token == first[0])
