@@ -59,6 +59,16 @@ def test_paper_resamples_and_shares_rows():
     assert job.tally.target_rows < 4 * 8 * 9
 
 
+def test_no_guard_has_the_papers_particles_and_depth_unless_they_are_given():
+    def rounds_and_particles(**given):
+        job = Bench(ToyModel(1, window=200), ToyModel(2, window=200)).one(max_tokens=90, seed=0, **given)
+        return job.tally.rounds, len(job.state.particles)
+
+    assert rounds_and_particles(guard=math.inf) == rounds_and_particles(mode="paper") == (10, 8)
+    assert rounds_and_particles(guard=math.inf, particles=3) == (10, 3)
+    assert rounds_and_particles(guard=math.inf, draft_tokens=2) == (30, 8)
+
+
 @pytest.mark.parametrize("lag", [0, 2, 5])
 def test_the_lag_caps_what_is_undecided(lag):
     bench = Bench()

@@ -37,6 +37,8 @@ class Method:
         guard = settings["guard"] or LOOSEST_GUARD
         if budget is not None:
             guard = min(guard, LOOSEST_GUARD)
+        if guard == math.inf:  # nothing is refused, so the planner would have nothing to learn from
+            return cls(particles or PAPER_PARTICLES, depth or PAPER_DEPTH, guard, None, lag or 0)
         return cls(particles, depth, guard, budget, lag or 0)
 
     @property
