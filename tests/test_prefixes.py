@@ -72,7 +72,7 @@ def test_a_prefix_comes_back_from_the_disk(root, gguf, load, architecture):
     assert llm.chat(user("Private"), **GREEDY | {"system": SYSTEM[::-1]}).stats.cached_tokens < 32
 
 
-def test_damaged_and_foreign_files_are_dropped(root, gguf, load, monkeypatch):
+def test_damaged_and_foreign_files_are_never_loaded(root, gguf, load, monkeypatch):
     def cached(**options):
         with load(gguf(), "none", **options) as llm:
             return llm.chat(user("x"), **GREEDY).stats.cached_tokens
@@ -89,10 +89,18 @@ def test_damaged_and_foreign_files_are_dropped(root, gguf, load, monkeypatch):
     assert cached() == 2 * 32
     os.replace(paths()[7], paths()[3])
     assert cached() == 3 * 32
-    before = paths()
-    assert cached(kv_type="q8_0") == 0 and not set(before) & set(paths())
+    assert cached(kv_type="q8_0") == 0
+    assert cached() >= 800  # a server may still be running with the first set-up
     monkeypatch.setattr(runtime, "build_id", lambda: "another")
     assert cached(kv_type="q8_0") == 0
+
+
+def test_scoring_a_private_reply_keeps_it_private(root, gguf, load):
+    with load(gguf(), "none") as llm:
+        reply = llm.chat(user("Private"), system=SYSTEM, max_tokens=5, cache=False)
+        assert llm.surprise(reply).tokens == 5
+        assert llm.kv_cells == 0
+    assert not list(disk.stored())
 
 
 def test_the_limit_holds_and_a_command_empties_the_folder(root, gguf, load):

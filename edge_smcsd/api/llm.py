@@ -195,7 +195,7 @@ class LLM:
         with self._open():
             if channel.surprise and channel.vocabulary is self._vocabulary:
                 return channel.surprise
-            settings: Settings = {**channel.settings, "mode": "plain", "cache": True}
+            settings: Settings = {**channel.settings, "mode": "plain"}
             state = State(channel.prompt_tokens, settings, self._vocabulary.size, self.info.ctx)
             view = self._scheduler.target.view()
             job = Job(state, view, (), rescore(state, view, channel.generated, scores))

@@ -48,14 +48,11 @@ def _room(_folder: Path, _limit: int) -> list[int]:
 
 
 class Shelf:
-    """One model's files. Those that it made under another `set_up` are dropped."""
+    """One model's files. Those of another `set_up` lie apart, since a running server may still use them."""
 
     def __init__(self, model: object, set_up: object, limit: int) -> None:
         self._folder, self.limit = folder() / _digest(model) / _digest((set_up, VERSION)), limit
         self._room, self._warned = _room(folder(), limit), False
-        for other in self._folder.parent.glob("*"):
-            if other != self._folder:
-                shutil.rmtree(other, ignore_errors=True)
 
     def __contains__(self, name: str) -> bool:
         return os.path.exists(self._folder / name)

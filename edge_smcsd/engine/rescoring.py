@@ -10,7 +10,8 @@ CHUNK = 64
 
 
 def rescore(state: State, view: CacheView, reply: list[int], scores: list[TokenScore]) -> Steps[None]:
-    view.resume(state.particles[0])
+    if state.settings["cache"]:
+        view.resume(state.particles[0])
     yield from view.prefill(state.particles[0])
     for start in range(0, len(reply), CHUNK):
         tokens, nodes = reply[start : start + CHUNK], state.particles[:1]
