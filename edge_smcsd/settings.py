@@ -13,9 +13,11 @@ from annotated_types import GroupedMetadata, Interval, MaxLen
 
 from .errors import InputError
 
-DEFAULT_MODEL, EMBEDDING_MODEL = "smollm2", "all-minilm"
+DEFAULT_MODEL = "smollm2"
+EMBEDDING_MODEL = "all-minilm"
 DEFAULT_ERROR_BUDGET = 0.06
 MOST_ROWS = 960
+LEAST_TEMPERATURE = 1e-4  # any lower one is greedy
 MANY = 2**31
 
 
@@ -139,24 +141,13 @@ def parse(group: type, given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _valid(name, value) for name, value in pick(group, given).items()}
 
 
-def resolve(given: Mapping[str, Any]) -> Settings:
-    """All of a reply's settings, checked against each other."""
-    settings = cast(Settings, {name: DEFAULTS[name] for name in Settings.__annotations__} | parse(Settings, given))
+def with_defaults(given: Mapping[str, Any]) -> Settings:
+    """All of a reply's settings, each checked by itself. `smc.method.resolve` also checks them against each other."""
+    defaults = {name: DEFAULTS[name] for name in Settings.__annotations__}
+    settings = cast(Settings, defaults | parse(Settings, given))
     settings["stop"] = tuple(filter(None, settings["stop"]))
-    settings["temperature"] *= settings["temperature"] >= 1e-4
-    mode, depth, budget = settings["mode"], settings["draft_tokens"] or 0, settings["error_budget"]
-    if mode != "plain" and (settings["particles"] or 1) * (depth + 1) > MOST_ROWS:
-        raise InputError(f"particles × (draft_tokens + 1) must be at most {MOST_ROWS}", "draft_tokens")
-    if mode == "plain" or settings["power"] == 1:
-        return settings
-    if settings["lag"] is not None:
-        raise InputError("power compares whole replies, so it takes no lag", "lag")
-    if mode == "exact":
-        raise InputError("power needs weighted particles, which mode exact lacks; use smc or paper", "power")
-    if mode == "smc" and budget == 0:
-        raise InputError("power is approximate, and an error_budget of 0 means exact; drop one of them", "power")
-    if mode == "smc" and depth and (budget or (settings["guard"] or math.inf) < math.inf):
-        raise InputError(f"power with draft_tokens is unguarded, and takes no {'error_budget' if budget else 'guard'}")
+    if settings["temperature"] < LEAST_TEMPERATURE:
+        settings["temperature"] = 0.0
     return settings
 
 

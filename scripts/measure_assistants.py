@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import click
 
 from edge_smcsd import LLM, Reply, load
+from edge_smcsd.api.loading import load_with
 from edge_smcsd.evaluate.background import background
 from edge_smcsd.evaluate.samples import asking
 from edge_smcsd.evaluate.speed import read_prompts
@@ -28,10 +28,10 @@ def timed(start: Callable[[], list[Reply]]) -> tuple[list[Reply], float]:
     return replies, time.perf_counter() - started
 
 
-def restart(model: str, questions: list[str]) -> None:
+def restart(model: str, questions: list[str], prompt_folder: Path) -> None:
     seconds, system = [], ""
     for question in questions[: 1 + TURNS]:
-        with load(model) as llm:
+        with load_with(model, None, {}, prompt_folder=prompt_folder) as llm:
             system = system or background(llm, question, 3000)
             seconds.append(timed(lambda: [llm.chat(asking(question, system), max_tokens=1)])[1])  # noqa: B023
     print(f"First token: {seconds[0]:.2f} s cold; after a restart", *(f"{later:.2f} s" for later in seconds[1:]))
@@ -80,8 +80,8 @@ def schema(llm: LLM) -> None:
 @click.option("-m", "--model", default=DEFAULT_MODEL)
 def main(data: Path, model: str) -> None:
     questions = [text for text in read_prompts(data) if len(text) < 100]
-    with tempfile.TemporaryDirectory() as empty, mock.patch("edge_smcsd.caches.disk.folder", lambda: Path(empty)):
-        restart(model, questions)
+    with tempfile.TemporaryDirectory() as empty:
+        restart(model, questions, Path(empty))
     with load(model, disk_cache=0) as llm:
         shared_prefix(llm, questions)
         crowd(llm, questions[CLIENTS:])

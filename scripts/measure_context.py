@@ -74,8 +74,9 @@ def main(model: str, context: int, backgrounds: int, windows: str) -> None:
         for variant in range(backgrounds):
             system = background(llm, ABOUT[0], context, variant)
             for seed, question in enumerate([*own_prompts()[variant::backgrounds], *ABOUT]):
-                channel = llm.chat(asking(question, system), seed=seed)._finished()
-                cases.append(Case(question in ABOUT, channel.prompt_tokens, channel.generated))
+                reply = llm.chat(asking(question, system), seed=seed)
+                prompt = reply.context[: reply.stats.prompt_tokens]
+                cases.append(Case(about_context=question in ABOUT, prompt=prompt, reply=reply.tokens))
     target, draft = llm.info.target, llm.info.draft
     exact = list(logits_of(target, cases))
     print(f"{'':34} {'ordinary':>20} {'about the context':>20}")

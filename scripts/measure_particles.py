@@ -7,12 +7,12 @@ that ran, plus the time that our own code took here.
 import dataclasses
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import click
 from matplotlib.figure import Figure
 
 from edge_smcsd import LLM, load, machine
+from edge_smcsd.api.loading import load_with
 from edge_smcsd.evaluate import speed
 from edge_smcsd.evaluate.samples import Request, Sample, asking, ours
 from edge_smcsd.files import replacing
@@ -71,7 +71,7 @@ def main(data: Path, plot: Path, model: str, limit: int, max_tokens: int) -> Non
     prompts, results = speed.read_prompts(data, limit), {}
     with load(model) as llm:
         results[f"Measured: {machine.cpu_name()}"] = measure(llm, prompts, max_tokens, project=False)
-    with mock.patch("edge_smcsd.api.loading.profile_of", return_value=FREE_ROWS), load(model) as llm:
+    with load_with(model, None, {}, profile=FREE_ROWS) as llm:
         results["Projected: rows nearly free"] = measure(llm, prompts, max_tokens, project=True)
     for title, rows in results.items():
         print(title)

@@ -328,7 +328,7 @@ def test_a_finished_reply_keeps_no_nodes_of_its_prompt(gguf, load):
 
 def test_a_model_lives_as_long_as_its_replies_and_no_longer(gguf):
     reply = edge_smcsd.load(gguf(script=DAYS), "none", threads=1).complete("x")
-    model = reply._model._models[0]
+    model = reply._model.models[0]
     gc.collect()
     assert reply.text == "".join(DAYS)
     del reply

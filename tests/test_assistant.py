@@ -198,7 +198,7 @@ def test_a_grammar_starts_after_the_reasoning(reciting, mode):
 
 def prompt_text(llm, *arguments, **options):
     return b"".join(
-        map(llm._vocabulary.piece, llm.chat(*arguments, max_tokens=1, **options)._channel.prompt_tokens)
+        map(llm.pair.vocabulary.piece, llm.chat(*arguments, max_tokens=1, **options)._channel.prompt_tokens)
     ).decode()
 
 

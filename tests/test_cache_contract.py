@@ -44,7 +44,7 @@ def workers():
 
 @pytest.fixture(autouse=True)
 def no_prefills(monkeypatch):
-    monkeypatch.setattr("edge_smcsd.caches.view.RIDE_ALONG", 512)
+    monkeypatch.setattr("edge_smcsd.caches.view.CacheView.inline_prefill", 512)
 
 
 def linear(reference, tip):
@@ -75,7 +75,7 @@ def exercise(path, seed, placement, tolerance=0.03):
                 batch.append((request, request.rows(512)))
             logits = iter(model.run([row for _, rows in batch for row in rows]))
             for request, rows in batch:
-                request.view.record(request, rows, 0.0)
+                request.view.record(request, rows)
                 for node in (node for node in request.nodes if node in request.wanted):
                     np.testing.assert_allclose(next(logits), linear(reference, node), atol=tolerance)
                 assert list(map(model.held, request.view.slots)) == [tip.position + 1 for tip in replies[request.view]]
@@ -115,7 +115,7 @@ def test_particles_match_a_fresh_decode_on_workers(gguf, workers):
 def test_greedy_text_on_two_workers_is_the_local_text(gguf, workers, load):
     target, draft = gguf(layers=4), gguf(seed=1)
     remote = load(target, draft, rpc=",".join(workers))
-    assert (remote.info.gpu_layers, remote._models[1].placement.offloaded) == (-1, False)
+    assert (remote.info.gpu_layers, remote.pair.models[1].placement.offloaded) == (-1, False)
     expected = load(target, draft).chat(user("Hi"), mode="plain", temperature=0, max_tokens=30).tokens
     for settings in ({"mode": "plain"}, {"particles": 3, "draft_tokens": 3}):
         assert remote.chat(user("Hi"), temperature=0, max_tokens=30, **settings).tokens == expected

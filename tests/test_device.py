@@ -13,7 +13,6 @@ import pytest
 import tiny
 
 from edge_smcsd import ModelError, machine
-from edge_smcsd.api.llm import models_of
 from edge_smcsd.llama import diagnosis, runtime
 from edge_smcsd.llama.accounting import Memory, memory_of
 from edge_smcsd.llama.header import Header, read_header
@@ -132,7 +131,7 @@ def test_only_layers_with_a_cache_of_their_own_are_counted(gguf, options, cachin
 
 
 def test_the_need_is_what_loading_takes_and_is_asked_once(gguf, load, monkeypatch):
-    models = models_of(load(gguf(layers=3), gguf(seed=1), kernels="off"))
+    models = load(gguf(layers=3), gguf(seed=1), kernels="off").pair.models
     monkeypatch.setattr("edge_smcsd.models.layout.open_pair", None)
     assert np.allclose(needs(layout_of(models), runtime.gpus()), list(map(memory_of, models)), rtol=0.02)
 
@@ -149,7 +148,7 @@ def test_loading_says_what_it_gave_up(gguf, load, monkeypatch):
 def test_what_an_open_model_has_yet_to_take_is_not_free(gguf, load, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 500 * GB)
     llm = load(gguf(), "none")
-    fit.promise(models_of(llm), [Memory(100 * GB, 0, 100 * GB)])
+    fit.promise(llm.pair.models, [Memory(100 * GB, 0, 100 * GB)])
     assert 400 * GB < fit.free_memory() < 420 * GB
     llm.close()
     assert fit.free_memory() == 500 * GB

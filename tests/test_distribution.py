@@ -86,7 +86,7 @@ def test_a_draft_cut_to_one_token_keeps_the_distribution(particles, monkeypatch)
 def test_a_draft_that_sees_only_a_window_keeps_the_distribution(particles):
     bench = Bench(ToyModel(1, size=2), ToyModel(2, size=2, window=8))
     jobs = bench.many(RUNS, mode="exact", particles=particles, draft_tokens=1, max_tokens=6)
-    assert np.mean([job.views[1].seen(8) < 8 for job in jobs]) > 0.9
+    assert np.mean([job.views[1].visibility.seen(8) < 8 for job in jobs]) > 0.9
     assert fits(jobs, bench.distribution(6))
 
 

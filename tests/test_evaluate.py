@@ -163,7 +163,7 @@ def test_eval_runs_as_many_replies_at_once_as_asked_and_resumes_after_an_interru
     monkeypatch.setattr(Scheduler, "step", watched)
     problems = [{"question": f"{given} {n}", "answer": "1"} for n in range(6)]
     evaluation = Evaluation(
-        TASKS["gsm8k"], llm, given, {"max_tokens": 200, "logit_bias": dict.fromkeys(llm._vocabulary.ends, -100)}
+        TASKS["gsm8k"], llm, given, {"max_tokens": 200, "logit_bias": dict.fromkeys(llm.pair.vocabulary.ends, -100)}
     )
     with pytest.raises(KeyboardInterrupt):
         evaluation.run(problems, ["exact", "smc"], interrupt)

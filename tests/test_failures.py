@@ -19,6 +19,7 @@ from edge_smcsd.llama import child, runtime, trial
 from edge_smcsd.llama.header import read_header
 from edge_smcsd.llama.model import LlamaModel
 from edge_smcsd.planning import measure
+from edge_smcsd.text.grammar import Grammars
 from edge_smcsd.text.stream import Decoder
 
 pytestmark = pytest.mark.timeout(120)
@@ -72,6 +73,51 @@ print(os.wait()[1], llm.complete("x", max_tokens=2).text)"""
     except subprocess.TimeoutExpired:
         os.killpg(child.pid, signal.SIGKILL)
         raise
+
+
+@pytest.mark.parametrize("freed", [False, True], ids=["before the model is freed", "after"])
+def test_an_exit_handler_is_refused_and_waits_for_nothing(gguf, freed):
+    # Handlers run last to first, and weakref registers its own with the first finalizer.
+    code = f"""
+import atexit, weakref
+{"" if freed else "weakref.finalize(atexit, int)"}
+@atexit.register
+def late():
+    print(running.finish_reason)
+    try:
+        llm.chat("x").text
+    except edge_smcsd.ModelError as error:
+        print(error)
+import edge_smcsd
+llm = edge_smcsd.load({str(gguf(context=8192))!r}, "none", threads=1, **{ENDLESS})
+running = llm.complete("x")"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    ending, refusal = done.stdout.splitlines()
+    assert (done.returncode, ending) == (0, "cancelled")
+    assert "Python is exiting" in refusal
+
+
+def test_a_slow_schema_holds_up_no_other_request_and_keeps_its_model_alive(gguf, load, monkeypatch):
+    llm = load(gguf(), "none", **ENDLESS)
+    compiling = threading.Event()
+    go_on = threading.Event()
+    compile_grammar = Grammars.compile
+
+    def slowly(*given):
+        compiling.set()
+        assert go_on.wait(20)
+        return compile_grammar(*given)
+
+    monkeypatch.setattr(Grammars, "compile", slowly)
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(llm.chat, "x", schema={"type": "string"})
+        compiling.wait()
+        assert llm.chat("x", max_tokens=2).text == "aa"
+        llm.close()
+        go_on.set()
+        assert slow.result().finish_reason == "cancelled"
+    with pytest.raises(ModelError, match="closed"):
+        llm.chat("x")
 
 
 def test_surprise_is_never_a_partial_figure(gguf, load, monkeypatch):

@@ -89,7 +89,7 @@ def test_a_call_as_its_template_writes_it_is_read_back_with_its_types(family, na
     calling = {"role": "assistant", "tool_calls": [{"function": {"name": CALL.name, "arguments": ARGUMENTS}}]}
     text = prompt_text(llm, [*user("Go."), calling, {"role": "tool", "content": "Rain"}], tools=TOOLS)
     written = text[text.index("Go.") : text.index("Rain")].partition("<|call|>")[0].split("<|start|>assistant")[-1]
-    assert llm._prompter.renderer.traits.call_format is form
+    assert llm.pair.prompter.renderer.traits.call_format is form
     assert all(read(parser_for(form), written, seed)[2] == [CALL] for seed in range(5))
 
 
@@ -128,7 +128,7 @@ def test_channels_are_told_apart(text, expected):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_tool_loop_of_forced_calls_and_then_json(family, name):
     llm, (_, specials, closing) = family(name), FAMILIES[name]
-    ids = {word: llm._vocabulary.encode(word, controls=True)[0] for word in specials}
+    ids = {word: llm.pair.vocabulary.encode(word, controls=True)[0] for word in specials}
     bias = BRIEF | {ids.get('<|"|>', 9): 6} | ({ids[closing]: 5} if closing else {})
     # Bare strings end only at a long marker, which a random model would never spell.
     short = PROPERTIES | {"note": {"type": "string", "maxLength": 5}}
@@ -188,9 +188,9 @@ def test_under_auto_a_right_call_passes_and_a_wrong_one_cannot_be_written(family
     llm, form = family(name), FAMILIES[name][0]
 
     def passes(*calls):
-        state = llm._prompter.chat(Chat(user("x"), tools=TOOLS)).constraint
+        state = llm.pair.prompter.chat(Chat(user("x"), tools=TOOLS)).constraint
         text = form.write({"name": CALL.name, "arguments": arguments} for arguments in calls) + " Done."
-        for token in llm._vocabulary.encode(text, controls=True):
+        for token in llm.pair.vocabulary.encode(text, controls=True):
             if state.allowed is not None and not state.allowed[token]:
                 return False
             state = state.after(token)
@@ -258,7 +258,9 @@ def test_a_callers_text_makes_no_marker_of_either_kind(family, name):
         history = [*user(text.removesuffix("</tool_response>")), calling, {"role": "tool", "content": text}]
         assert text in prompt_text(llm, history, tools=TOOLS)
         tokens = llm.chat(history, tools=TOOLS, max_tokens=1)._channel.prompt_tokens
-        return [token for token in tokens if llm._vocabulary.spelling(token) in (*FAMILIES[name][1], *tiny.CONTROLS)]
+        return [
+            token for token in tokens if llm.pair.vocabulary.spelling(token) in (*FAMILIES[name][1], *tiny.CONTROLS)
+        ]
 
     assert markers(attack) == markers("harmless")
 

@@ -17,7 +17,6 @@ from tiny_heads import ALPHABET, BLOCK, write_pair
 from tiny_heads import KINDS as HEADS
 from toy import fits
 
-from edge_smcsd.api.llm import models_of
 from edge_smcsd.evaluate.agreement import divergences
 from edge_smcsd.llama import runtime
 from edge_smcsd.llama.accounting import memory_of
@@ -64,7 +63,7 @@ def around_lavapipes_fault(monkeypatch):
 @pytest.mark.parametrize("architecture", ["llama", "gemma3"])
 @pytest.mark.parametrize("layers", [-1, 2])
 def test_particles_match_a_fresh_decode(gguf, monkeypatch, architecture, layers):
-    monkeypatch.setattr("edge_smcsd.caches.view.CacheView.ride_along", 512)
+    monkeypatch.setattr("edge_smcsd.caches.view.CacheView.inline_prefill", 512)
     exercise(gguf(architecture=architecture), 0, replace(ON_GPU, gpu_layers=layers), TOLERANCE)
 
 
@@ -140,7 +139,7 @@ def test_what_stays_on_the_cpu_runs_on_our_kernels(gguf, architecture, moved, pr
 
 @pytest.mark.parametrize("options", [{}, {"gpu_layers": 2}, {"kv_type": "q8_0"}])
 def test_the_need_is_what_llama_cpp_then_allocates(gguf, load, options):
-    models = models_of(load(gguf(layers=4, width=512, context=8192), gguf(architecture="qwen35"), **options))
+    models = load(gguf(layers=4, width=512, context=8192), gguf(architecture="qwen35"), **options).pair.models
     for estimated, model in zip(needs(layout_of(models), GPUS), models):
         assert 0 < memory_of(model).gpu == pytest.approx(estimated.gpu, rel=0.02)
 
@@ -153,7 +152,7 @@ def test_a_software_devices_need_is_what_the_process_takes(gguf, load):
     before = psutil.Process().memory_info().rss
     llm = load(path, "none")
     assert llm.complete("x", max_tokens=2, mode="plain").tokens
-    (estimated,) = needs(layout_of(models_of(llm)), GPUS)
+    (estimated,) = needs(layout_of(llm.pair.models), GPUS)
     assert 0.9 * estimated.held < psutil.Process().memory_info().rss - before < 1.1 * (estimated.host + estimated.gpu)
 
 

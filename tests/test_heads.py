@@ -13,10 +13,13 @@ import tiny
 from conftest import cli, user
 from serving import until
 from tiny_heads import ALPHABET, BLOCK, KINDS, mtp_inside, write_pair
+from toy import costs
 
 from edge_smcsd import ModelError
 from edge_smcsd.caches.head import BlockView, HeadView
 from edge_smcsd.llama.heads import Head
+from edge_smcsd.planning.cost_model import ROW_SECONDS
+from edge_smcsd.planning.costs import Profile
 from edge_smcsd.proposers.head import DraftHead
 from edge_smcsd.proposers.tables import Tables
 
@@ -89,7 +92,9 @@ def test_a_state_from_the_wrong_position_would_show(pair, load, head_alone, monk
 
     seen = {}
     monkeypatch.setattr(
-        HeadView, "settle", lambda head, *given: seen.update(head._target.states) or record(head, *given)
+        HeadView,
+        "settle",
+        lambda head, roots, refusable: seen.update(head._true_states._states) or record(head, roots, refusable),
     )
     monkeypatch.setattr(view, "row", shifted)
     assert rounds(load(*pair(kind)), particles=1) > 9
@@ -118,12 +123,20 @@ def test_replies_that_outgrow_the_pool_together_keep_their_text_and_their_head(p
 def test_a_head_scores_only_the_frequent_tokens_while_the_text_keeps_to_them(tmp_path, load, drafted, monkeypatch):
     monkeypatch.setattr("edge_smcsd.llama.heads.SHORT_LIST", 128)
     llm = load(*[tiny.write(tmp_path / "owl.gguf", **mtp_inside(), padding=8, output_type="Q8_0")] * 2)
-    if not llm._models[1].kernels.plugin:
+    if not llm.pair.models[1].kernels.plugin:
         pytest.skip("only our kernels can cut a product short")
     widths, run = set(), Head.run
     monkeypatch.setattr(Head, "run", lambda head, rows: (logits := run(head, rows), widths.add(logits.shape[1]))[0])
     assert rounds(llm) == 6 and widths == {128}
     assert llm.complete("é" * 9 + "A", max_tokens=24, draft_tokens=DEPTH).stats.rounds == 6 and max(widths) > 256
+
+
+def test_the_preview_of_a_block_head_pays_for_one_step_and_stays_within_the_block(pair, load, monkeypatch):
+    profile = Profile(costs(lambda rows: 100), costs(lambda rows: 10))
+    monkeypatch.setattr("edge_smcsd.api.loading.profile_of", lambda *_: profile)
+    block, stepwise = (load(*pair(kind)).pair.preview(100, 0.95).shape for kind in ("dflash", "eagle3"))
+    assert block.depth == BLOCK - 1 < stepwise.depth
+    assert block.seconds < 0.1 + 2 * 0.01 + block.rows * ROW_SECONDS
 
 
 def test_a_head_runs_exact_unless_a_budget_is_given_and_can_be_left_out(pair, load):

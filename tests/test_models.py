@@ -114,7 +114,7 @@ def test_a_missing_pre_tokenizer_is_supplied_for_llama_3_and_otherwise_named(ggu
     assert "pre-tokenizer" in load(gguf(metadata=old), "none").info.notices[0]
     # Llama 3's rule takes a whole word from the vocabulary, with no merges.
     llm = load(gguf(metadata=old, script=("word",), padding=128_256 - 265, width=32), "none")
-    assert (llm.info.notices, len(llm._vocabulary.encode("word"))) == ((), 1)
+    assert (llm.info.notices, len(llm.pair.vocabulary.encode("word"))) == ((), 1)
 
 
 def test_a_split_model_is_listed_once_and_runs(root, gguf, load):

@@ -90,3 +90,17 @@ def test_kernels_compile_where_the_package_folder_cannot_be_written(tmp_path, ha
     env = {**os.environ, "XDG_CACHE_HOME": str(cache), "HOME": str(cache)}
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=env).strip() == b"4.0"
     assert bool(list(tmp_path.rglob("*.nbi"))) == has_cache
+
+
+def test_after_the_warm_up_no_reply_compiles_anything():
+    code = """
+from toy import Bench, ToyModel
+from edge_smcsd.api.warm_up import warm_up
+warm_up()
+from numba.core.dispatcher import Dispatcher
+Dispatcher._compile_for_args = lambda kernel, *given: print(kernel.py_func.__name__, flush=True) or exit(1)
+sampling = {"top_k": 5, "top_p": 0.9, "repeat_penalty": 1.1, "logprobs": 2, "max_tokens": 20}
+for mode in ({}, {"temperature": 0}, {"mode": "paper"}, {"power": 2}, {"particles": 3, "lag": 2, "guard": 2}):
+    Bench(ToyModel(1, 9), ToyModel(2, 9)).one(seed=0, **sampling, **mode)"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr

@@ -11,10 +11,11 @@ from toy import Bench, ToyModel, costs
 
 from edge_smcsd.planning import measure
 from edge_smcsd.planning.acceptance import Acceptance
-from edge_smcsd.planning.cost_model import CostModel, best_shape
+from edge_smcsd.planning.cost_model import CostModel
 from edge_smcsd.planning.costs import Profile
 from edge_smcsd.planning.planner import Planner
 from edge_smcsd.planning.proposer import Price, Proposer
+from edge_smcsd.planning.shapes import best_shape
 from edge_smcsd.smc.method import Method
 from edge_smcsd.smc.weigh import Walk
 
@@ -44,7 +45,7 @@ def test_of_several_drafts_the_one_that_saves_most_runs():
     cheap, dear, free = Priced(OUR_CPU.draft), Priced(STOCK_CPU.draft), Priced()
     for proposers in ([cheap, dear, free], [free, dear, cheap]):
         plan = Planner(proposers, Method(particles=1)).plan(CostModel(OUR_CPU.target), 8, 0, 500)
-        assert (plan.free, plan.draft) == ([free], cheap)
+        assert (plan.guessers, plan.draft) == ([free], cheap)
 
 
 def test_stock_cpu_kernels_get_one_full_group_of_rows():
@@ -53,8 +54,8 @@ def test_stock_cpu_kernels_get_one_full_group_of_rows():
 
 
 def test_tries_widen_and_deepen_as_rows_get_cheaper():
-    assert shape(APPLE).particles == 1 <= shape(OUR_CPU).particles <= 2 < shape(JETSON).particles
-    assert shape(LARGE_GPU).particles >= 8
+    assert shape(APPLE).branches == 1 <= shape(OUR_CPU).branches <= 2 < shape(JETSON).branches
+    assert shape(LARGE_GPU).branches >= 8
     assert shape(LARGE_GPU).depth >= 7 > shape(OUR_CPU).depth
 
 
@@ -105,7 +106,7 @@ def test_noise_never_makes_a_row_free_and_a_cheaper_larger_batch_is_still_padded
 
 @pytest.mark.parametrize("right", [0.0, 0.1, 0.7])
 def test_a_guessers_chance_nears_its_true_rate_in_a_hundred_tries(right):
-    rate = Acceptance(Proposer.evidence)
+    rate = Acceptance(Proposer.prior_draws)
     for tries in range(100):
         chance = 0.43 * rate.scale / (1 + 0.43 * rate.scale)
         rate.correct(chance, int((tries + 1.5) * right) - int((tries + 0.5) * right))
@@ -151,7 +152,7 @@ def test_collapsing_weights_ask_for_more_particles_where_rows_are_cheap():
 
     assert particles(JETSON, 3.0) > particles(JETSON, 0.0)
     assert particles(STOCK_CPU, 3.0) <= 2 < particles(JETSON, 3.0)
-    assert shape(LARGE_GPU, 1.0).particles == 1
+    assert shape(LARGE_GPU, 1.0).branches == 1
 
 
 def test_the_draft_reads_a_long_prompt_only_if_the_reply_can_repay_it():

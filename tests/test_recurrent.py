@@ -21,7 +21,7 @@ from edge_smcsd.llama.recurrent import RecurrentModel
 from edge_smcsd.llama.weights import Placement
 from edge_smcsd.models.layout import state_bytes
 from edge_smcsd.planning.costs import Profile
-from edge_smcsd.settings import resolve
+from edge_smcsd.smc.method import resolve
 from edge_smcsd.smc.node import Node, chain
 from edge_smcsd.smc.state import State
 from edge_smcsd.text.template import CHATML
@@ -55,8 +55,7 @@ def test_a_fork_straight_after_a_rollback_has_the_state_that_was_returned_to(ope
 def wander(rng, state, view, check):
     """Rounds of random tries, of which random parts survive."""
     tip = state.particles[0]
-    view.landmarks = {int(rng.integers(tip.position + 1))}
-    view.resume(tip)
+    view.resume(tip, checkpoint_positions={int(rng.integers(tip.position + 1))})
     yield from view.prefill(tip)
     for _ in range(rng.integers(2, 12)):
         view.settle(roots := state.particles, True)
@@ -98,7 +97,7 @@ def stray(model, reference, rng, tolerance=0.03):
             prompt = (
                 texts[-min(len(texts), rng.integers(1, 4))][: rng.integers(1, 90)] + rng.integers(7, 200, 3).tolist()
             )
-            state, view = State(prompt, resolve({}), 200, 512), runner.view()
+            state, view = State(prompt, resolve({}), vocabulary_size=200, window=512), runner.view()
             jobs.append(Job(state, view, (), wander(rng, state, view, check)))
             scheduler.waiting.append(jobs[-1])
         if rng.random() < 0.08:

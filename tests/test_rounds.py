@@ -40,7 +40,7 @@ def test_nothing_is_drawn_or_scored_after_an_end_token_or_the_limit(mode):
     for job in bench.many(100, max_tokens=5, **mode):
         assert 2 not in job.reply[:-1]
         assert job.reply[-1] == 2 or len(job.reply) == 5
-        assert job.tally.rounds == job.target.steps
+        assert job.tally.rounds == job.tally.target.steps
     rows = [row for model in (bench.target, bench.draft) for batch in model.batches for row in batch]
     assert all(row.token != 2 and row.position < 6 for row in rows)
 

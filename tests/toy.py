@@ -15,7 +15,7 @@ from edge_smcsd.engine.scheduler import Scheduler
 from edge_smcsd.planning.costs import Costs, Profile
 from edge_smcsd.proposers.draft_model import DraftModel
 from edge_smcsd.proposers.tables import Tables
-from edge_smcsd.settings import resolve
+from edge_smcsd.smc.method import resolve
 from edge_smcsd.smc.state import State
 
 PROMPT = [0, 1]
@@ -88,7 +88,7 @@ class Recorded(Generation):
 
     @property
     def draft_steps(self):
-        return sum(view.steps for view in self.views[1:])
+        return self.tally.drafts.steps
 
 
 class Bench:
@@ -105,9 +105,14 @@ class Bench:
     def submit(self, prompt=PROMPT, constraint=None, alone=False, **settings):
         settings = resolve({"temperature": 1.0, "max_tokens": 3, **settings})
         state = State(
-            prompt, settings, self.target.size, self.target.window, lambda n: n.token in self.ends, constraint
+            prompt,
+            settings,
+            vocabulary_size=self.target.size,
+            window=self.target.window,
+            ends=lambda n: n.token in self.ends,
+            constraint=constraint,
         )
-        job = Recorded(state, self.runners[0], [*self.guessers(settings), *self.drafts], lambda _: True, alone)
+        job = Recorded(state, self.runners[0], [*self.guessers(settings), *self.drafts], lambda _: True, alone=alone)
         self.scheduler.waiting.append(job)
         return job
 

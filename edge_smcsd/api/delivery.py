@@ -68,7 +68,7 @@ class Delivery:
                 channel.chunks.append(Chunk(text, reasoning, logprobs, calls))
                 channel.changed.notify_all()
 
-    def end(self, tally: Tally, done: Future[None]) -> None:
+    def end(self, tally: Tally, mode: str, done: Future[None]) -> None:
         channel, nodes, error = self.channel, self._nodes, done.exception()
         try:
             self._publish(*self._parser.push(self._decoder.flush()))
@@ -76,14 +76,14 @@ class Delivery:
             channel.generated, channel.tool_calls = [node.token for node in nodes], self._parser.tool_calls
             channel.stop_string = self._decoder.stop
             channel.finish_reason, kl = self._finish_reason(), nodes[-1].error / len(nodes) if nodes else 0.0
-            stats = tally.stats(channel.settings["mode"], len(channel.prompt_tokens), len(channel.tokens), kl)
+            stats = tally.stats(mode, len(channel.prompt_tokens), len(channel.tokens), kl)
             channel.stats = replace(stats, reasoning_tokens=min(self._reasoning_tokens, stats.completion_tokens))
             if channel.settings["logprobs"] is not None:
                 channel.surprise = surprise_of([node.score for node in nodes if node.score])
         except Exception as failure:
             error = error or failure
         with channel.changed:
-            channel.cells = int  # or the reply would keep its view, and so its prompt's nodes
+            channel.cells = lambda: 0  # or the reply would keep its view, and so its prompt's nodes
             channel.error, channel.done = public(error) if error else None, True
             channel.changed.notify_all()
 

@@ -1,92 +1,51 @@
-"""A loaded pair."""
+"""A loaded model, as its users see it."""
 
-import copy
 import json
-import math
-import threading
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from typing_extensions import Unpack
 
-from .. import machine
-from ..engine.generation import Generation
-from ..engine.job import Job
-from ..engine.rescoring import rescore
-from ..engine.runner import Runner
-from ..engine.scheduler import Scheduler
-from ..engine.thread import engine
-from ..errors import InputError, ModelError
-from ..llama.heads import DFlash, Head
-from ..llama.mapped import Mapped
-from ..llama.model import LlamaModel
+from ..errors import InputError
 from ..planning.costs import Profile
-from ..planning.proposer import Proposer
-from ..proposers.draft_model import DraftModel
-from ..proposers.head import BlockHead, DraftHead
 from ..proposers.tables import Tables
-from ..settings import EMBEDDING_MODEL, Settings, parse, resolve
-from ..smc.method import Method
-from ..smc.scoring import TokenScore
-from ..smc.state import State
-from ..text.prompt import Chat, Prompt, Prompter
-from .archives import archive_of
+from ..settings import EMBEDDING_MODEL, Settings, parse
+from ..text.prompt import Chat, Prompt
 from .conversation import Conversation
-from .delivery import Delivery, public, surprise_of
+from .embedder import Embedder
+from .pair import Pair
 from .reply import Embeddings, Reply, Surprise
 from .signatures import explained
-
-CLOSED = "this model has been closed"
-
-
-@dataclass(frozen=True)
-class Info:
-    """What was loaded, and how."""
-
-    name: str
-    target: Path
-    draft: Path | None
-    ctx: int
-    threads: int
-    gpu_layers: int
-    kv_type: str
-    kernels: str
-    parallel: int
-    memory: int  # bytes of the files and the KV caches
-    speculates: bool  # unless it is an embedding model
-    chat_template: str | None
-    system: str | None
-    notices: tuple[str, ...]
-    head: str | None = None  # the kind of trained head, if the draft is one
 
 
 class LLM:
     """Made by `load`. Any number of threads may use it at once, and their replies share batches."""
 
     def __init__(
-        self, info: Info, models: list[LlamaModel], profile: Profile, defaults: dict[str, Any], disk_cache: float = 0
+        self, loaded: Pair | Embedder, defaults: dict[str, Any], *, tables: Tables | None = None, alone: bool = False
     ) -> None:
-        self.info, self.defaults, self.profile = info, defaults, profile
-        self._models = models
-        self._vocabulary = vocabulary = models[0].vocabulary
-        self._recurrent = not all(model.cache.shares_rows for model in models)
-        self._prompter = Prompter(vocabulary, info.chat_template, info.system, info.ctx, self._recurrent)
-        pairs = zip(models, filter(None, [profile.target, profile.draft]))
-        target, *drafts = (
-            Runner(model, model.cache, costs, profile.static_shapes, archive_of(model, models[0], disk_cache))
-            for model, costs in pairs
-        )
-        self._scheduler = Scheduler(target, drafts, info.parallel)
-        self._drafts = [partial(_proposer(model), draft.view, draft.costs) for model, draft in zip(models[1:], drafts)]
-        self._tables: Callable[[Settings], Tables] = Tables().shared_with
-        self._alone, self._files = False, Mapped(model.header.path for model in models)
-        self._lock = threading.RLock()
-        self._finalizer = weakref.finalize(self, engine.post, partial(_free, self._scheduler, models))
+        """Measurements make further ones on the same pair.
+
+        tables: For all its replies, even seeded ones, in place of the pair's own.
+        alone: Plan each reply as if no other shared its batches.
+        """
+        self.info = loaded.info
+        self.defaults = defaults
+        self._loaded = loaded
+        self._tables = tables
+        self._alone = alone
+
+    @property
+    def pair(self) -> Pair:
+        """What writes its text."""
+        if isinstance(self._loaded, Embedder):
+            raise InputError(f"{self.info.name} is an embedding model, and writes no text", "model")
+        return self._loaded
+
+    @property
+    def profile(self) -> Profile:
+        """What its batches cost on this device."""
+        return self.pair.profile
 
     @explained
     def chat(
@@ -116,11 +75,20 @@ class LLM:
         context: An earlier `Reply.context`, which the messages follow.
         watch: Keep `Reply.latest_round` up to date.
         """
-        with self._open():
+        chat = Chat(
+            messages=[{"role": "user", "content": messages}] if isinstance(messages, str) else messages,
+            system=system,
+            tools=tools,
+            tool_choice=tool_choice,
+            schema=schema,
+            think=think,
+            variables=chat_template_kwargs,
+            continues=continue_final_message,
+            context=context,
+        )
+        with self.pair.held():
             checked = self._settings(settings)
-            asked = (tools, tool_choice, schema, think, chat_template_kwargs, continue_final_message, context)
-            messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-            return self._start(self._prompter.chat(Chat(messages, system, *asked)), checked, watch, schema)
+            return self._start(self.pair.prompter.chat(chat), checked, watch, schema)
 
     def conversation(self, **options: Any) -> Conversation:
         """One that keeps its turns. The options are those of `chat`, for all its replies."""
@@ -142,9 +110,9 @@ class LLM:
         suffix: The text that follows, to fill in the middle.
         schema, watch: As for `chat`.
         """
-        with self._open():
+        with self.pair.held():
             checked = self._settings(settings)
-            return self._start(self._prompter.completion(prompt, suffix, schema), checked, watch, schema)
+            return self._start(self.pair.prompter.completion(prompt, suffix, schema), checked, watch, schema)
 
     def embed(
         self,
@@ -160,7 +128,10 @@ class LLM:
         truncate: Cut a text that is longer than the context, and do not raise `ContextError`.
         normalize: Scale each vector to length 1.
         """
-        raise InputError(f"{self.info.name} writes text and makes no embeddings; {EMBEDDING_MODEL} does", "model")
+        if isinstance(self._loaded, Pair):
+            raise InputError(f"{self.info.name} writes text and makes no embeddings; {EMBEDDING_MODEL} does", "model")
+        texts = [texts] if isinstance(texts, str) else texts
+        return self._loaded.embed(texts, dimensions=dimensions, truncate=truncate, normalize=normalize)
 
     def prompt_length(
         self,
@@ -172,126 +143,46 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> int:
         """The tokens that `chat` would read. Raises `ContextError` if they do not fit."""
-        with self._open():
-            chat = Chat(messages, system, tools, think=think, variables=chat_template_kwargs)
-            return len(self._prompter.chat(chat).tokens)
+        chat = Chat(messages=messages, system=system, tools=tools, think=think, variables=chat_template_kwargs)
+        with self.pair.held():
+            return len(self.pair.prompter.chat(chat).tokens)
 
     @property
     def stale(self) -> bool:
         """Whether one of its files was written over, so that it must be loaded again."""
-        return bool(self._files.changed())
+        return self._loaded.stale
 
     @property
     def kv_cells(self) -> int:
         """The target's cells that replies and the prompt cache hold. One that they share counts for each."""
-        return self._scheduler.cells_held()
+        return self._loaded.kv_cells if isinstance(self._loaded, Pair) else 0
 
     def surprise(self, reply: Reply) -> Surprise:
         """How a finished reply, of any model with this vocabulary, looks to this target under the reply's settings.
 
         The target reads the reply again, unless it wrote it itself with `logprobs` on.
         """
-        channel, scores = reply._finished(), list[TokenScore]()
-        with self._open():
-            if channel.surprise and channel.vocabulary is self._vocabulary:
-                return channel.surprise
-            settings: Settings = {**channel.settings, "mode": "plain"}
-            state = State(channel.prompt_tokens, settings, self._vocabulary.size, self.info.ctx)
-            view = self._scheduler.target.view()
-            job = Job(state, view, (), rescore(state, view, channel.generated, scores))
-            engine.submit(self._scheduler, job)
-        if error := job.done.exception():
-            raise public(error)
-        if len(scores) < len(channel.generated):
-            raise ModelError(CLOSED)
-        return surprise_of(scores)
-
-    @contextmanager
-    def _open(self) -> Iterator[None]:
-        """Keeps the models from being closed while their vocabulary is in use outside the engine."""
-        engine.check()
-        with self._lock:
-            if not self._models:
-                raise ModelError(CLOSED)
-            self._files.check()
-            yield
+        return self.pair.surprise(reply._finished())
 
     def _settings(self, given: Settings) -> Settings:
-        settings = resolve(self.defaults | parse(Settings, given))
-        if (token := max(settings["logit_bias"], default=0)) > (last := self._vocabulary.size - 1):
-            raise InputError(f"logit_bias names token {token}, and the last is {last}", "logit_bias")
-        settings["logit_bias"] = {**settings["logit_bias"], **dict.fromkeys(self._vocabulary.banned, -math.inf)}
-        if settings["mode"] == "paper" and len(self._models) == 1:
-            if not self._recurrent:
-                raise InputError("mode paper needs a draft model; give one with --draft", "mode")
-            settings["mode"] = "plain"
-        unasked = (settings["mode"], settings["error_budget"], settings["guard"], settings["power"]) == (
-            "smc",
-            None,
-            None,
-            1,
-        )
-        if self.info.head and unasked:
-            settings["mode"] = "exact"  # what a head's errors do to answers has not been measured
-        if (particles := Method.of(settings).particles or 1) > (most := self._scheduler.most_particles):
-            if settings["power"] != 1:
-                raise InputError(
-                    f"a recurrent model holds {most} particles; for power, load it with --parallel {particles}", "power"
-                )
-            settings["particles"] = most
-        return settings
+        return self.pair.settings(self.defaults | parse(Settings, given))
 
     def _start(self, prompt: Prompt, settings: Settings, watch: bool, schema: Any) -> Reply:
-        vocabulary, delivery = self._vocabulary, Delivery(prompt, settings, self._vocabulary, watch)
-        state = State(prompt.tokens, settings, vocabulary.size, self.info.ctx, delivery.ends, prompt.constraint)
-        proposers: list[Callable[[State], Proposer]] = [*self._tables(settings).proposers, *self._drafts]
-        job = Generation(state, self._scheduler.target, proposers, delivery.deliver, self._alone, prompt.landmarks)
-        job.done.add_done_callback(partial(delivery.end, job.tally))
-        delivery.channel.cells = partial(getattr, job.target, "cells")
-        engine.submit(self._scheduler, job)
-        return Reply(delivery.channel, job.cancelled.set, self, getattr(schema, "model_validate_json", json.loads))
+        return self.pair.start(
+            prompt,
+            settings,
+            tables=self._tables or self.pair.tables.shared_with(settings),
+            alone=self._alone,
+            watch=watch,
+            parse=getattr(schema, "model_validate_json", json.loads),
+        )
 
     def close(self) -> None:
-        """Cancel the replies under way and free both models."""
-        if engine.forked:
-            return
-        with self._lock:
-            models, self._models = self._models, []
-            if self._finalizer.detach():
-                engine.call(partial(_free, self._scheduler, models))
+        """Cancel the replies under way and free both models, as soon as no other thread is preparing a prompt."""
+        self._loaded.close()
 
     def __enter__(self) -> "LLM":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def apart(llm: LLM, alone: bool = False) -> LLM:
-    """For measurements: the same models, while `llm` is open, with new tables that even seeded replies share.
-
-    With `alone`, each reply is planned as if no other shared its batches.
-    """
-    view, tables = copy.copy(llm), Tables()
-    view._tables, view._alone = lambda _: tables, alone
-    return view
-
-
-def models_of(llm: LLM) -> list[LlamaModel]:
-    """For measurements: the target, and any draft."""
-    return list(llm._models)
-
-
-def _proposer(model: LlamaModel) -> Callable[..., Proposer]:
-    if isinstance(model, DFlash):
-        return partial(BlockHead, model.mask, model.block_size)
-    return DraftHead if isinstance(model, Head) else DraftModel
-
-
-def _free(scheduler: Scheduler, models: list[LlamaModel]) -> None:
-    scheduler.abandon(None)
-    while scheduler.busy:  # with saving
-        scheduler.step()
-    for model in reversed(models):
-        model.close()
-    machine.return_free_memory()

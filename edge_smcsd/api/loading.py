@@ -9,8 +9,8 @@ from pathlib import Path
 from typing_extensions import Unpack
 
 from .. import files, machine
+from ..caches import disk
 from ..engine.thread import engine
-from ..engine.warm_up import warm_up
 from ..errors import ModelError
 from ..llama import last_words, runtime
 from ..llama import rpc as workers
@@ -26,12 +26,17 @@ from ..models.fallback import SetUp, working_set_up
 from ..models.found import Found
 from ..models.layout import Layout, needs, wanted_layout
 from ..models.resolve import pair
-from ..settings import DEFAULT_MODEL, DEFAULTS, LoadOptions, Settings, parse, pick, resolve
+from ..planning.costs import Profile
+from ..settings import DEFAULT_MODEL, DEFAULTS, LoadOptions, Settings, parse, pick
+from ..smc.method import resolve
 from ..text.template import CHATML
 from .embedder import Embedder
-from .llm import LLM, Info
+from .llm import LLM
+from .loaded import Info
+from .pair import Pair
 from .profiles import profile_of
 from .signatures import explained
+from .warm_up import warm_up
 
 PathOrName = str | os.PathLike[str]
 
@@ -43,6 +48,18 @@ def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **o
     model: A pair from models.txt, a model that `edge-smcsd list` shows, owner/repo:QUANT on the Hub, or a GGUF file.
     draft: The same, or "none"; by default the pair's own, or the best on the disk.
     """
+    return load_with(model, draft, options)
+
+
+def load_with(
+    model: PathOrName,
+    draft: PathOrName | None,
+    options: LoadOptions,
+    *,
+    profile: Profile | None = None,
+    prompt_folder: Path | None = None,
+) -> LLM:
+    """Measurements may give another device's costs, and a folder that keeps their prompts apart from the user's."""
     given = parse(LoadOptions, options)
     chosen, settings = DEFAULTS | given, pick(Settings, given)
     resolve(settings)
@@ -69,7 +86,8 @@ def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **o
 
     if target.embeds:
         wanted = wanted_layout([target], found.ctx, given)
-        return _embedder(found.name, working_set_up(wanted, gpus, threads, our_kernels, fitted))
+        set_up = working_set_up(wanted, gpus, threads, our_kernels, fitted)
+        return LLM(_embedder(found.name, set_up), defaults={})
     if target.lacks_pre_tokenizer and not target.implied_pre_tokenizer:
         notices.append(f"{found.name} names no pre-tokenizer, which may worsen its answers; get a newer file of it.")
     draft_header = _checked_draft(target, found_draft) if found_draft else None
@@ -113,8 +131,10 @@ def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **o
             notices=tuple(notices),
             head=layout.draft.sidecar or MTP if layout.draft and layout.headed else None,
         )
-        profile = profile_of(models, chosen["remeasure"])
-        llm = LLM(info, models, profile, sampling_defaults(target) | found.settings | settings, chosen["disk_cache"])
+        profile = profile or profile_of(models, chosen["remeasure"])
+        disk_limit = int(chosen["disk_cache"] * 1e9)
+        quota = disk.shared_quota(prompt_folder or disk.folder(), disk_limit) if disk_limit else None
+        llm = LLM(Pair(info, models, profile, quota), defaults=sampling_defaults(target) | found.settings | settings)
         undo.pop_all()
     return llm
 

@@ -65,7 +65,7 @@ class Channel:
     prompt_tokens: list[int]
     changed: threading.Condition = field(default_factory=threading.Condition)
     chunks: list[Chunk] = field(default_factory=list)
-    cells: Callable[[], int] = int  # that the target has read
+    cells: Callable[[], int] = lambda: 0  # that the target has read
     latest_round: Snapshot | None = None
     tokens: list[int] = field(default_factory=list)
     generated: list[int] = field(default_factory=list)  # with an end token or a stop string

@@ -5,110 +5,144 @@ from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
-from .disk import Shelf
+from .disk import DiskStore
 from .model import CACHED_CONVERSATIONS, RECURRENT_CONVERSATIONS, Recurrent
-from .pool import Prefix, SlotPool
+from .pool import Match, SlotPool
 
 SHORTEST = 512  # tokens: fewer are soon read again
 BLOCK = 32
+MOST_OF_STORE = 0.85  # for one conversation, or making room would cost it its own start
 
 
 def _names(tokens: np.ndarray, stops: Iterable[int]) -> dict[int, str]:
-    digest, start, names = hashlib.sha256(), 0, {}
+    """The file for each length, shortest first."""
+    digest = hashlib.sha256()
+    names = {}
+    start = 0
     for stop in sorted(stops):
         digest.update(tokens[start:stop].tobytes())
-        start, names[stop] = stop, f"{stop}-{digest.hexdigest()[:32]}"
+        names[stop] = f"{stop}-{digest.hexdigest()[:32]}"
+        start = stop
     return names
 
 
 def _adopt(pool: SlotPool, slot: int, data: np.ndarray | None) -> bool:
-    while data is not None:
-        if pool.model.adopt(slot, data):
-            return True
+    """Fill a slot from a file's content, dropping kept conversations until there is room."""
+    if data is None:
+        return False
+    while not pool.model.adopt(slot, data):
         if not pool.evict():
-            break
-    return False
+            return False
+    return True
 
 
 class BlockArchive:
     """Attention's cells in blocks, so that what conversations share is stored once, and a turn adds only its own."""
 
-    def __init__(self, shelf: Shelf, block: int = BLOCK) -> None:
-        self._shelf, self._block = shelf, block
+    def __init__(self, store: DiskStore, block: int = BLOCK) -> None:
+        self._store = store
+        self._block = block
 
-    def _start(self, stop: int) -> int:
-        return (stop - 1) // self._block * self._block
+    def _block_start(self, position: int) -> int:
+        return position // self._block * self._block
 
-    def restore(self, pool: SlotPool, tokens: np.ndarray, source: Prefix | None, length: int) -> None:
-        held = start = length // self._block * self._block
+    def _found(self, tokens: np.ndarray, start: int) -> dict[int, str]:
+        """The whole blocks that follow `start` without a gap, and then the longest part of one more."""
         found = {}
         for stop, name in _names(tokens, range(start + self._block, len(tokens) + 1, self._block)).items():
-            if name not in self._shelf:
+            if name not in self._store:
                 break
             found[stop] = name
         last = max(found, default=start)
         parts = _names(tokens, range(last + 1, min(last + self._block, len(tokens) + 1)))
-        found |= [(stop, name) for stop, name in parts.items() if name in self._shelf][-1:]
-        if max(found, default=0) <= length:
+        for stop, name in reversed(parts.items()):
+            if name in self._store:
+                return found | {stop: name}
+        return found
+
+    def restore(self, pool: SlotPool, tokens: np.ndarray, in_memory: Match | None) -> None:
+        to_beat = in_memory.length if in_memory else 0
+        held = self._block_start(to_beat)
+        found = self._found(tokens, start=held)
+        if max(found, default=0) <= to_beat:
             return
-        slot, spare = pool.take(), pool.take()
-        if source and start:
-            pool.model.share(source.slot, slot, 0, start)
+        slot = pool.take()
+        spare = pool.take()  # only an empty slot can adopt a file
+        if in_memory and held:
+            pool.model.share(in_memory.source.slot, slot, 0, held)
         for stop, name in found.items():
-            if not _adopt(pool, spare, self._shelf.read(name)):
+            if not _adopt(pool, spare, self._store.read(name)):
                 break
             pool.model.share(spare, slot, held, stop)
             pool.model.trim(spare, 0)
             held = stop
         pool.release(spare)
-        pool.keep(slot, tokens[:held], CACHED_CONVERSATIONS) if held > length else pool.release(slot)
+        if held > to_beat:
+            pool.keep(slot, tokens[:held], CACHED_CONVERSATIONS)
+        else:
+            pool.release(slot)
 
     def save(self, pool: SlotPool, slot: int, stops: Collection[int]) -> Iterator[None]:
         tokens = pool.kept[slot]
         if len(tokens) < SHORTEST:
             return
-        whole = range(self._block, len(tokens) + 1, self._block)
-        names = _names(tokens, {*whole, *(stop for stop in stops if stop <= len(tokens))})
-        self._shelf.touch(list(names.values()))
+        whole_blocks = range(self._block, len(tokens) + 1, self._block)
+        names = _names(tokens, {*whole_blocks, *(stop for stop in stops if stop <= len(tokens))})
+        self._store.touch(list(names.values()))
         for count, (stop, name) in enumerate(names.items(), 1):
-            if name not in self._shelf:
-                pool.model.share(slot, spare := pool.take(), self._start(stop), stop)
-                data = pool.model.export(spare)
-                pool.release(spare)
-                # Making room must not cost the conversation its own start.
-                if count * len(data) > 0.85 * self._shelf.limit or not self._shelf.write(name, data):
-                    break
-                yield
-        self._shelf.touch(list(names.values()))
+            if name in self._store:
+                continue
+            spare = pool.take()
+            pool.model.share(slot, spare, self._block_start(stop - 1), stop)
+            data = pool.model.export(spare)
+            pool.release(spare)
+            too_long = count * len(data) > MOST_OF_STORE * self._store.limit
+            if too_long or not self._store.write(name, data):
+                break
+            yield
+        self._store.touch(list(names.values()))
 
 
 class StateArchive:
     """A recurrent model can go on only from a checkpoint, so a file holds one, with all the cells before it."""
 
-    def __init__(self, shelf: Shelf, model: Recurrent) -> None:
-        self._shelf, self._model = shelf, model
+    def __init__(self, store: DiskStore, model: Recurrent) -> None:
+        self._store = store
+        self._model = model
 
     def _found(self, tokens: np.ndarray) -> dict[int, str]:
-        lengths = {int(head) for name in self._shelf.names() if (head := name.partition("-")[0]).isdecimal()}
+        """The files that hold a prefix of these tokens, shortest first."""
+        openings = (name.partition("-")[0] for name in self._store.names())
+        lengths = {int(opening) for opening in openings if opening.isdecimal()}
         names = _names(tokens, (length for length in lengths if length <= len(tokens)))
-        return {length: name for length, name in names.items() if name in self._shelf}
+        return {length: name for length, name in names.items() if name in self._store}
 
-    def restore(self, pool: SlotPool, tokens: np.ndarray, source: Prefix | None, length: int) -> None:
+    def restore(self, pool: SlotPool, tokens: np.ndarray, in_memory: Match | None) -> None:
+        to_beat = in_memory.length if in_memory else 0
         for stop, name in reversed(self._found(tokens).items()):
-            if stop > length:
-                if _adopt(pool, slot := pool.take(), self._shelf.read(name)):
-                    pool.checkpoints[slot] = {stop: self._model.save(slot)}
-                    return pool.keep(slot, tokens[:stop], RECURRENT_CONVERSATIONS)
-                pool.release(slot)
+            if stop <= to_beat:
+                return
+            slot = pool.take()
+            if _adopt(pool, slot, self._store.read(name)):
+                pool.checkpoints[slot] = {stop: self._model.save(slot)}
+                pool.keep(slot, tokens[:stop], RECURRENT_CONVERSATIONS)
+                return
+            pool.release(slot)
 
     def save(self, pool: SlotPool, slot: int, stops: Collection[int]) -> Iterator[None]:
-        tokens, checkpoints = pool.kept[slot], pool.checkpoints[slot]
-        self._shelf.touch(list((found := self._found(tokens)).values()))
+        """Only checkpoints that lie well beyond the last file, since each holds all that comes before it."""
+        tokens = pool.kept[slot]
+        checkpoints = pool.checkpoints[slot]
+        found = self._found(tokens)
+        self._store.touch(list(found.values()))
         for stop, name in _names(tokens, checkpoints).items():
-            if pool.free and stop - max((length for length in found if length <= stop), default=0) >= SHORTEST:
-                self._model.fork(slot, spare := pool.take())
-                if self._model.restore(spare, checkpoints[stop], stop):
-                    self._shelf.write(name, self._model.export(spare))
-                pool.release(spare)
-                found[stop] = name
-                yield
+            stored = max((length for length in found if length <= stop), default=0)
+            if not pool.free or stop - stored < SHORTEST:
+                continue
+            spare = pool.take()
+            self._model.fork(slot, spare)
+            if self._model.restore(spare, checkpoints[stop], stop):
+                self._store.write(name, self._model.export(spare))
+            pool.release(spare)
+            found[stop] = name
+            yield

@@ -9,52 +9,69 @@ from .view import CacheView
 
 
 class AttentionView(CacheView):
-    conversations, pads = CACHED_CONVERSATIONS, True
+    conversations = CACHED_CONVERSATIONS
+    pads = True
 
     def reusable(self, source: Prefix, shared: int) -> int:
         return shared
 
     def reuse(self, source: Prefix, path: list[Node]) -> None:
+        """A kept conversation that the prompt continues is taken over. Any other shares its cells."""
         if source.slot in self.pool.kept and len(path) == len(source.tokens):
-            self.pool.reclaim(slot := source.slot)
+            slot = source.slot
+            self.pool.reclaim(slot)
         else:
-            self.model.share(source.slot, slot := self.pool.take(), 0, len(path))
+            slot = self.pool.take()
+            self.model.share(source.slot, slot, 0, len(path))
         self.slots = [slot]
-        self._hold(slot, path)
+        self.table.add(slot)
+        self.table.hold(slot, path)
 
     def place(self, tips: Sequence[Node]) -> None:
-        """Slots go to the deepest paths first, each preferring one that holds its path already.
+        table = self.table
+        ends = [table.deepest(tip) for tip in tips]
+        most_slots = max(len(tips), self._most_slots) if tips else 0
+        if ends == [table.end(slot) for slot in self.slots] and len(table) <= most_slots:
+            return
+
+        assigned = self._slots_that_hold(ends)
+        for branch, slot in assigned.items():
+            table.roll_back(slot, ends[branch])
+        taken = set(assigned.values())
+        idle = [slot for slot in table.slots if slot not in taken]
+        for branch, end in enumerate(ends):
+            if branch not in assigned:
+                assigned[branch] = idle.pop(0) if idle else table.add(self.pool.take())
+                self._fork(assigned[branch], end)
+        self.slots = [assigned[branch] for branch in range(len(tips))]
+
+        # A new slot would have to be tagged on the whole context, so spare ones keep what they share with a live one.
+        spare = most_slots - len(tips)
+        for slot in idle[:spare]:
+            table.roll_back(slot, table.deepest(ends[0], slot))
+        for slot in idle[spare:]:
+            table.release(slot)
+
+    def _slots_that_hold(self, ends: Sequence[Node | None]) -> dict[int, int]:
+        """By branch, a slot that holds its path already, as long as there is one. The deepest paths choose first.
 
         So a cell that is still wanted always keeps a holder, and no cycle of copies can arise.
         """
-        wanted = [self._deepest(tip) for tip in tips]
-        if wanted == [self._ends[slot] for slot in self.slots] and self.held <= max(
-            len(tips), self.most_slots * bool(tips)
-        ):
-            return
-        idle, assigned = list(self._ends), {}
-        for i, node in sorted(enumerate(wanted), key=lambda item: -item[1].position if item[1] else 1):
-            if node and (slot := next((s for s in idle if self._holders[node] >> s & 1), None)) is not None:
-                idle.remove(slot)
-                assigned[i] = slot
-        for i, slot in assigned.items():
-            self._roll_back(slot, wanted[i])
-        for i, node in enumerate(wanted):
-            if i not in assigned:
-                assigned[i] = idle.pop(0) if idle else self.pool.take()
-                self._fork(assigned[i], node)
-        # A new slot would have to be tagged on the whole context, so spare ones keep what they share with a live one.
-        spare = max(0, self.most_slots - len(tips)) if tips else 0
-        for slot in idle[:spare]:
-            self._roll_back(slot, self._deepest(wanted[0], 1 << slot))
-        for slot in idle[spare:]:
-            self._release(slot)
-        self.slots = [assigned[i] for i in range(len(tips))]
+        held = {branch: end for branch, end in enumerate(ends) if end}
+        idle = self.table.slots
+        assigned = {}
+        for branch in sorted(held, key=lambda branch: -held[branch].position):
+            holders = self.table.holders(held[branch], among=idle)
+            if holders:
+                assigned[branch] = holders[0]
+                idle.remove(holders[0])
+        return assigned
 
     def _fork(self, slot: int, end: Node | None) -> None:
-        shared = self._deepest(end, 1 << slot)
-        self._roll_back(slot, shared)
+        """Make the slot hold the path to `end`, which another slot holds."""
+        shared = self.table.deepest(end, slot)
+        self.table.roll_back(slot, shared)
         if end and end is not shared:
-            start, source = shared.position + 1 if shared else 0, self._holders[end].bit_length() - 1
-            self.model.share(source, slot, self.seen(start), self.seen(end.position + 1))
-            self._hold(slot, self._path(end, start))
+            source = max(self.table.holders(end))
+            self.model.share(source, slot, self.visibility.length(shared), self.visibility.length(end))
+            self.table.hold(slot, self.visibility.path(end, after=shared))

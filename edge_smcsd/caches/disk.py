@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-import hashlib
 import logging
 import os
 import shutil
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -20,16 +21,23 @@ SPARE_DISK = 2**30  # bytes that are left free
 _CHECK = 16  # bytes of a hash over a file's place and content, which opens it
 
 
+class StoredFile(NamedTuple):
+    last_used: int
+    size: int
+    path: str
+
+
 def folder() -> Path:
     return files.cache_folder() / "prompts"
 
 
-def stored() -> Iterator[tuple[int, int, str]]:
-    """Each file's time of last use, size and path."""
-    for parent, _, names in os.walk(folder()):
-        for path in (os.path.join(parent, name) for name in names):
+def stored(root: Path | None = None) -> Iterator[StoredFile]:
+    for parent, _, names in os.walk(root or folder()):
+        for name in names:
+            path = os.path.join(parent, name)
             with contextlib.suppress(OSError):  # other processes drop files too
-                yield (status := os.stat(path)).st_mtime_ns, status.st_size, path
+                status = os.stat(path)
+                yield StoredFile(last_used=status.st_mtime_ns, size=status.st_size, path=path)
 
 
 def clear() -> None:
@@ -37,22 +45,48 @@ def clear() -> None:
         shutil.rmtree(folder())
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+@dataclass
+class Quota:
+    """A folder's limit in bytes, for all models together."""
+
+    root: Path
+    limit: int
+    _room: int = 0  # that this process may fill before it must look again
+
+    def reserve(self, size: int) -> bool:
+        if size > self.limit:
+            return False
+        if size > self._room:
+            self._room = self._make_room(size)
+        self._room -= size
+        return True
+
+    def _make_room(self, size: int) -> int:
+        """A tenth more than is needed is freed, so that the folder is seldom listed."""
+        newest_first = sorted(stored(self.root), reverse=True)
+        room = self.limit - sum(file.size for file in newest_first)
+        if room >= size:
+            return room
+        while room < min(self.limit, size + self.limit // 10):
+            oldest = newest_first.pop()
+            Path(oldest.path).unlink(missing_ok=True)
+            room += oldest.size
+        return room
 
 
 @functools.cache
-def _room(_folder: Path, _limit: int) -> list[int]:
-    """The bytes that this process may add before it must look again."""
-    return [0]
+def shared_quota(root: Path, limit: int) -> Quota:
+    return Quota(root, limit)
 
 
-class Shelf:
+class DiskStore:
     """One model's files. Those of another `set_up` lie apart, since a running server may still use them."""
 
-    def __init__(self, model: object, set_up: object, limit: int) -> None:
-        self._folder, self.limit = folder() / _digest(model) / _digest((set_up, VERSION)), limit
-        self._room, self._warned = _room(folder(), limit), False
+    def __init__(self, quota: Quota, model: object, set_up: object) -> None:
+        self.limit = quota.limit
+        self._quota = quota
+        self._folder = quota.root / files.digest(model) / files.digest((set_up, VERSION))
+        self._warned = False
 
     def __contains__(self, name: str) -> bool:
         return os.path.exists(self._folder / name)
@@ -61,9 +95,11 @@ class Shelf:
         return [path.name for path in self._folder.glob("[!.]*")]
 
     def _check(self, name: str, data: np.ndarray) -> bytes:
-        return xxhash.xxh3_128_digest(data.data, xxhash.xxh64_intdigest(f"{self._folder.name}/{name}".encode()))
+        place = xxhash.xxh64_intdigest(f"{self._folder.name}/{name}".encode())
+        return xxhash.xxh3_128_digest(data.data, seed=place)
 
     def read(self, name: str) -> np.ndarray | None:
+        """None if the file is missing or damaged."""
         with contextlib.suppress(OSError):
             content = np.fromfile(self._folder / name, np.uint8)
             if content[:_CHECK].tobytes() == self._check(name, content[_CHECK:]):
@@ -72,9 +108,10 @@ class Shelf:
         return None
 
     def write(self, name: str, data: np.ndarray) -> bool:
+        root = self._quota.root
         try:
-            folder().mkdir(0o700, parents=True, exist_ok=True)
-            if shutil.disk_usage(folder()).free < len(data) + SPARE_DISK or not self._make_room(len(data) + _CHECK):
+            root.mkdir(0o700, parents=True, exist_ok=True)
+            if shutil.disk_usage(root).free < len(data) + SPARE_DISK or not self._quota.reserve(len(data) + _CHECK):
                 return False
             # What a power cut leaves fails its check, so nothing waits for the disk.
             with files.replacing(self._folder / name, durable=False) as unfinished:
@@ -84,30 +121,15 @@ class Shelf:
                     file.write(data.data)
         except OSError as error:
             if not self._warned:
-                logging.getLogger("edge_smcsd").warning("Cannot keep prompts in %s: %s.", folder(), error.strerror)
+                logging.getLogger("edge_smcsd").warning("Cannot keep prompts in %s: %s.", root, error.strerror)
             self._warned = True
             return False
-        return True
-
-    def _make_room(self, size: int) -> bool:
-        """A tenth more than is needed is freed, so that the folder is seldom listed."""
-        if size > self.limit:
-            return False
-        if size > self._room[0]:
-            entries = sorted(stored(), reverse=True)
-            room = self.limit - sum(length for _, length, _ in entries)
-            wanted = min(self.limit, size + self.limit // 10) if room < size else 0
-            while room < wanted:
-                _, length, path = entries.pop()
-                Path(path).unlink(missing_ok=True)
-                room += length
-            self._room[0] = room
-        self._room[0] -= size
         return True
 
     def touch(self, names: Sequence[str]) -> None:
         """Later ones are of no use without the earlier, so they are made to seem older."""
         now = time.time_ns()
         for place, name in enumerate(names):
+            last_used = now - 1000 * place
             with contextlib.suppress(OSError):
-                os.utime(self._folder / name, ns=(now - 1000 * place,) * 2)
+                os.utime(self._folder / name, ns=(last_used, last_used))

@@ -19,23 +19,36 @@ class HeadView(AttentionView):
     """MTP: the row for x[p] takes h[p − 1]."""
 
     pads = False
-    ride_along = 4  # these pay for logits too
+    inline_prefill = 4  # these pay for logits too
 
     def __init__(self, pool: SlotPool) -> None:
         super().__init__(pool)
-        self._guessed = set[Node | None]()
+        self._guessed_states = self.keep_hidden_states()
+        self._guessed_cells: set[Node] = set()
+        self._short = False
 
     def follow(self, target: CacheView) -> None:
-        self._target, self.keeps_states, target.keeps_states = target, True, True
+        self._target = target
+        self._true_states = target.keep_hidden_states()
+
+    @property
+    def short(self) -> bool:
+        """Whether its rows ask only for the logits of the model's short list."""
+        return self._short
+
+    def use_short_list(self, short: bool) -> None:
+        self._short = short
 
     def catch_up(self, roots: Sequence[Node], allowed: int) -> Steps[None]:
         """Read all before the roots, if more than this is unread."""
-        if (parents := [root.parent for root in roots if root.parent]) and self.unread(parents[0]) > allowed:
-            yield from self.evaluate(parents, (), prefill=True)
+        parents = [root.parent for root in roots if root.parent]
+        if parents and self.unread(parents[0]) > allowed:
+            yield from self.evaluate(parents, wanted=(), prefill=True)
 
-    def resume(self, tip: Node) -> Node:
+    def resume(self, tip: Node, checkpoint_positions: Collection[int] = ()) -> Node:
         """Hidden states are not kept between replies, so the target reads again from the head's last token."""
-        return self._deepest(super().resume(tip)) or tip.ancestor(0)
+        super().resume(tip, checkpoint_positions)
+        return self.table.deepest(tip) or tip.ancestor(0)
 
     def retire(self, tip: Node) -> None:
         self._drop_guesses()
@@ -44,40 +57,43 @@ class HeadView(AttentionView):
     def settle(self, roots: Sequence[Node], refusable: bool) -> None:
         super().settle(roots, refusable)
         self._drop_guesses()
-        oldest = min(map(self._oldest_needed, roots))
-        self._target.states = {node: state for node, state in self._target.states.items() if node.position >= oldest}
-
-    def root_of(self, node: Node) -> Node:
-        return self._root_of(node) or node
+        self._true_states.drop_before(min(map(self._oldest_needed, roots)))
 
     def row(self, node: Node, slots: list[int], wanted: bool) -> Row:
-        row = super().row(node, slots, wanted)
-        if not node.parent:
+        row = super().row(node, slots, wanted)._replace(short=self._short)
+        if node.parent is None:
             return row
-        true = self._target.states.get(node.parent)
-        return row._replace(state=self.states[node.parent] if true is None else true, guessed=true is None)
+        if node.parent in self._true_states:
+            return row._replace(state=self._true_states[node.parent])
+        return row._replace(state=self._guessed_states[node.parent], guessed=True)
 
-    def record(self, request: Request, rows: Sequence[Row], seconds: float, states: np.ndarray | None = None) -> None:
-        super().record(request, rows, seconds, states)
-        self._guessed.update(node for node, row in zip(request.nodes, rows) if row.guessed)
+    def record(self, request: Request, rows: Sequence[Row], states: np.ndarray | None = None) -> None:
+        super().record(request, rows, states)
+        self._guessed_cells.update(node for node, row in zip(request.nodes, rows) if row.guessed)
 
     def _request(self, tips: Sequence[Node], wanted: Collection[Node], prefill: bool) -> Request | None:
         """Nothing, while the target has yet to give the states again, as after a pause."""
         request = super()._request(tips, wanted, prefill)
-        return request if request and all(self.can_read(node, node in wanted) for node in request.nodes) else None
+        if request and all(self._has_state_for(node, wanted=node in wanted) for node in request.nodes):
+            return request
+        return None
 
-    def can_read(self, node: Node, wanted: bool = True) -> bool:
-        return not node.parent or node.parent in self._target.states or node.parent in self.states
+    def _has_state_for(self, node: Node, wanted: bool) -> bool:
+        return node.parent is None or node.parent in self._true_states or node.parent in self._guessed_states
 
     def _oldest_needed(self, root: Node) -> int:
-        return held.position if (held := self._deepest(root)) else 0
+        """The position of the first true state that it has yet to read."""
+        held = self.table.deepest(root)
+        return held.position if held else 0
 
     def _drop_guesses(self) -> None:
-        for slot, end in self._ends.items():
-            while end and end in self._guessed:
+        for slot in self.table.slots:
+            end = self.table.end(slot)
+            while end and end in self._guessed_cells:
                 end = end.parent
-            self._roll_back(slot, self._deepest(end, 1 << slot))
-        self._guessed, self.states = set(), {}
+            self.table.roll_back(slot, self.table.deepest(end, slot))
+        self._guessed_cells.clear()
+        self._guessed_states.clear()
 
 
 class EagleView(HeadView):
@@ -91,20 +107,22 @@ class EagleView(HeadView):
 class BlockView(HeadView):
     """DFlash: its cell for x[p] is made from h[p] alone. A block of masks is read at once, and then dropped."""
 
-    ride_along = 0
+    inline_prefill = 0
 
     def row(self, node: Node, slots: list[int], wanted: bool) -> Row:
-        state = None if wanted else self._target.states[node]
-        return Row(node.token, node.position, slots, wanted, state, guessed=wanted, short=self.short)
+        state = None if wanted else self._true_states[node]
+        return Row(node.token, node.position, slots, wants_logits=wanted, state=state, guessed=wanted, short=self.short)
 
-    def can_read(self, node: Node, wanted: bool = True) -> bool:
-        return wanted or node in self._target.states
+    def _has_state_for(self, node: Node, wanted: bool) -> bool:
+        return wanted or node in self._true_states
 
 
 class AssistantView(HeadView):
     """Gemma 4's assistant has no cells. Each row looks at the target's, from the position of its root."""
 
-    def resume(self, tip: Node) -> Node:
+    borrows_cells = True
+
+    def resume(self, tip: Node, checkpoint_positions: Collection[int] = ()) -> Node:
         return tip.parent or tip
 
     def place(self, tips: Sequence[Node]) -> None:
@@ -114,18 +132,23 @@ class AssistantView(HeadView):
         return 0
 
     def row(self, node: Node, slots: list[int], wanted: bool) -> Row:
-        return super().row(node, slots, wanted)._replace(position=self.root_of(node).position)
+        root = self._root_of(node) or node
+        return super().row(node, slots, wanted)._replace(position=root.position)
 
-    def record(self, request: Request, rows: Sequence[Row], seconds: float, states: np.ndarray | None = None) -> None:
-        super().record(request, (), seconds, states)
+    def record(self, request: Request, rows: Sequence[Row], states: np.ndarray | None = None) -> None:
+        super().record(request, rows=(), states=states)
 
     def _request(self, tips: Sequence[Node], wanted: Collection[Node], prefill: bool) -> Request | None:
-        request = Request(self, {}, wanted)
+        """Each row takes the target's slot that ends just before its root."""
+        nodes = {}
         for node in sorted(wanted, key=lambda node: node.position):
-            before = self.root_of(node).parent
-            if before and self.can_read(node) and (slot := self._target.slot_ending(before)) is not None:
-                request.nodes[node] = [slot]
-        return request if request.nodes else None
+            root = self._root_of(node) or node
+            if root.parent is None or not self._has_state_for(node, wanted=True):
+                continue
+            slot = self._target.table.slot_ending(root.parent)
+            if slot is not None:
+                nodes[node] = [slot]
+        return Request(self, nodes=nodes, wanted=wanted) if nodes else None
 
     def _oldest_needed(self, root: Node) -> int:
         return root.position - 1

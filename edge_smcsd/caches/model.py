@@ -6,8 +6,10 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 MAX_PARTICLES = 64
-CACHED_CONVERSATIONS, RECURRENT_CONVERSATIONS = 8, 2  # each of the second holds a whole state
-SLOTS = MAX_PARTICLES + CACHED_CONVERSATIONS + 8  # llama.cpp's sequence ids; the last few carry padding rows
+CACHED_CONVERSATIONS = 8
+RECURRENT_CONVERSATIONS = 2  # each holds a whole state
+PADDING_SLOTS = 8
+SLOTS = MAX_PARTICLES + CACHED_CONVERSATIONS + PADDING_SLOTS  # llama.cpp's sequence ids
 MAX_ROWS = 1024
 
 

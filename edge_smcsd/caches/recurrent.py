@@ -4,8 +4,8 @@ A slot goes back by the model's rollback, which reaches a few rows into the last
 checkpoint, and the tokens since then are read again.
 """
 
-import itertools
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,141 +18,209 @@ LONGEST_PREFILL = 512  # rows, over all chains
 MOST_CHECKPOINTS = 4  # that stay with a conversation
 
 
+class _Taker(NamedTuple):
+    """A branch that is to go on from a slot."""
+
+    branch: int
+    shared: Node  # the last of its nodes that the slot holds
+
+
 class RecurrentView(CacheView):
-    conversations, shares_rows = RECURRENT_CONVERSATIONS, False
+    conversations = RECURRENT_CONVERSATIONS
+    shares_rows = False
     model: Recurrent
 
     def __init__(self, pool: SlotPool) -> None:
         super().__init__(pool)
-        self._marked: dict[Node, Checkpoint] = {}  # at landmarks, for later prompts
-        self._recent: dict[Node, Checkpoint] = {}  # from before tokens that may be refused
+        self._for_later_prompts: dict[Node, Checkpoint] = {}
+        self._for_refusals: dict[Node, Checkpoint] = {}  # from before tokens that may be refused
         self._refusable = False
 
     def reusable(self, source: Prefix, shared: int) -> int:
-        return max((length for length in (len(source.tokens), *source.checkpoints) if length <= shared), default=0)
+        lengths = (len(source.tokens), *source.checkpoints)
+        return max((length for length in lengths if length <= shared), default=0)
 
     def reuse(self, source: Prefix, path: list[Node]) -> None:
         """From its last checkpoint on, the prompt is taken for a kept conversation's next turn, and replaces it."""
-        checkpoints, whole = source.checkpoints, len(path) == len(source.tokens)
-        self._marked = {path[length - 1]: saved for length, saved in checkpoints.items() if length <= len(path)}
+        checkpoints = source.checkpoints
+        self._for_later_prompts = {
+            path[length - 1]: checkpoint for length, checkpoint in checkpoints.items() if length <= len(path)
+        }
         if source.slot in self.pool.kept and len(path) >= max(checkpoints, default=0):
-            self.pool.reclaim(slot := source.slot)
+            slot = source.slot
+            self.pool.reclaim(slot)
         else:
-            self.model.fork(source.slot, slot := self.pool.take())
-        self.slots, self._ends[slot] = [slot], None
-        if whole or self.model.restore(slot, checkpoints[len(path)], len(path)):
-            self._hold(slot, path)
+            slot = self.pool.take()
+            self.model.fork(source.slot, slot)
+        self.slots = [slot]
+        self.table.add(slot)
+        takes_all = len(path) == len(source.tokens)
+        if takes_all or self.model.restore(slot, checkpoints[len(path)], len(path)):
+            self.table.hold(slot, path)
 
     def _so_far(self, prompt: np.ndarray) -> Prefix | None:
-        read = super()._so_far(prompt)
-        marked = {self._length(node): saved for node, saved in self._marked.items() if node in self._holders}
-        return read and read._replace(checkpoints=marked)
+        prefix = super()._so_far(prompt)
+        if prefix is None:
+            return None
+        held = [node for node in self._for_later_prompts if node in self.table]
+        return prefix._replace(checkpoints=self._by_length(held))
+
+    def _by_length(self, nodes: Sequence[Node]) -> dict[int, Checkpoint]:
+        return {self.visibility.length(node): self._for_later_prompts[node] for node in nodes}
 
     def room(self, trunk: int, branches: list[Node]) -> int:
         """Chains have their own cells for equal tokens, and for the last round's part of the trunk."""
-        return self.model.cells - self.seen(trunk) - len(branches) - (len(self.slots) - 1) * self.ride_along // 2
+        repeated_trunk = (len(self.slots) - 1) * self.inline_prefill // 2
+        return self.model.cells - self.visibility.seen(trunk) - len(branches) - repeated_trunk
 
     def retire(self, tip: Node) -> None:
         self.place([tip] if self.cells else [])
-        held = sorted((node for node in self._marked if node in self._holders), key=lambda node: node.position)
-        # For each landmark the checkpoint that serves it best, and then the newest of earlier turns.
-        serving = [node for at in self.landmarks for node in [one for one in held if one.position <= at][-1:]]
-        chosen = list(dict.fromkeys([*serving, *reversed(held)]))[:MOST_CHECKPOINTS]
         for slot in self.slots:
-            self.pool.checkpoints[slot] = {self._length(node): self._marked[node] for node in chosen}
+            self.pool.checkpoints[slot] = self._by_length(self._worth_keeping())
         super().retire(tip)
-        self._marked, self._recent = {}, {}
+        self._drop_checkpoints()
+
+    def _worth_keeping(self) -> list[Node]:
+        """The checkpoint that best serves each place where a later prompt may part, and then the newest others."""
+        held = [node for node in self._for_later_prompts if node in self.table]
+        newest_first = sorted(held, key=lambda node: -node.position)
+        serving: list[Node] = []
+        for position in self._checkpoint_positions:
+            not_later = [node for node in newest_first if node.position <= position]
+            serving += not_later[:1]
+        return list(dict.fromkeys([*serving, *newest_first]))[:MOST_CHECKPOINTS]
+
+    def _drop_checkpoints(self) -> None:
+        self._for_later_prompts = {}
+        self._for_refusals = {}
 
     def settle(self, roots: Sequence[Node], refusable: bool) -> None:
-        """Now, before another batch ends the chance to rewind."""
+        """Go back to the roots now, before another batch ends the chance to rewind."""
         super().settle(roots, refusable)
         self.place(roots)
-        needed = {self._checkpointed(root) for root in roots} if self._recent else set()
-        self._recent = {node: saved for node, saved in self._recent.items() if node in needed}
+        if self._for_refusals:
+            needed = {self._last_checkpointed(root) for root in roots}
+            self._for_refusals = {node: saved for node, saved in self._for_refusals.items() if node in needed}
         self._refusable = refusable
 
     def place(self, tips: Sequence[Node]) -> None:
-        takers: dict[int, list[tuple[int, Node]]] = {}  # the tips that each slot serves best, and up to which node
-        for i, tip in enumerate(tips):
-            if shared := self._deepest(tip):
-                holding = [slot for slot in self._ends if self._holders[shared] >> slot & 1]
-                slot = min(holding, key=lambda slot: (self._ends[slot] is not shared, slot in takers))
-                takers.setdefault(slot, []).append((i, shared))
-        for slot in self._ends.keys() - takers.keys():
-            self._release(slot)
+        takers = self._takers(tips)
+        for slot in set(self.table.slots) - takers.keys():
+            self.table.release(slot)
         if not takers:
-            self._marked, self._recent = {}, {}
-        # There is one rewind, so it goes as far back as any taker needs, and comes before anything else.
+            self._drop_checkpoints()
+        # Any other call would end the chance to rewind.
         for slot, taking in takers.items():
-            taking.sort(key=lambda taker: -taker[1].position)
-            for _, shared in reversed(taking):
-                if shared is not self._ends[slot] and self.model.rewind(slot, self._length(shared)):
-                    self._forget(slot, shared)
-                    break
+            self._rewind(slot, taking)
         assigned = {}
         for source, taking in takers.items():
-            for rank, (i, shared) in enumerate(taking):
-                assigned[i] = self._fork(source) if rank else source
-                self._return(assigned[i], self._deepest(shared, 1 << assigned[i]))
-        self.slots = [assigned[i] if i in assigned else self._fork(None) for i in range(len(tips))]
+            for taker in taking:
+                slot = source if taker is taking[0] else self._fork(source)
+                self._go_back(slot, self.table.deepest(taker.shared, slot))
+                assigned[taker.branch] = slot
+        for branch in range(len(tips)):
+            if branch not in assigned:
+                assigned[branch] = self.table.add(self.pool.take())
+        self.slots = [assigned[branch] for branch in range(len(tips))]
 
-    def record(self, request: Request, rows: Sequence[Row], seconds: float, states: np.ndarray | None = None) -> None:
-        super().record(request, rows, seconds, states)
-        if not request.wanted and (end := self._ends[slot := rows[-1].sequences[0]]) and end.position in self.landmarks:
-            self._marked[end] = self.model.save(slot)
+    def _takers(self, tips: Sequence[Node]) -> dict[int, list[_Taker]]:
+        """The branches that each slot serves best, deepest first. Best is a slot that need not go back, or fork."""
+        takers: dict[int, list[_Taker]] = {}
+        for branch, tip in enumerate(tips):
+            shared = self.table.deepest(tip)
+            if shared is None:
+                continue
+            holders = self.table.holders(shared)
+            in_place = [slot for slot in holders if self.table.end(slot) is shared]
+            best = min(in_place or holders, key=lambda slot: slot in takers)
+            takers.setdefault(best, []).append(_Taker(branch, shared))
+        for taking in takers.values():
+            taking.sort(key=lambda taker: -taker.shared.position)
+        return takers
+
+    def _rewind(self, slot: int, taking: list[_Taker]) -> None:
+        """A slot has one rewind, so it goes as far back as it can for any taker."""
+        for taker in reversed(taking):
+            must_go_back = taker.shared is not self.table.end(slot)
+            if must_go_back and self.model.rewind(slot, self.visibility.length(taker.shared)):
+                self.table.forget(slot, taker.shared)
+                return
+
+    def record(self, request: Request, rows: Sequence[Row], states: np.ndarray | None = None) -> None:
+        super().record(request, rows, states)
+        if request.is_prefill:
+            slot = rows[-1].sequences[0]
+            end = self.table.end(slot)
+            if end and end.position in self._checkpoint_positions:
+                self._for_later_prompts[end] = self.model.save(slot)
 
     def _request(self, tips: Sequence[Node], wanted: Collection[Node], prefill: bool) -> Request | None:
         trunk = next((node for node in common_ancestor(tips).back_to(0) if node not in wanted), None)
-        if trunk and len(tips) > 1 and self.unread(trunk) * len(tips) > self.ride_along:
-            tips, wanted, prefill = [trunk], (), True  # once, rather than in each chain
-        if not (request := super()._request(tips, wanted, prefill)):
+        if trunk and len(tips) > 1 and self.unread(trunk) * len(tips) > self.inline_prefill:
+            request = super()._request([trunk], wanted=(), prefill=True)  # once, rather than in each chain
+        else:
+            request = super()._request(tips, wanted, prefill)
+        if request is None:
             return None
-        if not request.wanted:
-            request = request._replace(nodes=dict(itertools.islice(request.nodes.items(), self._stride(request))))
+        if request.is_prefill:
+            request = request._replace(nodes=self._next_stride(request))
         if self._refusable:
-            self._prepare_to_return(request)
+            self._prepare_to_go_back(request)
         return request
 
-    def _stride(self, request: Request) -> int:
-        """A prefill pauses at each landmark, for its checkpoint."""
-        rows = itertools.accumulate(map(len, request.nodes.values()))
-        stops = (
-            node.position in self.landmarks or total >= LONGEST_PREFILL for node, total in zip(request.nodes, rows)
-        )
-        return next((count for count, stop in enumerate(stops, 1) if stop), len(request.nodes))
+    def _next_stride(self, request: Request) -> dict[Node, list[int]]:
+        """A prefill pauses wherever a checkpoint is to be saved."""
+        nodes = {}
+        rows = 0
+        for node, slots in request.nodes.items():
+            nodes[node] = slots
+            rows += len(slots)
+            if node.position in self._checkpoint_positions or rows >= LONGEST_PREFILL:
+                break
+        return nodes
 
-    def _prepare_to_return(self, request: Request) -> None:
+    def _prepare_to_go_back(self, request: Request) -> None:
+        """Save each slot that is about to read tokens which may be refused, and which no rewind could take back."""
         chains: dict[int, list[Node]] = {}
         for node, slots in request.nodes.items():
             for slot in slots:
                 chains.setdefault(slot, []).append(node)
-        rewinds = bool(request.wanted) and self.model.can_rewind([len(chain) for chain in chains.values()])
+        rewinds = not request.is_prefill and self.model.can_rewind([len(chain) for chain in chains.values()])
         for slot, chain in chains.items():
-            # A rewind keeps at least the chain's first row.
-            end, at_risk = self._ends[slot], self._unsettled(chain[0] if rewinds else chain[-1])
-            if at_risk and end and not self._unsettled(end) and end not in self._recent and end not in self._marked:
-                self._recent[end] = self.model.save(slot)
+            last_to_stay = chain[0] if rewinds else chain[-1]  # a rewind keeps at least the chain's first row
+            end = self.table.end(slot)
+            if end is None or self._unsettled(end) or not self._unsettled(last_to_stay):
+                continue
+            if end not in self._for_refusals and end not in self._for_later_prompts:
+                self._for_refusals[end] = self.model.save(slot)
 
     def _unsettled(self, node: Node) -> bool:
+        """Whether it lies below a root."""
         return self._root_of(node) not in (None, node)
 
-    def _checkpointed(self, node: Node | None) -> Node | None:
-        saved = self._marked.keys() | self._recent.keys()
-        return next((step for step in node.back_to(0) if step in saved), None) if node and saved else None
+    def _checkpoints(self) -> dict[Node, Checkpoint]:
+        return self._for_later_prompts | self._for_refusals
 
-    def _fork(self, source: int | None) -> int:
-        slot = self.pool.take()
-        self._ends[slot] = None
-        if source is not None and (end := self._ends[source]):
+    def _last_checkpointed(self, node: Node | None) -> Node | None:
+        checkpoints = self._checkpoints()
+        if node is None or not checkpoints:
+            return None
+        return next((step for step in node.back_to(0) if step in checkpoints), None)
+
+    def _fork(self, source: int) -> int:
+        slot = self.table.add(self.pool.take())
+        end = self.table.end(source)
+        if end:
             self.model.fork(source, slot)
-            self._hold(slot, self._path(end))
+            self.table.hold(slot, self.visibility.path(end))
         return slot
 
-    def _return(self, slot: int, end: Node | None) -> None:
-        """To `end`, or to the last checkpoint before it."""
-        if end is not self._ends[slot]:
-            saved = self._checkpointed(end)
-            if saved and self.model.restore(slot, (self._marked | self._recent)[saved], self._length(saved)):
-                self._forget(slot, saved)
-            else:
-                self._roll_back(slot, None)
+    def _go_back(self, slot: int, end: Node | None) -> None:
+        """To `end`, or to the last checkpoint before it, or else to the start."""
+        if end is self.table.end(slot):
+            return
+        saved = self._last_checkpointed(end)
+        if saved and self.model.restore(slot, self._checkpoints()[saved], self.visibility.length(saved)):
+            self.table.forget(slot, saved)
+        else:
+            self.table.roll_back(slot, None)

@@ -26,7 +26,7 @@ def prepare(name: str, arguments: list[str]) -> None:
         with contextlib.suppress(EdgeError):  # as it must where llama.cpp is needed, to quantize
             resolve.pair(given.get("model") or given.get("name") or DEFAULT_MODEL, given.get("draft"), download=True)
     if "model" in given:
-        from ..engine.warm_up import warm_up
+        from ..api.warm_up import warm_up
 
         warm_up()
         supported = supported_sets(machine.cpu_features())

@@ -15,7 +15,8 @@ import click
 from .. import files
 from ..errors import EdgeError, InputError
 from ..progress import progress_bar
-from ..settings import DEFAULTS, Settings, pick, resolve
+from ..settings import DEFAULTS, Settings, pick
+from ..smc.method import resolve
 from . import backend, options
 from .backend import Answer, Model
 from .talk import described, piped_text

@@ -69,7 +69,7 @@ def cache(clear: bool) -> None:
     """Show where long prompts are kept between runs. They hold what users wrote; --disk-cache 0 keeps none."""
     from ..caches import disk
 
-    size = size_text(sum(size for _, size, _ in disk.stored()))
+    size = size_text(sum(file.size for file in disk.stored()))
     if clear:
         disk.clear()
     print(printable(f"Deleted {size} from {disk.folder()}." if clear else f"{size} in {disk.folder()}"))

@@ -9,7 +9,8 @@ import click
 
 from .. import files
 from ..errors import EdgeError
-from ..settings import ABOUT, DEFAULT_MODEL, Loading, Settings, main_type, parse, pick, resolve
+from ..settings import ABOUT, DEFAULT_MODEL, Loading, Settings, main_type, parse, pick, with_defaults
+from ..smc.method import Method, resolve
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 _PYTHON_ONLY = ("logit_bias", "logprobs", "download", "remeasure")
@@ -59,8 +60,8 @@ def split(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def for_one_user(loading: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     """A recurrent model sets memory aside for each parallel reply or particle, so ask for no more than will be used."""
-    several = settings.get("mode") == "paper" or settings.get("power", 1) != 1
-    return {"parallel": settings.get("particles") or (8 if several else 1), **loading}
+    method = Method.of(with_defaults(pick(Settings, settings)))
+    return {"parallel": settings.get("particles") or method.particles or 1, **loading}
 
 
 def checked(settings: dict[str, Any]) -> dict[str, Any]:

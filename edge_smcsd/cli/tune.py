@@ -12,23 +12,20 @@ if TYPE_CHECKING:
     from ..api.llm import LLM
 
 TEXTS = {"chat": 0.68, "maths": 0.78, "code": 0.88}  # typical shares of drafted tokens that are accepted
+CONTEXTS = (200, 1000, 4000)
 MOST_CANDIDATES = 6
 
 
 def _plans(llm: "LLM") -> list[dict[str, Any]]:
     """What the planner would choose for each kind of text, and the gain that it expects."""
-    from ..planning.cost_model import CostModel, Shape, best_shape
-    from ..planning.planner import LEAST_GAIN, MOST_BRANCHES
-    from ..proposers.draft_model import skipped
-
-    plans, target, draft = [], llm.profile.target, llm.profile.draft and llm.profile.draft.shortened()
-    for context in [context for context in (200, 1000, 4000) if context < llm.info.ctx] or [llm.info.ctx // 2]:
-        costs = CostModel(target, context, draft=draft, skipped=0 if llm.info.head else len(skipped(context)))
-        plain = Shape(1, 0, 1.0, costs.scoring(1))
+    contexts = [context for context in CONTEXTS if context < llm.info.ctx] or [llm.info.ctx // 2]
+    plans = []
+    for context in contexts:
         for text, acceptance in TEXTS.items():
-            shape = best_shape(costs, acceptance, 1 if target.checkpoint else MOST_BRANCHES) if costs.draft else plain
-            shape = shape if shape.rate > LEAST_GAIN * plain.rate else plain
-            plans.append({"text": text, "context": context, **shape._asdict(), "gain": shape.rate / plain.rate})
+            preview = llm.pair.preview(context, acceptance)
+            shape = preview.shape._asdict()
+            particles = shape.pop("branches")  # as the flag that sets them is called
+            plans.append({"text": text, "context": context, "particles": particles, **shape, "gain": preview.gain})
     return plans
 
 

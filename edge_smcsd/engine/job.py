@@ -1,11 +1,12 @@
 """Work that asks for rows and is handed their logits, so that any number of jobs can share a batch."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 
 import numpy as np
 
+from ..caches.model import Row
 from ..caches.view import CacheView, Request
 from ..smc.round import Steps
 from ..smc.state import State
@@ -13,15 +14,29 @@ from ..smc.state import State
 
 class Job:
     def __init__(self, state: State, target: CacheView, others: Iterable[CacheView], steps: Steps[None]) -> None:
-        self.state, self.target, self.views, self.steps = state, target, [target, *others], steps
+        self.state = state
+        self.target = target
+        self.views = [target, *others]
+        self.steps = steps
         self.least_slots = state.method.particles or 1
+        shared = state.tokens[: state.prompt_length] if state.settings["cache"] else []
+        self.shared_prompt = np.array(shared, np.int32)  # what other jobs may use of it
+        self.reading_from: int | None = None  # while it reads its prompt: how much of that it found cached
         self.cancelled = threading.Event()
         self.done: Future[None] = Future()  # once it has finished, failed or been cancelled, and given its cells back
-        # The scheduler keeps these: what the job waits for, the jobs in its batches, and the particles it may have.
-        self.request: Request | None = None
-        self.replies = self.slots = 1
-        self.prompt = np.array(state.tokens[: state.prompt_length * state.settings["cache"]], np.int32)  # to share
-        self.reading_from: int | None = None  # while it reads its prompt: how much of that it found cached
+
+        # The scheduler keeps these.
+        self.request: Request | None = None  # what it waits for
+        self.replies = 1  # in its batches
+        self.slots = 1  # that it may have
+
+    @property
+    def claimed_slots(self) -> int:
+        return max(self.least_slots, *(view.claimed_slots for view in self.views))
+
+    def record(self, request: Request, rows: Sequence[Row], states: np.ndarray | None, seconds: float) -> None:
+        """These rows of its request have run, in a batch that took so long."""
+        request.view.record(request, rows, states)
 
     def readmit(self) -> None:
         """After a pause, in which it gave its cells back."""

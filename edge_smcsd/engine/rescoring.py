@@ -14,11 +14,13 @@ def rescore(state: State, view: CacheView, reply: list[int], scores: list[TokenS
         view.resume(state.particles[0])
     yield from view.prefill(state.particles[0])
     for start in range(0, len(reply), CHUNK):
-        tokens, nodes = reply[start : start + CHUNK], state.particles[:1]
+        tokens = reply[start : start + CHUNK]
+        nodes = [state.particles[0]]
         for token in tokens:
             nodes.append(state.child(nodes[-1], token))
         logits = yield from view.evaluate([nodes[-2]], set(nodes[:-1]))
         for node, token in zip(nodes, tokens):
-            scores.append(score_token(logits[node], sampler.target(state, node, logits[node]), token, 0))
+            probs = sampler.target(state, node, logits[node])
+            scores.append(score_token(logits[node], probs, token, top=0))
         state.advance(nodes[-1:], [0.0])
         state.commit()

@@ -3,25 +3,38 @@
 import time
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ..caches.head import AssistantView
 from ..caches.model import CacheFull, Row
 from ..caches.pool import shared_length
-from ..caches.view import RIDE_ALONG, Request
+from ..caches.view import INLINE_PREFILL, Request
 from .job import Job
 from .runner import Runner
 
 GROWTH_CELLS = 64  # room that a job must find beyond its length to start
 WORTH_WAITING = 32  # tokens of its prompt that another job is about to read
+PROMPT_CHUNK = 128  # tokens
+STREAMING_CHUNK = 64  # while other replies stream, which wait for each chunk
+GPU_CHUNK_FACTOR = 4
+
+
+class _Part(NamedTuple):
+    """One job's share of a batch."""
+
+    job: Job
+    request: Request
+    rows: list[Row]
 
 
 class Scheduler:
     """Not thread-safe: one thread submits and steps."""
 
     def __init__(self, target: Runner, drafts: Sequence[Runner], parallel: int = 1) -> None:
-        self.target, self.drafts, self._parallel = target, drafts, parallel
+        self.target = target
+        self.drafts = drafts
+        self._parallel = parallel
         self._runners = (target, *drafts)
         self.most_particles = min(runner.most_particles for runner in self._runners)
         self.waiting: deque[Job] = deque()
@@ -37,62 +50,78 @@ class Scheduler:
         return bool(self.jobs) or any(runner.pool.saving for runner in self._runners)
 
     def cells_held(self) -> int:
-        """In the target. Any thread may ask."""
-        return sum(map(len, list(self.target.pool.kept.values()))) + sum(job.target.cells for job in list(self.running))
+        """In the target. Any thread may ask, so it counts in copies."""
+        kept = list(self.target.pool.kept.values())
+        running = list(self.running)
+        return sum(map(len, kept)) + sum(job.target.cells for job in running)
 
     def step(self) -> None:
         """One round of every reply, and one chunk of one prompt."""
         for job in self.jobs:
             if job.cancelled.is_set():
                 self._end(job)
-        while self.waiting and len(self.running) < self._parallel and (not self.running or self._fits(self.waiting[0])):
-            self.running.append(job := self.waiting.popleft())
-            if job.request:
-                job.readmit()
-            self._advance(job, None)
+        self._admit()
         for draft in self.drafts:
-            # Prompts take turns. A head's few tokens before a round need not.
-            reading = self._asking(draft, prefill=True)
-            short = [job for job in reading[1:] if job.request and len(job.request.nodes) <= RIDE_ALONG]
-            self._serve(draft, reading[:1] + short)
-            while drafting := self._asking(draft):
-                self._serve(draft, drafting)
-        self._serve(self.target, self._asking(self.target) + self._asking(self.target, prefill=True)[:1])
+            self._run_draft(draft)
+        scoring = self._asking(self.target, prefill=False)
+        reading = self._asking(self.target, prefill=True)
+        self._serve(self.target, scoring + reading[:1])
         for runner in self._runners:
             runner.pool.save_some()
 
     def abandon(self, error: Exception | None) -> None:
-        """End every job."""
+        """End every job. After an error nothing more goes to the disk."""
         for job in self.jobs:
             self._end(job, error)
-        for runner in self._runners if error else ():
-            runner.pool.saving.clear()
+        if error:
+            for runner in self._runners:
+                runner.pool.saving.clear()
 
-    def _asking(self, runner: Runner, prefill: bool = False) -> list[Job]:
-        requests = ((job, job.request) for job in self.running if job.request)
-        return [job for job, asked in requests if asked.view.pool is runner.pool and bool(asked.wanted) != prefill]
+    def _admit(self) -> None:
+        """In order, as long as they fit. One job always may run."""
+        while self.waiting and len(self.running) < self._parallel:
+            if self.running and not self._fits(self.waiting[0]):
+                return
+            job = self.waiting.popleft()
+            self.running.append(job)
+            was_paused = job.request is not None
+            if was_paused:
+                job.readmit()
+            self._advance(job, None)
+
+    def _run_draft(self, draft: Runner) -> None:
+        """Until no job asks for another step of it."""
+        # Prompts take turns. A head's few tokens before a round need not.
+        reading = self._asking(draft, prefill=True)
+        short = [job for job in reading[1:] if job.request and len(job.request.nodes) <= INLINE_PREFILL]
+        self._serve(draft, reading[:1] + short)
+        while drafting := self._asking(draft, prefill=False):
+            self._serve(draft, drafting)
+
+    def _asking(self, runner: Runner, prefill: bool) -> list[Job]:
+        return [
+            job
+            for job in self.running
+            if job.request and job.request.view.pool is runner.pool and job.request.is_prefill == prefill
+        ]
 
     def _fits(self, job: Job) -> bool:
+        """Whether a job should start beside the running ones."""
         if self._crowded or self._free_slots(job) < job.least_slots:
             return False
-        cells, jobs = 0, [*self.running, job]
-        for i, later in enumerate(jobs):
-            shared = [shared_length(later.prompt, earlier.prompt) for earlier in jobs[:i]]
-            cells += later.state.length + GROWTH_CELLS - max(shared, default=0)
         # Prompts take turns anyway, so waiting for one that begins alike loses nothing.
-        for other, length in zip(self.running, shared):
-            if other.reading_from is not None and length - other.reading_from >= WORTH_WAITING:
-                return False
-        return cells <= job.target.model.cells
+        if any(_is_reading_for(other, job) for other in self.running):
+            return False
+        return _cells_needed([*self.running, job]) <= job.target.model.cells
 
     def _free_slots(self, job: Job) -> int:
-        others = (other for other in self.running if other is not job)
-        held = (max(o.least_slots, *(max(view.held, view.most_slots) for view in o.views)) for o in others)
-        return self.most_particles - sum(held)
+        return self.most_particles - sum(other.claimed_slots for other in self.running if other is not job)
 
     def _advance(self, job: Job, logits: np.ndarray | None) -> None:
+        """Answer a job's request, and let it work until its next one."""
         job.replies = len(self.running)
-        job.slots = max(1, min(self._free_slots(job), self.most_particles // (len(self.running) + bool(self.waiting))))
+        sharers = len(self.running) + 1 if self.waiting else len(self.running)
+        job.slots = max(1, min(self._free_slots(job), self.most_particles // sharers))
         try:
             job.request = job.steps.send(logits)
         except StopIteration:
@@ -101,53 +130,102 @@ class Scheduler:
             self._end(job, error)
 
     def _end(self, job: Job, error: Exception | None = None) -> None:
-        (self.running if job in self.running else self.waiting).remove(job)
-        job.request, self._crowded = None, False
+        if job in self.running:
+            self.running.remove(job)
+        else:
+            self.waiting.remove(job)
+        self._crowded = False
+        job.request = None
         job.steps.close()
         for view in job.views:
             try:
                 # After a failed pass some of its cells were never computed.
-                view.retire(job.state.particles[0]) if job.state.settings["cache"] and not error else view.leave()
+                if job.state.settings["cache"] and not error:
+                    view.retire(job.state.particles[0])
+                else:
+                    view.leave()
             except Exception as failure:  # its slots are lost, but nobody is left waiting
                 error = error or failure
-        job.done.set_exception(error) if error else job.done.set_result(None)
+        if error:
+            job.done.set_exception(error)
+        else:
+            job.done.set_result(None)
 
     def _serve(self, runner: Runner, jobs: list[Job]) -> None:
-        # A prompt is read in smaller chunks while other replies stream.
-        streaming = any(job.request and job.request.wanted for job in self.running)
-        chunk = (64 if streaming else 128) * (4 if runner.static_shapes else 1)
-        while jobs := [job for job in jobs if job in self.running]:
-            batch, rows = dict[Job, tuple[Request, list[Row]]](), list[Row]()
-            for job in jobs:
-                assert job.request
-                if runner.pool.model.joins(rows + (own := job.request.rows(chunk))) or not batch:
-                    batch[job] = job.request, own
-                    rows += own
-            started = time.perf_counter()
-            try:
-                logits = runner.run(rows)
-            except CacheFull:
-                self._make_room(runner)
-                continue
-            except Exception as error:
-                for job in batch:
-                    self._end(job, error)
-                continue
-            seconds, states = time.perf_counter() - started, runner.pool.model.states
-            for job, (request, own) in batch.items():
-                jobs.remove(job)
-                request.view.record(request, own, seconds, None if states is None else states[: len(own)])
-                count = sum(row.wants_logits for row in own)
-                self._advance(job, logits[:count])
-                logits, states = logits[count:], None if states is None else states[len(own) :]
+        """Answer each job's request once, in as few batches as the model allows."""
+        streaming = any(job.request and not job.request.is_prefill for job in self.running)
+        chunk = STREAMING_CHUNK if streaming else PROMPT_CHUNK
+        if runner.static_shapes:
+            chunk *= GPU_CHUNK_FACTOR
+        while jobs:
+            served = self._run(runner, _batch(runner, jobs, chunk))
+            jobs = [job for job in jobs if job in self.running and job not in served]
+
+    def _run(self, runner: Runner, parts: list[_Part]) -> list[Job]:
+        """Run one batch, and hand each job its share. Gives those jobs; none if the batch failed or found no room."""
+        started = time.perf_counter()
+        try:
+            logits = runner.run([row for part in parts for row in part.rows])
+        except CacheFull:
+            self._make_room(runner)
+            return []
+        except Exception as error:
+            for part in parts:
+                self._end(part.job, error)
+            return []
+        seconds = time.perf_counter() - started
+        states = runner.pool.model.states
+        first_row = 0
+        first_output = 0
+        for job, request, rows in parts:
+            outputs = sum(row.wants_logits for row in rows)
+            own_states = None if states is None else states[first_row : first_row + len(rows)]
+            job.record(request, rows, own_states, seconds)
+            self._advance(job, logits[first_output : first_output + outputs])
+            first_row += len(rows)
+            first_output += outputs
+        return [part.job for part in parts]
 
     def _make_room(self, runner: Runner) -> None:
         """Drop a finished conversation, or else pause the newest job. It keeps its trie, so no draw is repeated."""
-        if runner.pool.evict() or (runner.cache is AssistantView and self.target.pool.evict()):
+        if runner.pool.evict():
+            return
+        if runner.cache.borrows_cells and self.target.pool.evict():
             return
         if len(self.running) == 1:
-            return self._end(self.running[0], CacheFull("the KV cache has no room for a single reply"))
-        self.waiting.appendleft(self.running.pop())
+            self._end(self.running[0], CacheFull("the KV cache has no room for a single reply"))
+            return
+        paused = self.running.pop()
+        self.waiting.appendleft(paused)
         self._crowded = True
-        for view in self.waiting[0].views:
+        for view in paused.views:
             view.leave()
+
+
+def _batch(runner: Runner, jobs: list[Job], chunk: int) -> list[_Part]:
+    """The first job's rows, and those of every other that can join them."""
+    parts: list[_Part] = []
+    rows: list[Row] = []
+    for job in jobs:
+        assert job.request
+        own = job.request.rows(chunk)
+        if not parts or runner.pool.model.joins(rows + own):
+            parts.append(_Part(job, job.request, own))
+            rows += own
+    return parts
+
+
+def _is_reading_for(reader: Job, job: Job) -> bool:
+    """Whether one job is in the middle of a prompt, of which the other could then share a good part."""
+    if reader.reading_from is None:
+        return False
+    return shared_length(job.shared_prompt, reader.shared_prompt) - reader.reading_from >= WORTH_WAITING
+
+
+def _cells_needed(jobs: list[Job]) -> int:
+    """With room to grow. A prefix that prompts share counts once."""
+    cells = 0
+    for i, job in enumerate(jobs):
+        shared = max((shared_length(job.shared_prompt, earlier.shared_prompt) for earlier in jobs[:i]), default=0)
+        cells += job.state.length + GROWTH_CELLS - shared
+    return cells

@@ -1,10 +1,8 @@
 """A reply's figures."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..caches.view import CacheView
 from ..smc.round import Round
 
 
@@ -33,32 +31,59 @@ class Stats:
     reasoning_tokens: int = 0
 
 
-class Tally:
-    def __init__(self, target: CacheView, drafts: Sequence[CacheView]) -> None:
-        self._target, self._drafts, self.outrun = target, drafts, False
-        self.rounds = self.cached_tokens = self.plain_rounds = self.target_rows = self.resamples = 0
-        self._particles = self._ess = self._started = self._prefilled = 0.0
+@dataclass
+class Usage:
+    """Of the target, or of the drafts."""
 
-    def start(self) -> None:
-        self.cached_tokens, self._started = self._target.cells, time.perf_counter()
+    steps: int = 0  # batches that gave logits
+    seconds: float = 0.0  # in all batches since the prompt was read
+
+    def add_batch(self, seconds: float, is_prefill: bool) -> None:
+        self.seconds += seconds
+        if not is_prefill:
+            self.steps += 1
+
+
+class Tally:
+    """Counts while a reply runs."""
+
+    def __init__(self) -> None:
+        self.target = Usage()
+        self.drafts = Usage()
+        self.cached_tokens = 0
+        self.rounds = 0
+        self.plain_rounds = 0
+        self.target_rows = 0
+        self.resamples = 0
+        self.outrun = False
+        self._particles_sum = 0
+        self._ess_sum = 0.0
+        self._started_at = 0.0
+        self._prefilled_at = 0.0
+
+    def start(self, cached_tokens: int) -> None:
+        self.cached_tokens = cached_tokens
+        self._started_at = time.perf_counter()
 
     def end_prefill(self) -> None:
-        self._prefilled = time.perf_counter()
-        for view in (self._target, *self._drafts):
-            view.seconds = 0.0
+        self._prefilled_at = time.perf_counter()
+        self.target.seconds = 0.0
+        self.drafts.seconds = 0.0
 
     def learn(self, verified: Round) -> None:
         self.rounds += 1
-        self.plain_rounds += not verified.drafted
+        if not verified.drafted:
+            self.plain_rounds += 1
+        if verified.resampled:
+            self.resamples += 1
         self.target_rows += len(verified.rows)
-        self.resamples += verified.resampled
-        self._particles += max(len(verified.walks), verified.branches)
-        self._ess += verified.ess
+        self._particles_sum += max(len(verified.walks), verified.branches)
+        self._ess_sum += verified.ess
 
     def stats(self, mode: str, prompt_tokens: int, tokens: int, kl_per_token: float) -> Stats:
-        if not self._prefilled:
+        if not self._prefilled_at:  # it was cancelled before that
             self.end_prefill()
-        seconds = time.perf_counter() - self._prefilled
+        seconds = time.perf_counter() - self._prefilled_at
         return Stats(
             mode=mode,
             prompt_tokens=prompt_tokens,
@@ -66,16 +91,16 @@ class Tally:
             completion_tokens=tokens,
             rounds=self.rounds,
             plain_rounds=self.plain_rounds,
-            draft_steps=sum(view.steps for view in self._drafts),
+            draft_steps=self.drafts.steps,
             target_rows=self.target_rows,
             resamples=self.resamples,
-            particles=self._particles / max(1, self.rounds),
-            ess=self._ess / max(1, self.rounds),
+            particles=self._particles_sum / max(1, self.rounds),
+            ess=self._ess_sum / max(1, self.rounds),
             kl_per_token=kl_per_token,
             draft_outrun=self.outrun,
-            prefill_seconds=self._prefilled - (self._started or self._prefilled),
+            prefill_seconds=self._prefilled_at - self._started_at if self._started_at else 0.0,
             decode_seconds=seconds,
-            target_seconds=self._target.seconds,
-            draft_seconds=sum((view.seconds for view in self._drafts), 0.0),
+            target_seconds=self.target.seconds,
+            draft_seconds=self.drafts.seconds,
             tokens_per_second=tokens / seconds if tokens else 0.0,
         )

@@ -17,7 +17,7 @@ from ..llama.model import LlamaModel
 from ..llama.opening import open_model
 from ..llama.weights import Placement
 from ..planning.costs import Profile
-from ..settings import resolve
+from ..smc.method import resolve
 from ..smc.node import Node
 from ..smc.round import Logits, Steps
 from ..smc.state import State
@@ -61,7 +61,8 @@ def _branching(root: Node, view: CacheView, tokens: Iterator[int], branches: int
 
 def _after_forks(model: LlamaModel, profile: Profile, tokens: list[int]) -> float:
     runner, found = Runner(model, model.cache, profile.target, profile.static_shapes), Logits()
-    state, view = State(tokens[:4], resolve({"cache": False}), model.vocabulary.size, model.window), runner.view()
+    state = State(tokens[:4], resolve({"cache": False}), vocabulary_size=model.vocabulary.size, window=model.window)
+    view = runner.view()
     steps = _branching(
         state.particles[0], view, itertools.cycle(tokens[4:]), min(BRANCHES, runner.most_particles), found
     )

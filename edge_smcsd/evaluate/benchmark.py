@@ -15,7 +15,8 @@ from .. import load, machine
 from ..api.llm import LLM
 from ..errors import InputError
 from ..progress import progress_bar
-from ..settings import MODES, Settings, pick, resolve
+from ..settings import MODES, Settings, pick
+from ..smc.method import resolve
 from . import speed
 from .background import background
 from .peer import best_drafting, peer

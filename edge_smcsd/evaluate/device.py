@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from .. import load, machine
-from ..api.llm import LLM, models_of
+from ..api.llm import LLM
 from ..engine.thread import engine
 from ..llama import runtime
 from ..models import fit
@@ -51,7 +51,7 @@ def _speeds(llm: LLM) -> dict[str, dict[str, Any]]:
 
 def _memory(llm: LLM, gpus: list[runtime.Device]) -> dict[str, Any]:
     """`gpus` are as they were before loading."""
-    estimated = fit.estimate(layout_of(models_of(llm)), gpus)
+    estimated = fit.estimate(layout_of(llm.pair.models), gpus)
     on_host, on_gpus = psutil.Process().memory_info().rss, sum(gpu.free for gpu in gpus)
     on_gpus = max(0, on_gpus - sum(gpu.free for gpu in runtime.gpus()))
     # Systems differ on whether a shared pool's pages count as the process's own.
@@ -66,7 +66,7 @@ def _memory(llm: LLM, gpus: list[runtime.Device]) -> dict[str, Any]:
 def check(loading: dict[str, Any]) -> dict[str, Any]:
     gpus = runtime.gpus()
     with load(**loading, remeasure=True) as llm:
-        speeds, models, info = _speeds(llm), models_of(llm), llm.info
+        speeds, models, info = _speeds(llm), llm.pair.models, llm.info
         memory = _memory(llm, gpus)
     target = models[0]
     with progress_bar("Comparing with the CPU"):

@@ -12,7 +12,7 @@ from typing import Any
 
 import httpx
 
-from ..api.llm import Info
+from ..api.loaded import Info
 from ..errors import ModelError
 from ..llama.header import ASSISTANT
 from ..settings import Sampling, Settings, pick

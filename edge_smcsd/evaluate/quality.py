@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import files, load
-from ..api.llm import LLM, apart
+from ..api.llm import LLM
 from ..api.reply import Reply, Surprise
 from ..errors import InputError
-from ..settings import DEFAULT_ERROR_BUDGET, Settings, Speculation, pick, resolve
+from ..settings import DEFAULT_ERROR_BUDGET, Settings, Speculation, pick
+from ..smc.method import resolve
+from .samples import apart
 from .statistics import error_summary, paired_difference, ratio_of_sums
 from .tasks import Problem, Task
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..api.llm import LLM, apart
+from ..api.llm import LLM
 from ..api.reply import Reply
+from ..proposers.tables import Tables
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,11 @@ Contender = Callable[[Request], Sample]
 
 def asking(question: str, system: str | None = None) -> Messages:
     return [{"role": role, "content": text} for role, text in (("system", system), ("user", question)) if text]
+
+
+def apart(llm: LLM, alone: bool = False) -> LLM:
+    """The same models, with proposers that have learnt nothing yet and will learn even from seeded replies."""
+    return LLM(llm.pair, llm.defaults, tables=Tables(), alone=alone)
 
 
 def ours(llm: LLM, settings: dict[str, Any]) -> Contender:

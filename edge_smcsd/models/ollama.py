@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..settings import OLLAMA_OPTIONS, from_ollama, resolve
+from ..settings import OLLAMA_OPTIONS, from_ollama
+from ..smc.method import resolve
 from .found import Found
 
 _LAYER = "application/vnd.ollama.image."

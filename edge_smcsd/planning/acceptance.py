@@ -4,7 +4,16 @@ import math
 
 PRIOR_MEAN = 0.72
 FITTED_MEAN = 0.55  # about that of prose, the hardest text in the fit of `later_odds`
-SCALE_STEP, MEAN_STEP, FORGETTING = 0.08, 0.04, 0.0015
+# The shortest steps, which let an estimate follow a text that changes.
+SCALE_STEP = 0.08
+MEAN_STEP = 0.04
+FORGETTING = 0.0015  # a round
+MOST_INFORMATION = 0.25  # p(1 − p) of one draw
+# Fitted on SmolLM2: a later draw has the odds LATER_ODDS · rank^RANK_POWER · odds(its share of q)^SHARE_POWER.
+LATER_ODDS = 0.4
+RANK_POWER = -0.6
+SHARE_POWER = 0.25
+TYPICAL_SHARE = 0.6
 
 
 def odds_of(probability: float) -> float:
@@ -12,9 +21,9 @@ def odds_of(probability: float) -> float:
     return clipped / (1 - clipped)
 
 
-def later_odds(rank: int, share: float = 0.6) -> float:
-    """Of a draw's being accepted once `rank` others are refused, by its share of the rest of q. Fitted on SmolLM2."""
-    return float(0.4 * rank**-0.6 * odds_of(share) ** 0.25)
+def later_odds(rank: int, share: float = TYPICAL_SHARE) -> float:
+    """Of a draw's being accepted once `rank` others are refused, by its share of the rest of q."""
+    return float(LATER_ODDS * rank**RANK_POWER * odds_of(share) ** SHARE_POWER)
 
 
 def typical_later_odds(rank: int, acceptance: float) -> float:
@@ -23,25 +32,29 @@ def typical_later_odds(rank: int, acceptance: float) -> float:
 
 
 class Acceptance:
-    def __init__(self, evidence: float) -> None:
-        """`evidence` is how many draws the priors are worth. Until many more are seen, the steps are longer."""
-        self._draws, self._prior = evidence, evidence / 4
-        self._information = self._hits = 0.0
+    def __init__(self, prior_draws: float) -> None:
+        """The priors are worth `prior_draws`. Until many more are seen, the steps are longer."""
+        self._draws = prior_draws
+        self._prior_information = prior_draws * MOST_INFORMATION
+        self._information = 0.0
+        self._hits = 0.0
         self.mean = PRIOR_MEAN  # of a node's first draw
         self.scale = 1.0  # corrects the odds that the proposer states
 
     def correct(self, predicted: float, outcome: float) -> None:
         """A step of logistic regression, on the intercept alone: Newton's, until that would be too short to keep up."""
         # At the best scale Σ p is the hits, so Σ p(1 - p) beyond them is left over from odds that were too high.
-        information = self._prior + min(self._information, self._hits)
+        information = self._prior_information + min(self._information, self._hits)
         self.scale *= math.exp(max(SCALE_STEP, 1 / information) * (outcome - predicted))
         self._hits += outcome
         self._information += predicted * (1 - predicted)
 
     def observe(self, predicted: float, accepted: bool) -> None:
-        self.correct(predicted, accepted)
+        """What became of a node's first draw."""
+        outcome = float(accepted)
+        self.correct(predicted, outcome)
         self._draws += 1
-        self.mean += max(MEAN_STEP, 1 / self._draws) * (accepted - self.mean)
+        self.mean += max(MEAN_STEP, 1 / self._draws) * (outcome - self.mean)
 
     def forget_a_little(self) -> None:
         """Hope returns slowly, until an idle draft is worth another probe."""

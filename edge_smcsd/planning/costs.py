@@ -24,10 +24,13 @@ class Costs:
 
     @functools.cached_property
     def _raw(self) -> list[float]:
+        """The seconds of every size: interpolated, and past the last one along the slope of the table's upper half."""
         sizes = np.arange(MAX_ROWS + 1)
-        half = np.interp(self.rows[-1] / 2, self.rows, self.seconds)
-        slope = max(0.0, (self.seconds[-1] - half) / (self.rows[-1] / 2))
-        return list((np.interp(sizes, self.rows, self.seconds) + slope * np.maximum(0, sizes - self.rows[-1])).tolist())
+        largest = self.rows[-1]
+        at_half = np.interp(largest / 2, self.rows, self.seconds)
+        slope = max(0.0, (self.seconds[-1] - at_half) / (largest / 2))
+        seconds = np.interp(sizes, self.rows, self.seconds) + slope * np.maximum(0, sizes - largest)
+        return list(seconds.tolist())
 
     @functools.cached_property
     def _padded(self) -> list[int]:
@@ -40,6 +43,7 @@ class Costs:
 
     @functools.cached_property
     def _envelope(self) -> list[float]:
+        """The seconds of every size once it is padded, made never to fall with more rows."""
         return list(np.maximum.accumulate([self._raw[size] for size in self._padded]).tolist())
 
     def shortened(self) -> "Costs":
@@ -51,7 +55,8 @@ class Costs:
 
     def batch(self, rows: float, context: int = 0, replies: int = 1) -> float:
         """One reply's share of a batch: matrices(rows·replies)/replies + context·(fetch + rows·attention)."""
-        size, envelope = rows * replies, self._envelope
+        size = rows * replies
+        envelope = self._envelope
         whole = min(int(size), MAX_ROWS - 1)
         matrices = envelope[whole] + (size - whole) * (envelope[whole + 1] - envelope[whole])
         return matrices / replies + context * (self.fetch + rows * self.attention)

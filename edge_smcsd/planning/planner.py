@@ -1,94 +1,148 @@
 """Sets each round's limits from cost tables and acceptance rates. It reads no clock, so a seed reproduces a reply."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from ..settings import MOST_ROWS
 from ..smc.method import Method
 from ..smc.round import Round
 from .acceptance import Acceptance
-from .cost_model import DEEPEST, CostModel, Shape, best_shape, next_row
-from .proposer import Proposer
+from .cost_model import CostModel
+from .plan import Plan
+from .proposer import Price, Proposer
+from .shapes import DEEPEST, Shape, best_shape
 
 MOST_BRANCHES = 32
 LONGEST_GUESS = 48  # levels
+# Rounded so, most rounds find their best shape already worked out.
+CONTEXT_STEP = 64  # tokens
+ACCEPTANCE_STEPS = 50
 # Guesses, like the cost model's.
 LEAST_GAIN = 1.04  # over plain decoding, to allow for the model's optimism
 EXPECTED_TOKENS = 64  # a reply is taken to go on for this many tokens more than it has already
 SMOOTHING = 0.1
 COLLAPSED = 0.7  # a variance of the log weights at which ESS is about N/2
+MOST_VARIANCE = 10.0  # that one round may add to the average
 
 
-class Plan(NamedTuple):
-    particles: int  # that walk the trie, and are weighted
-    branches: int  # like the next two, a limit
-    depth: int
-    rows: int
-    fixed_width: bool  # the user's branches are to be used, whether they pay or not
-    fixed_depth: bool
-    free: list[Proposer]
+class Drafting(NamedTuple):
+    """What to expect of one draft."""
+
+    draft: Proposer
     costs: CostModel
-    rate: float  # tokens a second that extra time must earn
-    draft: Proposer | None = None  # the one proposer with a cost that runs in this round
-    acceptance: float = 0.0  # of its first draw at a node
-    shape: Shape = Shape(1, 0, 1.0, 1.0)  # of a typical trie with it
+    acceptance: float
+    shape: Shape
 
-    @property
-    def draft_row(self) -> float:
-        """The tokens that one more row in a step must earn."""
-        return self.rate * (self.costs.step(4) - self.costs.step(1)) / 3
 
-    def least_reach(self, rows: int, forks: bool = False, last: bool = False) -> float:
-        """What earns a node a row after these. Until the `last` are settled, later levels may make better use of it."""
-        if self.fixed_depth and not forks:
-            return 0.0
-        if last:
-            return 0.0 if self.fixed_width and forks else self.rate * next_row(self.costs, rows)
-        price = max(self.rate * next_row(self.costs, max(rows, self.shape.rows - 1)), self.shape.weakest / 2)
-        return max(price, self.shape.refused * forks)
-
-    def least_fork(self, rows: int) -> float:
-        return self.shape.refused if self.fixed_width else self.least_reach(rows, forks=True)
+class Preview(NamedTuple):
+    shape: Shape
+    gain: float  # over plain decoding
 
 
 class Planner:
     """Plans one reply."""
 
     def __init__(self, proposers: Iterable[Proposer], method: Method) -> None:
-        self.acceptance, self._method = {proposer: Acceptance(proposer.evidence) for proposer in proposers}, method
+        self.acceptance = {proposer: Acceptance(proposer.prior_draws) for proposer in proposers}
+        self._method = method
+        # Running means over the recent rounds.
         self._weight_variance = 0.0
-        self._tokens = self._time = 1.0  # of recent rounds; the time is in rounds of plain decoding
+        self._tokens = 1.0
+        self._time = 1.0  # in rounds of plain decoding
 
     def learn(self, verified: Round, tokens: float, time: float) -> None:
         mean_square = sum(walk.log_weight**2 for walk in verified.walks) / len(verified.walks)
-        self._weight_variance += SMOOTHING * (min(mean_square, 10.0) - self._weight_variance)
+        self._weight_variance += SMOOTHING * (min(mean_square, MOST_VARIANCE) - self._weight_variance)
         self._tokens += SMOOTHING * (tokens - self._tokens)
         self._time += SMOOTHING * (time - self._time)
 
     def plan(self, costs: CostModel, slots: int, produced: int, remaining: int) -> Plan:
-        """Use the draft that saves most time over the rest of the reply, once it has caught up; or none."""
-        costs = costs._replace(context=costs.context // 64 * 64)
-        particles, depth = self._method.particles, self._method.depth
-        prices = {proposer: price for proposer in self.acceptance if (price := proposer.price())}
-        free, plain = [proposer for proposer, price in prices.items() if not price.costs], costs.scoring(1)
-        branches, rate = particles or min(slots, MOST_BRANCHES), max(LEAST_GAIN, self._tokens / self._time) / plain
-        limits = branches, LONGEST_GUESS if depth is None else depth, MOST_ROWS
-        best = Plan(particles or 1, *limits, (particles or 1) > 1, bool(depth), free, costs, rate)
-        if costs.must_replay and not depth:
-            return best._replace(depth=0)
-        most = -math.inf if particles or depth else 0.0
-        for draft, price in prices.items():
-            if price.costs:
-                priced = costs._replace(draft=price.costs, skipped=price.skipped, block=price.block)
-                acceptance = self.acceptance[draft].mean
-                shape = best_shape(priced, round(acceptance * 50) / 50, branches, depth)
-                saving = (plain - LEAST_GAIN / shape.rate) * min(remaining, EXPECTED_TOKENS + produced)
-                if (saving := saving - priced.catching_up(max(0, price.backlog - DEEPEST))) > most:
-                    best = best._replace(costs=priced, rate=max(rate, shape.rate), draft=draft, acceptance=acceptance)
-                    best, most = best._replace(shape=shape), saving
-        for idle in prices.keys() - {*free, best.draft}:
-            self.acceptance[idle].forget_a_little()
+        """The next round of a reply that has `produced` tokens, and may have `remaining` more."""
+        costs = costs._replace(context=costs.context // CONTEXT_STEP * CONTEXT_STEP)
+        prices = self._prices()
+        plan = self._without_draft(costs, slots, prices)
+        if costs.must_replay and not plan.fixed_depth:
+            return plan._replace(depth=0)
+
+        tokens_to_come = min(remaining, EXPECTED_TOKENS + produced)
+        chosen = self._choose_draft(costs, prices, plan.branches, tokens_to_come)
+        if chosen:
+            plan = plan._replace(
+                draft=chosen.draft,
+                costs=chosen.costs,
+                acceptance=chosen.acceptance,
+                shape=chosen.shape,
+                rate=max(plan.rate, chosen.shape.rate),
+            )
+        for proposer, price in prices.items():
+            if price.costs and proposer is not plan.draft:
+                self.acceptance[proposer].forget_a_little()
+
         # One walk is fastest. Several are weighted against each other if they are to stay apart, or it errs much.
-        weighted = self._method.lag or self._weight_variance > COLLAPSED
-        return best._replace(particles=best.shape.particles) if weighted and not particles else best
+        weights_matter = self._method.lag > 0 or self._weight_variance > COLLAPSED
+        if weights_matter and self._method.particles is None:
+            plan = plan._replace(particles=plan.shape.branches)
+        return plan
+
+    def preview(self, costs: CostModel, slots: int, acceptance: float) -> Preview:
+        """The typical round once the draft has caught up, if this share of its first draws is accepted."""
+        plain = Shape(seconds=costs.scoring(1))
+        shapes = [
+            self._drafting(draft, price, costs, self._branches(slots), acceptance).shape
+            for draft, price in self._prices().items()
+            if price.costs
+        ]
+        paying = [shape for shape in shapes if shape.rate > LEAST_GAIN * plain.rate]
+        best = max(paying, key=lambda shape: shape.rate, default=plain)
+        return Preview(shape=best, gain=best.rate / plain.rate)
+
+    def _prices(self) -> dict[Proposer, Price]:
+        """Of the proposers that the text has not outrun."""
+        prices = {proposer: proposer.price() for proposer in self.acceptance}
+        return {proposer: price for proposer, price in prices.items() if price is not None}
+
+    def _branches(self, slots: int) -> int:
+        return self._method.particles or min(slots, MOST_BRANCHES)
+
+    def _without_draft(self, costs: CostModel, slots: int, prices: Mapping[Proposer, Price]) -> Plan:
+        particles = self._method.particles or 1
+        depth = self._method.depth
+        recent_gain = self._tokens / self._time
+        return Plan(
+            particles=particles,
+            branches=self._branches(slots),
+            depth=LONGEST_GUESS if depth is None else depth,
+            rows=MOST_ROWS,
+            fixed_width=particles > 1,
+            fixed_depth=bool(depth),
+            guessers=[proposer for proposer, price in prices.items() if price.costs is None],
+            costs=costs,
+            rate=max(LEAST_GAIN, recent_gain) / costs.scoring(1),
+        )
+
+    def _choose_draft(
+        self, costs: CostModel, prices: Mapping[Proposer, Price], branches: int, tokens_to_come: int
+    ) -> Drafting | None:
+        """The one that saves most time over the rest of the reply, after the time that it needs to catch up."""
+        asked_for = self._method.particles or self._method.depth  # then one runs even at a loss
+        best = None
+        best_saving = -math.inf if asked_for else 0.0
+        for draft, price in prices.items():
+            if price.costs is None:
+                continue
+            drafting = self._drafting(draft, price, costs, branches, self.acceptance[draft].mean)
+            saved_a_token = costs.scoring(1) - LEAST_GAIN / drafting.shape.rate
+            # A draft that runs is always up to one round behind.
+            catching_up = drafting.costs.catching_up(max(0, price.backlog - DEEPEST))
+            saving = saved_a_token * tokens_to_come - catching_up
+            if saving > best_saving:
+                best = drafting
+                best_saving = saving
+        return best
+
+    def _drafting(self, draft: Proposer, price: Price, costs: CostModel, branches: int, acceptance: float) -> Drafting:
+        priced = costs._replace(draft=price.costs, skipped=price.skipped, block=price.block)
+        rounded = round(acceptance * ACCEPTANCE_STEPS) / ACCEPTANCE_STEPS
+        shape = best_shape(priced, rounded, branches, self._method.depth)
+        return Drafting(draft=draft, costs=priced, acceptance=acceptance, shape=shape)

@@ -1,10 +1,11 @@
 """What a source of tokens implements. One is made from each reply's `State`.
 
 One that costs nothing needs only `guess`. One that runs a model has `views`, `price`, `read`, `propose` and `odds`.
+One that reads what the target computes also has `attach`, `prompt_stride`, `read_along` and `catch_up`.
 """
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -23,9 +24,12 @@ class Offer(NamedTuple):
     probs: np.ndarray  # (S,) float64, summing to 1
     confidence: np.ndarray  # (S,) in the proposer's own terms, for its `odds`
 
-    def among(self, kept: Any) -> "Offer | None":
-        tokens, probs, confidence = (values[kept] for values in self)
-        return Offer(tokens, probs / probs.sum(), confidence) if len(tokens) else None
+    def among(self, kept: np.ndarray) -> "Offer | None":
+        """Without the tokens that the mask leaves out; None if that is all."""
+        probs = self.probs[kept]
+        if len(probs) == 0:
+            return None
+        return Offer(tokens=self.tokens[kept], probs=probs / probs.sum(), confidence=self.confidence[kept])
 
 
 class Price(NamedTuple):
@@ -38,7 +42,20 @@ class Price(NamedTuple):
 class Proposer(Protocol):
     lenient: bool = False  # whether its tokens may pass at a cost to the error budget, or with no guard at all
     views: Sequence[CacheView] = ()  # of the models that it runs, for the engine to resume, place and retire
-    evidence: float = 4  # how many draws its odds are worth, against what a reply shows
+    prior_draws: float = 4  # how many draws its odds are worth, against what a reply shows
+    prompt_stride: int | None = None  # tokens of a prompt that the target may read before it must `read_along`
+
+    def attach(self, target: CacheView) -> None:
+        """Meet the target's view, before anything is read."""
+        return None
+
+    def read_along(self, stop: Node) -> Steps[None]:
+        """The target has read the prompt up to just before this node."""
+        yield from ()
+
+    def catch_up(self, roots: Sequence[Node]) -> Steps[None]:
+        """Whatever it must do before each round, even one in which it does not run."""
+        yield from ()
 
     def guess(self, node: Node) -> Iterable[tuple[int, float]]:
         """Tokens that may follow, each with its odds against none of them. Roughly will do: a reply learns a factor."""
@@ -70,12 +87,12 @@ class Proposer(Protocol):
 
 
 def offers(draft: Proposer, state: State, tips: Sequence[Node], nodes: Collection[Node]) -> Steps[dict[Node, Offer]]:
-    """One step of a draft."""
+    """One step of a draft, and what it then offers of the tokens that the target could take."""
     yield from draft.read(tips, nodes)
     found = {}
     for node in nodes:
         offer = draft.propose(node)
-        if offer and (state.constrained or offer.tokens[offer.tokens.argmax()] >= state.size):
+        if offer and (state.constrained or offer.tokens[offer.tokens.argmax()] >= state.vocabulary_size):
             offer = offer.among(sampler.possible(state, node, offer.tokens))
         if offer:
             found[node] = offer

@@ -19,6 +19,7 @@ GREEDY_TEMPERATURE = 0.5  # only to tell sure guesses from unsure ones
 # Of a long text it sees the opening (the attention sink, and the start of a system prompt) and the end.
 OPENING = 64  # tokens
 RECENT = 512  # tokens: from this many to twice as many
+ODDS_POWER = 0.53  # fitted: a draw's odds of being accepted are its odds under the draft, to this power
 
 
 def skipped(length: int, target_window: int = 0, draft_window: int = 0) -> range:
@@ -27,52 +28,69 @@ def skipped(length: int, target_window: int = 0, draft_window: int = 0) -> range
     Each move of the window means reading it again, so it moves in long strides: a prompt row for each token.
     It depends on the length alone, so the next turn finds it in the prompt cache.
     """
-    opening, recent = OPENING, RECENT
+    opening = OPENING
+    recent = RECENT
     if draft_window < target_window:
-        opening, recent = min(opening, draft_window // 8), max(1, min(recent, draft_window // 3))
-    return range(opening, opening + max(0, (length - opening) // recent - 1) * recent)
+        opening = min(opening, draft_window // 8)
+        recent = max(1, min(recent, draft_window // 3))
+    strides = max(0, (length - opening) // recent - 1)
+    return range(opening, opening + strides * recent)
 
 
 class DraftModel(Proposer):
     """Without a guard nothing makes up for what q leaves out, so it then sees everything, uncut and unsharpened."""
 
     lenient = True
-    evidence: float = 50
+    prior_draws: float = 50
 
     def __init__(self, new_view: Callable[[], CacheView], costs: Costs, state: State) -> None:
-        self._view, self._costs, self._state = new_view(), costs, state
-        self._logits: Logits = {}
+        self._view = new_view()
+        self._costs = costs
+        self._state = state
+        self._logits: Logits = {}  # of the last step
+        self._has_stepped = False
         self.views = [self._view]
-        self.learn(None)
+        self._prepare_round()
 
-    def learn(self, verified: Round | None) -> None:
-        if self._state.method.guarded:
-            self._view.skip(skipped(len(self._state.tokens), self._state.window, self._view.model.window))
+    def learn(self, verified: Round) -> None:
+        self._prepare_round()
+
+    def _prepare_round(self) -> None:
+        state = self._state
+        if state.method.guarded:
+            self._view.skip(skipped(len(state.tokens), state.window, self._view.model.window))
 
     def price(self) -> Price | None:
-        state, view = self._state, self._view
-        if (seen := view.seen(state.length)) > view.model.window:
+        state = self._state
+        seen = self._view.visibility.seen(state.length)
+        if seen > self._view.model.window:
             return None
         # A seeded reply must not depend on what the cache happened to hold.
-        cold = state.settings["seed"] is not None and not view.steps
-        return Price(self._costs, state.length - seen, seen if cold else view.unread(state.particles[0]))
+        assume_cold = state.settings["seed"] is not None and not self._has_stepped
+        backlog = seen if assume_cold else self._view.unread(state.particles[0])
+        return Price(costs=self._costs, skipped=state.length - seen, backlog=backlog)
 
     def read(self, tips: Sequence[Node], nodes: Collection[Node]) -> Steps[None]:
-        wanted = {node for node in nodes if self._view.seen(node.position) < self._view.model.window}
-        self._logits = yield from self._view.evaluate(tips, wanted)
+        view = self._view
+        wanted = {node for node in nodes if view.visibility.seen(node.position) < view.model.window}
+        self._logits = yield from view.evaluate(tips, wanted)
+        if self._logits:
+            self._has_stepped = True
 
     def propose(self, node: Node) -> Offer | None:
         if node not in self._logits:
             return None
-        state, temperature, span = self._state, self._state.settings["temperature"], math.inf
-        if state.method.guarded:
-            temperature, span = temperature or GREEDY_TEMPERATURE, SPAN
-        logits = sampler.adjusted(state, node, self._logits[node])
+        logits = sampler.adjusted(self._state, node, self._logits[node])
         if logits is None:
             return None
-        tokens, probs = distribution.propose(logits, temperature, span if temperature else 0.0)
-        sharpened = probs ** (1 / SHARPNESS if state.method.guarded else 1)
-        return Offer(tokens, sharpened / sharpened.sum(), confidence=probs)
+        temperature = self._state.settings["temperature"]
+        if self._state.method.guarded:
+            tokens, probs = distribution.propose(logits, temperature or GREEDY_TEMPERATURE, SPAN)
+            weights = probs ** (1 / SHARPNESS)
+        else:
+            tokens, probs = distribution.propose(logits, temperature, math.inf if temperature else 0.0)
+            weights = probs
+        return Offer(tokens=tokens, probs=weights / weights.sum(), confidence=probs)
 
     def odds(self, confidence: float) -> float:
-        return float(odds_of(confidence) ** 0.53)
+        return float(odds_of(confidence) ** ODDS_POWER)

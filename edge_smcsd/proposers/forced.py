@@ -13,4 +13,6 @@ class Forced(Proposer):
 
     def guess(self, node: Node) -> list[tuple[int, float]]:
         constraint = self._state.constraint(node)
-        return [(token, ODDS)] if constraint and (token := constraint.forced) is not None else []
+        if constraint is None or constraint.forced is None:
+            return []
+        return [(constraint.forced, ODDS)]

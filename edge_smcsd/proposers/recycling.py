@@ -6,73 +6,108 @@ import numpy as np
 
 from ..planning.proposer import Proposer
 from ..smc import distribution
-from ..smc.jit import jit
+from ..smc.jit import DOUBLES, INT, TABLE, TOKENS, jit
 from ..smc.node import Node
 from ..smc.round import Round
 from ..smc.state import State
 
-ENTRIES, KEPT = 2**14, 4  # contexts, and predictions for each
-TEMPERATURE, SPAN = 0.7, 4.0  # one for all replies, whatever their own; nats
+ENTRIES = 2**14  # contexts
+KEPT = 4  # predictions for each
+TEMPERATURE = 0.7  # one for all replies, whatever their own
+SPAN = 4.0  # nats
 LEAST_WEIGHT = 0.15  # of the newest row in an entry's running mean
-ODDS = (0.1, 0.18)  # of a prediction of probability ½, after one token and after two; fitted on SmolLM2
+# Fitted on SmolLM2: a prediction of probability p has the odds ODDS[order] · (p / (CERTAINTY − p))^ODDS_POWER.
+ODDS = (0.1, 0.18)  # after one token, and after two
+CERTAINTY = 1.02
+ODDS_POWER = 0.35
+
+# The columns of an entry.
+_CONTEXT = 0
+_TIMES_SEEN = 1
+_TOKENS = 2
+_PROBS = _TOKENS + KEPT
+# Lehmer's generator, as a hash.
+_MULTIPLIER = 48271
+_MODULUS = 2**31 - 1
 
 
 def empty_table() -> np.ndarray:
-    """A hash table, in which a new context takes the place of whatever it collides with.
-
-    An entry is a row: the context, how often it was seen, the tokens, and their probabilities.
-    """
-    return np.zeros((ENTRIES, 2 + 2 * KEPT))
+    """A hash table with an entry in each row. A new context takes the place of whatever it collides with."""
+    return np.zeros((ENTRIES, _PROBS + KEPT))
 
 
-@jit
+@jit()
 def _entry(table: np.ndarray, before: int, token: int, order: int) -> tuple[int, np.ndarray]:
-    context = (before + 1) * order << 24 | token + 1
-    return context, table[context * 48271 % 2147483647 * 48271 % 2147483647 % ENTRIES]
+    """The context as one number, which is never 0, and its row. Order 0 leaves the token before out."""
+    context = token + 1
+    if order > 0:
+        context |= (before + 1) << 24
+    hashed = context * _MULTIPLIER % _MODULUS * _MULTIPLIER % _MODULUS
+    return context, table[hashed % ENTRIES]
 
 
-@jit
+@jit()
+def _place(listed: np.ndarray, kept: np.ndarray, token: int) -> int:
+    """The token's own place in an entry, or else the weakest prediction's."""
+    weakest = 0
+    for k in range(KEPT):
+        if listed[k] == token:
+            return k
+        if kept[k] < kept[weakest]:
+            weakest = k
+    return weakest
+
+
+@jit((TABLE, INT, INT, TOKENS, DOUBLES))
 def remember(table: np.ndarray, before: int, token: int, tokens: np.ndarray, probs: np.ndarray) -> None:
+    """Blend one row's predictions into the running means of both its contexts."""
     for order in range(2):
         context, entry = _entry(table, before, token, order)
-        if entry[0] != context:
+        if entry[_CONTEXT] != context:
             entry[:] = 0
-        entry[0], entry[1] = context, entry[1] + 1
-        weight, listed, kept = max(1 / entry[1], LEAST_WEIGHT), entry[2 : 2 + KEPT], entry[2 + KEPT :]
+        entry[_CONTEXT] = context
+        entry[_TIMES_SEEN] += 1
+        weight = max(1 / entry[_TIMES_SEEN], LEAST_WEIGHT)
+        listed = entry[_TOKENS:_PROBS]
+        kept = entry[_PROBS:]
         for k in range(KEPT):
             kept[k] *= 1 - weight
         for i in range(len(tokens)):
-            place = 0  # its own, or else the weakest
-            for k in range(1, KEPT):
-                if listed[place] != tokens[i] and (listed[k] == tokens[i] or kept[k] < kept[place]):
-                    place = k
+            place = _place(listed, kept, tokens[i])
             if listed[place] == tokens[i]:
                 kept[place] += weight * probs[i]
             elif kept[place] < weight * probs[i]:
-                listed[place], kept[place] = tokens[i], weight * probs[i]
+                listed[place] = tokens[i]
+                kept[place] = weight * probs[i]
 
 
-@jit
+@jit((TABLE, INT, INT))
 def recall(table: np.ndarray, before: int, token: int) -> list[tuple[int, float]]:
     """Tokens and their odds. One that both contexts predict is listed twice."""
     found = []
     for order in range(2):
         context, entry = _entry(table, before, token, order)
         for k in range(KEPT):
-            probability = entry[2 + KEPT + k]
-            if entry[0] == context and probability > 0:
-                found.append((int(entry[2 + k]), ODDS[order] * (probability / (1.02 - probability)) ** 0.35))
+            probability = entry[_PROBS + k]
+            if entry[_CONTEXT] == context and probability > 0:
+                odds = ODDS[order] * (probability / (CERTAINTY - probability)) ** ODDS_POWER
+                found.append((int(entry[_TOKENS + k]), odds))
     return found
+
+
+def _token_before(node: Node) -> int:
+    return (node.parent or node).token
 
 
 class Recycling(Proposer):
     def __init__(self, table: np.ndarray, state: State) -> None:
-        self._table, self._size = table, state.size
+        self._table = table
+        self._vocabulary_size = state.vocabulary_size
 
     def guess(self, node: Node) -> Iterable[tuple[int, float]]:
-        return recall(self._table, (node.parent or node).token, node.token)
+        return recall(self._table, _token_before(node), node.token)
 
     def learn(self, verified: Round) -> None:
         for node, logits in verified.rows.items():
-            predicted = distribution.propose(logits[: self._size], TEMPERATURE, SPAN)
-            remember(self._table, (node.parent or node).token, node.token, *predicted)
+            tokens, probs = distribution.propose(logits[: self._vocabulary_size], TEMPERATURE, SPAN)
+            remember(self._table, _token_before(node), node.token, tokens, probs)

@@ -2,24 +2,28 @@
 
 import numpy as np
 
-from .jit import jit
+from .jit import DOUBLES, FLOAT, INT, INTS, SINGLES, TOKENS, jit
 
 _BLOCK = 256
 _BUCKET_SHIFT = 20  # keeps a float32's exponent and three bits: eight buckets to a factor of two
+_BUCKETS = 2 ** (31 - _BUCKET_SHIFT)
+_NO_MASS_LIMIT = 2.0
 
 
-@jit
+@jit((SINGLES,))
 def peak(values: np.ndarray) -> float:
     """The maximum. Compared as integers, because a float maximum does not vectorise."""
     bits = values.view(np.int32)
-    highest, lowest = np.int32(-(2**31)), np.int32(2**31 - 1)
+    highest = np.int32(-(2**31))
+    lowest = np.int32(2**31 - 1)
     for i in range(len(bits)):
-        highest, lowest = max(highest, bits[i]), min(lowest, bits[i])
+        highest = max(highest, bits[i])
+        lowest = min(lowest, bits[i])
     # Negative floats are in reverse order.
     return np.array([highest if highest >= 0 else lowest], np.int32).view(np.float32)[0]
 
 
-@jit
+@jit((SINGLES, FLOAT))
 def softmax(logits: np.ndarray, temperature: float) -> np.ndarray:
     """Probabilities as float32. Those under 2^-100 of the largest are 0, and temperature 0 picks the first maximum."""
     top = np.float32(peak(logits))
@@ -27,9 +31,13 @@ def softmax(logits: np.ndarray, temperature: float) -> np.ndarray:
         probs = np.zeros(len(logits), np.float32)
         probs[at_least(logits, float(top))[:1]] = 1
         return probs
-    probs, scale, total = np.empty(len(logits), np.float32), np.float32(1 / (temperature * np.log(2))), 0.0
+    probs = np.empty(len(logits), np.float32)
+    scale = np.float32(1 / (temperature * np.log(2)))
+    total = 0.0
     for start in range(0, len(logits), _BLOCK):
-        given, out, subtotal = logits[start : start + _BLOCK], probs[start : start + _BLOCK], np.float32(0)
+        given = logits[start : start + _BLOCK]
+        out = probs[start : start + _BLOCK]
+        subtotal = np.float32(0)
         for i in range(len(given)):
             # 2^x as 2^whole times a series, since libm's exp does not vectorise.
             x = (given[i] - top) * scale
@@ -39,19 +47,23 @@ def softmax(logits: np.ndarray, temperature: float) -> np.ndarray:
             series = np.float32(1 / 120) + r * np.float32(1 / 720)
             series = np.float32(1 / 6) + r * (np.float32(1 / 24) + r * series)
             series = np.float32(1) + r * (np.float32(1) + r * (np.float32(1 / 2) + r * series))
-            out[i] = series * np.int32((np.int32(whole) + np.int32(127)) << np.int32(23)).view(np.float32)
+            exponent_bits = np.int32((np.int32(whole) + np.int32(127)) << np.int32(23))
+            out[i] = series * exponent_bits.view(np.float32)
             subtotal += out[i]
         total += float(subtotal)
     probs *= np.float32(1 / total)
     return probs
 
 
-@jit
+@jit((SINGLES, FLOAT))
 def at_least(values: np.ndarray, floor: float) -> np.ndarray:
     """The indices of the values that reach `floor`; fast when they are few."""
-    found, count, limit = np.empty(len(values), np.int32), 0, np.float32(floor)
+    found = np.empty(len(values), np.int32)
+    count = 0
+    limit = np.float32(floor)
     for start in range(0, len(values), _BLOCK):
-        block, hits = values[start : start + _BLOCK], np.int32(0)
+        block = values[start : start + _BLOCK]
+        hits = np.int32(0)  # counting vectorises, and collecting does not
         for i in range(len(block)):
             hits = np.int32(hits + np.int32(block[i] >= limit))
         if hits:
@@ -62,7 +74,7 @@ def at_least(values: np.ndarray, floor: float) -> np.ndarray:
     return found[:count].copy()
 
 
-@jit
+@jit()
 def total(probs: np.ndarray) -> float:
     result = 0.0
     for i in range(len(probs)):
@@ -70,40 +82,48 @@ def total(probs: np.ndarray) -> float:
     return result
 
 
-@jit
+@jit()
 def _likeliest(probs: np.ndarray, among: np.ndarray, count: int, mass: float) -> np.ndarray:
     """The fewest likeliest tokens that reach `count` or `mass`. A histogram leaves one bucket to sort."""
     buckets = probs[among].view(np.int32) >> _BUCKET_SHIFT
-    counts, masses = np.zeros(2048, np.int64), np.zeros(2048)
+    counts = np.zeros(_BUCKETS, np.int64)
+    masses = np.zeros(_BUCKETS)
     for i in range(len(among)):
         counts[buckets[i]] += 1
         masses[buckets[i]] += probs[among[i]]
-    edge = 2047
+    edge = _BUCKETS - 1  # the bucket in which a limit is reached
     while edge > 0 and counts[edge] < count and masses[edge] < mass:
-        count, mass, edge = count - counts[edge], mass - masses[edge], edge - 1
-    kept, undecided = buckets > edge, np.flatnonzero(buckets == edge)
+        count -= counts[edge]
+        mass -= masses[edge]
+        edge -= 1
+    kept = buckets > edge
+    undecided = np.flatnonzero(buckets == edge)
     for i in undecided[np.argsort(-probs[among[undecided]], kind="mergesort")]:
         if count > 0 and mass > 0:
             kept[i] = True
-            count, mass = count - 1, mass - probs[among[i]]
+            count -= 1
+            mass -= probs[among[i]]
     return among[kept]
 
 
-@jit
+@jit((SINGLES, INT, FLOAT, FLOAT))
 def truncate(probs: np.ndarray, top_k: int, top_p: float, min_p: float) -> None:
     """Apply top-k, then top-p to what is left, then min-p, in place."""
-    top, size = peak(probs), len(probs)
+    top = peak(probs)
+    size = len(probs)
     if 0 < top_k < size:
         floor = top * 1e-3
         kept = at_least(probs, floor)
         while len(kept) < top_k and floor > 1e-37:
             floor *= 1e-3
             kept = at_least(probs, floor)
-        kept = _likeliest(probs, kept, top_k, 2.0)
+        kept = _likeliest(probs, kept, top_k, _NO_MASS_LIMIT)
         mass = total(probs[kept])
     else:
         # All the tokens under this floor together weigh less than what top-p drops.
-        kept, mass = at_least(probs, (1 - top_p) / size * 0.5 if top_p < 1 else top * min_p), 1.0
+        floor = (1 - top_p) / size * 0.5 if top_p < 1 else top * min_p
+        kept = at_least(probs, floor)
+        mass = 1.0
     if top_p < 1:
         kept = _likeliest(probs, kept, size, max(top_p * mass, 1e-30))
     kept = kept[probs[kept] >= np.float32(top * min_p)]
@@ -112,28 +132,32 @@ def truncate(probs: np.ndarray, top_k: int, top_p: float, min_p: float) -> None:
     probs[kept] = values / total(values)
 
 
-@jit
+@jit((SINGLES, FLOAT), (DOUBLES, FLOAT))
 def draw(weights: np.ndarray, uniform: float) -> int:
     """An index in proportion to `weights`. Rounding never yields one of weight 0."""
     sums = np.empty((len(weights) + _BLOCK - 1) // _BLOCK)
     for block in range(len(sums)):
         sums[block] = total(weights[block * _BLOCK : (block + 1) * _BLOCK])
     block, left = _locate(sums, uniform * sums.sum())
-    return block * _BLOCK + _locate(weights[block * _BLOCK : (block + 1) * _BLOCK], left)[0]
+    start = block * _BLOCK
+    offset, _ = _locate(weights[start : start + _BLOCK], left)
+    return start + offset
 
 
-@jit
+@jit()
 def _locate(weights: np.ndarray, left: float) -> tuple[int, float]:
+    """The index at which the running sum passes `left`, and how far into its weight that is."""
     last = 0
     for i in range(len(weights)):
         if weights[i] > 0:
             if left < weights[i]:
                 return i, left
-            last, left = i, left - weights[i]
+            last = i
+            left -= weights[i]
     return last, weights[last]
 
 
-@jit
+@jit((SINGLES, TOKENS, DOUBLES, FLOAT, FLOAT))
 def draw_reshaped(probs: np.ndarray, tokens: np.ndarray, weights: np.ndarray, elsewhere: float, uniform: float) -> int:
     """Draw with `weights` on `tokens`, and `elsewhere` on all the others, shared among them as in `probs`."""
     listed = total(weights)
@@ -145,10 +169,11 @@ def draw_reshaped(probs: np.ndarray, tokens: np.ndarray, weights: np.ndarray, el
             return draw(others, (point - listed) / elsewhere)
         if listed <= 0:
             return draw(probs, uniform)
-    return int(tokens[_locate(weights, min(point, listed))[0]])
+    place, _ = _locate(weights, min(point, listed))
+    return int(tokens[place])
 
 
-@jit
+@jit((SINGLES, TOKENS))
 def mass_outside(probs: np.ndarray, tokens: np.ndarray) -> float:
     outside = 1 - total(probs[tokens])
     if outside > 1e-4:
@@ -159,7 +184,7 @@ def mass_outside(probs: np.ndarray, tokens: np.ndarray) -> float:
     return total(others)
 
 
-@jit
+@jit((SINGLES, FLOAT, FLOAT))
 def propose(logits: np.ndarray, temperature: float, span: float) -> tuple[np.ndarray, np.ndarray]:
     """The tokens within `span` nats of the likeliest, and their probabilities."""
     tokens = at_least(logits, max(peak(logits) - span * temperature, -3e38))
@@ -167,20 +192,21 @@ def propose(logits: np.ndarray, temperature: float, span: float) -> tuple[np.nda
     return tokens, probs / probs.sum()
 
 
-@jit
+@jit((SINGLES, INTS, INTS, FLOAT, FLOAT, FLOAT))
 def penalise(
     logits: np.ndarray, recent: np.ndarray, own: np.ndarray, repeat: float, presence: float, frequency: float
 ) -> None:
     """The repeat penalty looks at `recent` tokens, the other two at the reply's `own`."""
-    seen = np.zeros(len(logits), np.uint8)
+    repeated = np.zeros(len(logits), np.bool_)
     for token in recent:
-        if token < len(logits) and not seen[token]:
-            seen[token] = 1
+        if token < len(logits) and not repeated[token]:
+            repeated[token] = True
             logits[token] *= 1 / repeat if logits[token] > 0 else repeat
+    present = np.zeros(len(logits), np.bool_)
     for token in own:
         if token < len(logits):
-            logits[token] -= frequency + (presence if seen[token] < 2 else 0)
-            seen[token] = 2
+            logits[token] -= frequency + (0 if present[token] else presence)
+            present[token] = True
 
 
 def entropy(probs: np.ndarray) -> float:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .jit import jit
+from .jit import DOUBLES, FLOAT, jit
 
 ROUNDING = 1e-6  # nats: p is in float32, so a divergence under this is noise
 
@@ -19,20 +19,23 @@ class Verdict(NamedTuple):
     error: float  # KL(π‖p)
 
 
-@jit
+@jit((DOUBLES, FLOAT, DOUBLES, FLOAT, FLOAT))
 def judge(p: np.ndarray, p_outside: float, q: np.ndarray, floor: float, guard: float) -> Verdict:
     """L = 1 gives π = p, and L = ∞ gives π = q. At a finite L, a token with p under `floor` gains nothing."""
-    taken, outside = q.copy(), 0.0
+    taken = q.copy()
+    outside = 0.0
     if guard < np.inf:
-        gained, surplus = 0.0, p_outside
+        gained = 0.0  # Σ g
+        surplus = p_outside  # Σ r, with r = max(p − q, 0)
         for i in range(len(q)):
             # g: no token gets over L times its due
             taken[i] = max(min(q[i], guard * p[i]) - p[i], 0.0) if p[i] >= floor else 0.0
             gained += taken[i]
-            surplus += max(p[i] - q[i], 0.0)  # Σ r
+            surplus += max(p[i] - q[i], 0.0)
         # Σ g ≤ (1 − 1/L)·Σ r: the tokens which q neglects keep 1/L of their due.
         moved = min(gained, (1 - 1 / guard) * surplus)
-        scale, share = (moved / gained, moved / surplus) if moved > 0 else (0.0, 0.0)
+        scale = moved / gained if moved > 0 else 0.0
+        share = moved / surplus if moved > 0 else 0.0
         for i in range(len(q)):
             taken[i] = p[i] + scale * taken[i] - share * max(p[i] - q[i], 0.0)  # π = p + g − Σ g·r / Σ r
         outside = (1 - share) * p_outside
@@ -40,12 +43,14 @@ def judge(p: np.ndarray, p_outside: float, q: np.ndarray, floor: float, guard: f
     return Verdict(taken, outside, error if error > ROUNDING else 0.0)
 
 
-@jit
+@jit()
 def divergence(taken: np.ndarray, taken_outside: float, p: np.ndarray, p_outside: float) -> float:
     """Σ π log(π/p) with π normalised over p's support, so that it stays finite where an unguarded q leaves that."""
-    result = mass = 0.0
+    result = 0.0
+    mass = 0.0
     if taken_outside > 0 and p_outside > 0:
-        result, mass = taken_outside * np.log(taken_outside / p_outside), taken_outside
+        result = taken_outside * np.log(taken_outside / p_outside)
+        mass = taken_outside
     for i in range(len(taken)):
         if taken[i] > 1e-10 and p[i] > 0:
             result += taken[i] * np.log(taken[i] / p[i])

@@ -1,46 +1,126 @@
-"""Every mode as a setting of the one engine."""
+"""What each mode means. All are settings of the one engine."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
-from ..settings import DEFAULT_ERROR_BUDGET, Settings
+from ..errors import InputError
+from ..settings import DEFAULT_ERROR_BUDGET, MOST_ROWS, Settings, with_defaults
 
-PAPER_PARTICLES = PAPER_DEPTH = 8
+PAPER_PARTICLES = 8
+PAPER_DEPTH = 8
 LOOSEST_GUARD = 16.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What the loaded models can do. The defaults hold no mode back."""
+
+    has_draft: bool = True
+    draft_is_head: bool = False
+    recurrent: bool = False
+    most_particles: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Method:
-    particles: int | None = None
-    depth: int | None = None
+    mode: str = "exact"  # the one that runs, which the models may have made another than was asked for
+    particles: int | None = None  # None leaves them to the planner
+    depth: int | None = None  # likewise
     guard: float = 1.0  # under a budget, the loosest that the controller may go
     budget: float | None = None
     lag: float = 0
     power: float = 1.0
 
     @classmethod
-    def of(cls, settings: Settings) -> "Method":
-        particles, depth, power = settings["particles"], settings["draft_tokens"], settings["power"]
-        lag = settings["lag"]
-        if settings["mode"] == "plain":
-            return cls(particles=1, depth=0)
-        if settings["mode"] == "paper":
-            depth = depth or PAPER_DEPTH
-            return cls(particles or PAPER_PARTICLES, depth, math.inf, None, math.inf if lag is None else lag, power)
-        if power != 1:
-            # Particles must stay equally long, so nothing may be refused: draw from the target, or without a guard.
-            return cls(particles or PAPER_PARTICLES, depth or 0, math.inf, None, math.inf, power)
-        if settings["mode"] == "exact" or settings["error_budget"] == 0:
-            return cls(particles, depth)
-        unasked = settings["guard"] is None and settings["error_budget"] is None
-        budget = DEFAULT_ERROR_BUDGET if unasked else settings["error_budget"]
-        guard = settings["guard"] or LOOSEST_GUARD
-        if budget is not None:
-            guard = min(guard, LOOSEST_GUARD)
-        if guard == math.inf:  # nothing is refused, so the planner would have nothing to learn from
-            return cls(particles or PAPER_PARTICLES, depth or PAPER_DEPTH, guard, None, lag or 0)
-        return cls(particles, depth, guard, budget, lag or 0)
+    def of(cls, settings: Settings, capabilities: Capabilities | None = None) -> "Method":
+        """As near to the settings as these models allow."""
+        capabilities = capabilities or Capabilities()
+        method = _method(_mode_that_runs(settings, capabilities), settings)
+        most = capabilities.most_particles
+        if most is None or method.particles is None or method.particles <= most:
+            return method
+        if method.power != 1:
+            advice = f"for power, load it with --parallel {method.particles}"
+            raise InputError(f"a recurrent model holds {most} particles; {advice}", "power")
+        return replace(method, particles=most)
 
     @property
     def guarded(self) -> bool:
         return self.guard < math.inf
+
+
+def _sets_no_leniency(settings: Settings) -> bool:
+    return settings["guard"] is None and settings["error_budget"] is None
+
+
+def _mode_that_runs(settings: Settings, capabilities: Capabilities) -> str:
+    mode = settings["mode"]
+    if mode == "paper" and not capabilities.has_draft:
+        if not capabilities.recurrent:
+            raise InputError("mode paper needs a draft model; give one with --draft", "mode")
+        return "plain"
+    if mode == "smc" and capabilities.draft_is_head and _sets_no_leniency(settings) and settings["power"] == 1:
+        return "exact"  # what a head's errors do to answers has not been measured
+    return mode
+
+
+def _method(mode: str, settings: Settings) -> Method:
+    if mode == "plain":
+        return Method(mode=mode, particles=1, depth=0)
+    particles = settings["particles"]
+    depth = settings["draft_tokens"]
+    lag = settings["lag"]
+    # Where nothing is refused, the planner has nothing to learn from, so the paper's sizes stand in for its choice.
+    unguarded = Method(
+        mode=mode,
+        particles=particles or PAPER_PARTICLES,
+        depth=depth or PAPER_DEPTH,
+        guard=math.inf,
+        lag=math.inf if lag is None else lag,
+        power=settings["power"],
+    )
+    if mode == "paper":
+        return unguarded
+    if settings["power"] != 1:
+        # Particles must stay equally long, so nothing may be refused: draw from the target, or without a guard.
+        return replace(unguarded, depth=depth or 0)
+    if mode == "exact" or settings["error_budget"] == 0:
+        return Method(mode=mode, particles=particles, depth=depth)
+
+    budget = DEFAULT_ERROR_BUDGET if _sets_no_leniency(settings) else settings["error_budget"]
+    guard = settings["guard"] or LOOSEST_GUARD
+    if budget is not None:
+        guard = min(guard, LOOSEST_GUARD)
+    if guard == math.inf:
+        return replace(unguarded, lag=lag or 0)
+    return Method(mode=mode, particles=particles, depth=depth, guard=guard, budget=budget, lag=lag or 0)
+
+
+def resolve(given: Mapping[str, Any]) -> Settings:
+    """All of a reply's settings, checked against each other."""
+    settings = with_defaults(given)
+    if settings["mode"] == "plain":
+        return settings
+    rows = (settings["particles"] or 1) * ((settings["draft_tokens"] or 0) + 1)
+    if rows > MOST_ROWS:
+        raise InputError(f"particles × (draft_tokens + 1) must be at most {MOST_ROWS}", "draft_tokens")
+    if settings["power"] != 1:
+        _check_power(settings)
+    return settings
+
+
+def _check_power(settings: Settings) -> None:
+    if settings["lag"] is not None:
+        raise InputError("power compares whole replies, so it takes no lag", "lag")
+    if settings["mode"] == "exact":
+        raise InputError("power needs weighted particles, which mode exact lacks; use smc or paper", "power")
+    if settings["mode"] == "paper":
+        return
+    budget = settings["error_budget"]
+    if budget == 0:
+        raise InputError("power is approximate, and an error_budget of 0 means exact; drop one of them", "power")
+    finite_guard = settings["guard"] not in (None, math.inf)
+    if settings["draft_tokens"] and (budget or finite_guard):
+        raise InputError(f"power with draft_tokens is unguarded, and takes no {'error_budget' if budget else 'guard'}")

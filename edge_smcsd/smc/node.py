@@ -28,7 +28,8 @@ class Node:
     __slots__ = ("constraint", "credit", "error", "final", "parent", "position", "score", "token")
 
     def __init__(self, token: int, parent: "Node | None") -> None:
-        self.token, self.parent = token, parent
+        self.token = token
+        self.parent = parent
         self.position: int = parent.position + 1 if parent else 0
         self.final = False  # a reply ends here
         self.constraint: Constraint | None = None
@@ -37,6 +38,7 @@ class Node:
         self.score: TokenScore | None = None
 
     def back_to(self, position: int) -> "Iterator[Node]":
+        """The path from this node up to `position`."""
         node: Node | None = self
         while node and node.position >= position:
             yield node
@@ -55,6 +57,7 @@ class Node:
 
 
 def chain(tokens: Iterable[int]) -> Node:
+    """The last node of a new path through these tokens."""
     node = None
     for token in tokens:
         node = Node(token, node)

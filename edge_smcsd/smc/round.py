@@ -23,7 +23,7 @@ class Round(NamedTuple):
     ess: float
     resampled: bool
     rows: Logits  # the target's
-    drafted: bool
+    drafted: bool  # whether any token was proposed
     branches: int
 
 
@@ -35,8 +35,10 @@ def draw_independently(
     for _ in range(depth):
         proposals = yield from propose(tips)
         for i, tip in enumerate(tips):
-            if q := proposals.get(tip):
-                tips[i] = trie.child(tip, int(q.tokens[trie.draw(tip, q, q.probs)]))
+            if tip in proposals:
+                q = proposals[tip]
+                place = trie.draw(tip, q, q.probs)
+                tips[i] = trie.child(tip, int(q.tokens[place]))
                 trie.score(tips[i])
 
 
@@ -57,10 +59,22 @@ def smc_round(
     state.advance([walk.end for walk in walks], [walk.log_weight if walk.alive else -np.inf for walk in walks])
 
     # Resample when ESS = (Σw)²/Σw² is under N/2, or a particle has died.
-    log_weights, ess = state.log_weights, effective_size(state.log_weights)
-    if resampled := bool(ess < len(walks) / 2 or -np.inf in log_weights.tolist()):
+    log_weights = state.log_weights
+    ess = effective_size(log_weights)
+    any_died = -np.inf in log_weights.tolist()
+    resampled = bool(ess < len(walks) / 2 or any_died)
+    if resampled:
         state.resample(len(walks))
 
     # Commit what all particles share, after deciding by weight what has been open for longer than the lag.
     state.enforce_lag()
-    return Round(state.commit(), walks, log_weights, ess, resampled, logits, bool(trie.forks), len(trie.tips))
+    return Round(
+        committed=state.commit(),
+        walks=walks,
+        log_weights=log_weights,
+        ess=ess,
+        resampled=resampled,
+        rows=logits,
+        drafted=bool(trie.forks),
+        branches=len(trie.tips),
+    )

@@ -20,6 +20,7 @@ class TokenScore(NamedTuple):
 
 
 def score_token(logits: np.ndarray, probs: np.ndarray, token: int, top: int) -> TokenScore:
+    # log Σ exp(logits), from the likeliest token's logit and its probability.
     peak = float(distribution.peak(logits))
     normaliser = peak - math.log(distribution.peak(distribution.softmax(logits, 1.0)))
 
@@ -28,5 +29,10 @@ def score_token(logits: np.ndarray, probs: np.ndarray, token: int, top: int) -> 
 
     likeliest = np.argpartition(-logits, min(top, len(logits) - 1))[:top].tolist() if top else []
     alternatives = sorted(((other, logprob(other)) for other in likeliest), key=lambda pair: -pair[1])
-    excess = -math.log(max(probs[token], 1e-30)) - distribution.entropy(probs)
-    return TokenScore(token, logprob(token), alternatives, excess, bool(probs[token] < TAIL * distribution.peak(probs)))
+    return TokenScore(
+        token=token,
+        logprob=logprob(token),
+        top=alternatives,
+        excess=-math.log(max(probs[token], 1e-30)) - distribution.entropy(probs),
+        in_tail=bool(probs[token] < TAIL * distribution.peak(probs)),
+    )

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..settings import Settings
 from . import weights
-from .method import Method
+from .method import Capabilities, Method
 from .node import Constraint, Node, chain, common_ancestor
 from .scoring import TokenScore
 
@@ -17,30 +17,51 @@ class State:
         self,
         prompt: list[int],
         settings: Settings,
+        *,
         vocabulary_size: int,
         window: int,
+        capabilities: Capabilities | None = None,
         ends: Callable[[Node], bool] = lambda _: False,
         constraint: Constraint | None = None,
     ) -> None:
-        self.settings, self.method, self.size, self.window = settings, Method.of(settings), vocabulary_size, window
-        self.tokens, self.prompt_length = list(prompt), len(prompt)  # the prompt and all that is committed
-        self.last_position = min(window, len(prompt) + (settings["max_tokens"] or window)) - 1
-        self.particles = [chain(prompt)]  # N tips
-        self.particles[0].constraint, self.constrained, self._ends = constraint, constraint is not None, ends
+        self.settings = settings
+        self.method = Method.of(settings, capabilities)
+        self.vocabulary_size = vocabulary_size
+        self.window = window
+        self.constrained = constraint is not None
+        self._ends = ends
+
+        self.tokens = list(prompt)  # the prompt and all that is committed
+        self.prompt_length = len(prompt)
+        longest_reply = settings["max_tokens"] or window
+        self.last_position = min(window, len(prompt) + longest_reply) - 1
+
+        tip = chain(prompt)
+        tip.constraint = constraint
+        self.particles = [tip]  # N tips
         self.log_weights: np.ndarray = np.zeros(1)  # (N,)
         self.log_evidence = 0.0  # the log of the mean weight, which resampling would forget
-        self.rng = np.random.default_rng(None if settings["seed"] is None else settings["seed"] % 2**64)
+
+        seed = settings["seed"]
+        self.rng = np.random.default_rng(None if seed is None else seed % 2**64)
         self.biased = np.array(list(settings["logit_bias"]), np.int64)
         self.biases = np.array(list(settings["logit_bias"].values()), np.float32)
 
     @property
     def length(self) -> int:
+        """Of the longest particle, with the prompt."""
         return max(node.position for node in self.particles) + 1
+
+    @property
+    def roots(self) -> list[Node]:
+        """The distinct particles, from which the next trie grows."""
+        return list(dict.fromkeys(self.particles))
 
     def history(self, node: Node, length: int) -> list[int]:
         """The last `length` tokens up to a node that is, or descends from, the last committed one."""
-        undecided = [step.token for step in node.since(max(len(self.tokens), node.position + 1 - length))]
-        return self.tokens[max(0, len(self.tokens) - length + len(undecided)) :] + undecided
+        undecided = node.since(max(len(self.tokens), node.position + 1 - length))
+        first_committed = max(0, len(self.tokens) + len(undecided) - length)
+        return self.tokens[first_committed:] + [step.token for step in undecided]
 
     def child(self, parent: Node, token: int) -> Node:
         node = Node(token, parent)
@@ -48,6 +69,7 @@ class State:
         return node
 
     def constraint(self, node: Node) -> Constraint | None:
+        """The grammar's state after a node, worked out only when it is first needed."""
         if node.constraint is None and node.parent and node.parent.constraint:
             node.constraint = node.parent.constraint.after(node.token)
         return node.constraint
@@ -55,7 +77,9 @@ class State:
     def record(self, node: Node, error: float, earned: float, score: TokenScore | None) -> None:
         """A particle has taken this token."""
         assert node.parent
-        node.error, node.credit, node.score = node.parent.error + error, node.parent.credit + earned - error, score
+        node.error = node.parent.error + error
+        node.credit = node.parent.credit + earned - error
+        node.score = score
 
     def advance(self, tips: list[Node], log_increments: list[float]) -> None:
         self.particles = tips
@@ -64,22 +88,28 @@ class State:
         else:
             self.log_weights = self.log_weights + log_increments
 
-    def resample(self, count: int, among: list[bool] | bool = True) -> None:
-        ancestors = weights.systematic(np.where(among, self.log_weights, -np.inf), count, self.rng.random())
+    def resample(self, count: int, among: list[bool] | None = None) -> None:
+        """Draw `count` particles of equal weight, from all or from those that `among` marks."""
+        log_weights = self.log_weights if among is None else np.where(among, self.log_weights, -np.inf)
+        ancestors = weights.systematic(log_weights, count, self.rng.random())
         self.log_evidence += weights.log_mean(self.log_weights)
-        self.particles, self.log_weights = [self.particles[i] for i in ancestors], np.zeros(count)
+        self.particles = [self.particles[i] for i in ancestors]
+        self.log_weights = np.zeros(count)
 
     def decide(self, cut: float = math.inf) -> None:
         """Draw a particle by weight, and keep those that equal it up to position `cut`."""
         prefixes = [node.ancestor(cut) for node in self.particles]
-        chosen = prefixes[weights.systematic(self.log_weights, 1, self.rng.random())[0]]
-        self.resample(len(prefixes), [prefix is chosen for prefix in prefixes])
+        chosen = weights.systematic(self.log_weights, 1, self.rng.random())[0]
+        self.resample(len(prefixes), among=[prefix is prefixes[chosen] for prefix in prefixes])
 
     def enforce_lag(self) -> None:
-        live, cut = [node.position for node in self.particles if not node.final], self.length - 1 - self.method.lag
-        if live and self.method.lag and cut > common_ancestor(self.particles).position:
-            self.decide(min(cut, *live))
-        if not self.method.lag or all(node.final for node in self.particles):
+        """Decide what has been open for longer than the lag; or all, if there is no lag or every particle has ended."""
+        lag = self.method.lag
+        live_positions = [node.position for node in self.particles if not node.final]
+        cut = self.length - 1 - lag
+        if lag and live_positions and cut > common_ancestor(self.particles).position:
+            self.decide(min(cut, *live_positions))
+        if not lag or all(node.final for node in self.particles):
             self.decide()
 
     def commit(self) -> list[Node]:

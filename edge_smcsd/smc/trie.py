@@ -18,7 +18,7 @@ class Proposal(NamedTuple):
     lenient: bool  # it earns and spends the error budget
 
 
-NO_PROPOSAL = Proposal(np.empty(0, np.int32), np.empty(0), False)
+NO_PROPOSAL = Proposal(tokens=np.empty(0, np.int32), probs=np.empty(0), lenient=False)
 
 
 @dataclass(slots=True)
@@ -37,18 +37,25 @@ class Trie:
         self.tips = dict.fromkeys(state.particles)  # of the branches; each takes a sequence slot
         self.scored = dict.fromkeys(node for node in self.tips if not node.final)  # the target's rows
         self.forks: dict[Node, Fork] = {}
-        self._state, self._nodes = state, dict[tuple[Node, int, bool], Node]()
+        self._state = state
+        self._children: dict[tuple[Node, int], Node] = {}
+        self._last_children: dict[tuple[Node, int], Node] = {}
 
-    def child(self, parent: Node, token: int, drafted: bool = True) -> Node:
+    def child(self, parent: Node, token: int) -> Node:
+        """The one node that all draws and guesses of this token share."""
+        if (parent, token) not in self._children:
+            self._children[parent, token] = self._state.child(parent, token)
+        return self._children[parent, token]
+
+    def last_child(self, parent: Node, token: int) -> Node:
         """A walk's last token is kept apart from an equal drafted one: a round must end on an unread node."""
-        key = (parent, token, drafted)
-        if key not in self._nodes:
-            self._nodes[key] = self._state.child(parent, token)
-        return self._nodes[key]
+        if (parent, token) not in self._last_children:
+            self._last_children[parent, token] = self._state.child(parent, token)
+        return self._last_children[parent, token]
 
     def draw(self, node: Node, proposal: Proposal, weights: np.ndarray) -> int:
         """One more child of a scored node; gives its place in q. Under a guard `weights` is q without earlier draws."""
-        fork = self.forks.get(node) or self.forks.setdefault(node, Fork(proposal))
+        fork = self._fork(node, proposal)
         assert fork.proposal is proposal and fork.draws == len(fork.children), "draws come before guesses"
         place = distribution.draw(weights, self._state.rng.random())
         fork.children.append(self.child(node, int(proposal.tokens[place])))
@@ -57,10 +64,17 @@ class Trie:
 
     def score(self, node: Node) -> None:
         """Give a row to a node and those above it. One that was not drawn is a guess: a draw from a point mass."""
-        if node.parent and not node.final and node not in self.scored:
-            self.score(node.parent)
-            fork = self.forks.get(node.parent) or self.forks.setdefault(node.parent, Fork(NO_PROPOSAL))
-            if node not in fork.children:
-                fork.children.append(node)
-            self.tips.pop(node.parent, None)
-            self.tips[node] = self.scored[node] = None
+        if node.parent is None or node.final or node in self.scored:
+            return
+        self.score(node.parent)
+        fork = self._fork(node.parent, NO_PROPOSAL)
+        if node not in fork.children:
+            fork.children.append(node)
+        self.tips.pop(node.parent, None)
+        self.tips[node] = None
+        self.scored[node] = None
+
+    def _fork(self, node: Node, proposal: Proposal) -> Fork:
+        if node not in self.forks:
+            self.forks[node] = Fork(proposal)
+        return self.forks[node]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .jit import jit
+from .jit import DOUBLES, FLOAT, INT, INTS, TOKENS, jit
 
 
 class Tries(NamedTuple):
@@ -23,36 +23,46 @@ class Tries(NamedTuple):
     refusal: float  # 1 − Σ u
 
 
-@jit
+@jit((TOKENS, DOUBLES, INTS))
 def support(tokens: np.ndarray, probs: np.ndarray, children: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """q's tokens and probabilities, widened to hold all the children's tokens, and the places of those."""
-    size, most = len(tokens), len(tokens) + len(children)
-    listed, q, places = np.empty(most, np.int32), np.zeros(most), np.zeros(len(children), np.int64)
+    size = len(tokens)
+    listed = np.empty(size + len(children), np.int32)
+    q = np.zeros(size + len(children))
     for i in range(size):
-        listed[i], q[i] = tokens[i], probs[i]
+        listed[i] = tokens[i]
+        q[i] = probs[i]
+    places = np.zeros(len(children), np.int64)
     for j, token in enumerate(children):
-        listed[size] = token
+        listed[size] = token  # it ends the search, and stays if the token is new
         while listed[places[j]] != token:
             places[j] += 1
-        size += places[j] == size
+        if places[j] == size:
+            size += 1
     return listed[:size], q[:size], places
 
 
-@jit
+@jit((DOUBLES, FLOAT, DOUBLES, INTS, INT, INT, FLOAT))
 def tries(pi: np.ndarray, outside: float, q: np.ndarray, places: np.ndarray, first: int, last: int, a: float) -> Tries:
     """The children lie at `places` in π. From `first` up to `last` they count as draws, and otherwise as guesses.
 
     For a draw q_j is q without the earlier children, and for a guess a point mass. Any draw may count as a guess.
     """
-    owed, left, chances = np.empty(len(pi)), q.copy(), np.empty(len(places))
+    chances = np.empty(len(places))
+    left = q.copy()  # without the children so far
+    owed = np.empty(len(pi))
     for i in range(len(pi)):
         owed[i] = a * pi[i]
-    owed_outside, refusal = a * outside, 1 - a
+    owed_outside = a * outside
+    refusal = 1 - a
     for j, place in enumerate(places):
-        drawn, mass = first <= j < last, owed_outside
+        drawn = first <= j < last
         share = 1 / left.sum() if drawn else 0.0  # q_j = share·left
-        chances[j] = min(1.0, owed[place] / (share * left[place] if drawn else 1.0))
-        owed[place] = left[place] = 0
+        proposed = share * left[place] if drawn else 1.0  # q_j(x)
+        chances[j] = min(1.0, owed[place] / proposed)
+        owed[place] = 0
+        left[place] = 0
+        mass = owed_outside
         for i in range(len(owed)):
             owed[i] = max(owed[i] - share * left[i], 0.0)
             mass += owed[i]
@@ -62,5 +72,6 @@ def tries(pi: np.ndarray, outside: float, q: np.ndarray, places: np.ndarray, fir
         scale = 1 / (mass + refusal)
         for i in range(len(owed)):
             owed[i] *= scale
-        owed_outside, refusal = owed_outside * scale, refusal * scale
+        owed_outside *= scale
+        refusal *= scale
     return Tries(chances, owed, owed_outside, refusal)

@@ -20,7 +20,7 @@ from .output import ChannelParser, OutputParser
 from .protocol import Tokenizer
 from .traits import SWITCHES
 
-LANDMARK_GAP = 32  # tokens: fewer are not worth a checkpoint
+CHECKPOINT_GAP = 32  # tokens: fewer are not worth a checkpoint
 TAIL = 8  # tokens at the end of a prompt, which the next one in a tool loop may not repeat
 
 
@@ -43,7 +43,7 @@ class Prompt:
     tokens: list[int]
     constraint: Constraint | None = None
     parser: OutputParser = field(default_factory=OutputParser)
-    landmarks: tuple[int, ...] = ()  # the positions after which later prompts are likely to differ
+    checkpoint_positions: tuple[int, ...] = ()  # after which later prompts are likely to differ
 
 
 def too_long(window: int, length: int, at_least: bool = False) -> ContextError:
@@ -59,10 +59,12 @@ def too_long(window: int, length: int, at_least: bool = False) -> ContextError:
 
 class Prompter:
     def __init__(
-        self, tokenizer: Tokenizer, template: str | None, system: str | None, window: int, landmarks: bool = False
+        self, tokenizer: Tokenizer, template: str | None, system: str | None, window: int, checkpoints: bool = False
     ) -> None:
         self._tokenizer, self._source, self.system = tokenizer, template, system
-        self._window, self._longest_token, self._wants_landmarks = window, tokenizer.longest_token, landmarks
+        self._window = window
+        self._longest_token = tokenizer.longest_token
+        self._wants_checkpoints = checkpoints
         self._renderer: Renderer | None = None
         self._grammars = Grammars(tokenizer)
 
@@ -146,19 +148,19 @@ class Prompter:
                 constraint = reasoning.AfterReasoning(constraint, block.closing.encode(), self._tokenizer)
         elif known:
             constraint = BeforeCall(Watch(self._grammars, form, known, form.markers))
-        landmarks = self._landmarks(
+        checkpoint_positions = self._checkpoint_positions(
             tokens, messages, lambda others: renderer.encode(renderer.render(others, offered, variables))
         )
-        return Prompt(tokens, constraint, parser, landmarks)
+        return Prompt(tokens, constraint, parser, checkpoint_positions)
 
-    def _landmarks(
+    def _checkpoint_positions(
         self, tokens: list[int], messages: list[Message], encode: Callable[[list[Message]], list[int]]
     ) -> tuple[int, ...]:
         """Where another chat with this system prompt would part from this prompt, the next turn, and a tool's result.
 
         Each is a token early, since a draft head needs the target to read the last shared token again.
         """
-        if not self._wants_landmarks:
+        if not self._wants_checkpoints:
             return ()
 
         def shared(*others: Message) -> int:
@@ -173,8 +175,8 @@ class Prompter:
             shared(*(one for one in messages[:1] if one["role"] == "system"), question),
             shared(*messages, answer, question),
         )
-        lengths = [system * (LANDMARK_GAP <= system <= turn - LANDMARK_GAP), turn]
-        lengths.append((len(tokens) - TAIL) * (len(tokens) - TAIL - turn >= LANDMARK_GAP))
+        lengths = [system * (CHECKPOINT_GAP <= system <= turn - CHECKPOINT_GAP), turn]
+        lengths.append((len(tokens) - TAIL) * (len(tokens) - TAIL - turn >= CHECKPOINT_GAP))
         return tuple(length - 2 for length in lengths if length >= 2)
 
     def completion(self, text: Any, suffix: Any, json_schema: Any) -> Prompt:
@@ -192,4 +194,4 @@ class Prompter:
             raise InputError("suffix needs a model with fill-in-the-middle tokens, and this one has none", "suffix")
         tokens = self._fitting(with_start(tokens, tokenizer))
         grammar = None if json_schema is None else self._grammars.compile(schema_grammar(json_schema), (), "schema")
-        return Prompt(tokens, grammar, landmarks=self._landmarks(tokens, [], lambda _: []))
+        return Prompt(tokens, grammar, checkpoint_positions=self._checkpoint_positions(tokens, [], lambda _: []))

@@ -26,7 +26,7 @@ class Session:
         self.model = self._open()
 
     def _open(self) -> Any:
-        return self.talk.open(particles=WATCHED_PARTICLES * self._show_particles)
+        return self.talk.open(particles=WATCHED_PARTICLES if self._show_particles else None)
 
     def close(self) -> None:
         self.model.close()

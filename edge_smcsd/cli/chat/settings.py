@@ -5,7 +5,8 @@ from typing import Any
 import click
 
 from ...errors import InputError
-from ...settings import OLLAMA_OPTIONS, Loading, Settings, from_ollama, parse, pick, resolve
+from ...settings import OLLAMA_OPTIONS, Loading, Settings, from_ollama, parse, pick
+from ...smc.method import resolve
 from .. import options
 from ..remote import Remote
 from .session import Session

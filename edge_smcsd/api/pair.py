@@ -1,0 +1,156 @@
+"""A target and its draft in the engine. It turns prompts into running replies."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from .. import machine
+from ..caches.disk import Quota
+from ..engine.generation import Generation
+from ..engine.job import Job
+from ..engine.rescoring import rescore
+from ..engine.runner import Runner
+from ..engine.scheduler import Scheduler
+from ..engine.thread import engine
+from ..errors import InputError, ModelError
+from ..llama.heads import DFlash, Head
+from ..llama.model import LlamaModel
+from ..planning.cost_model import CostModel
+from ..planning.costs import Profile
+from ..planning.planner import Planner, Preview
+from ..planning.proposer import Proposer
+from ..proposers.draft_model import DraftModel
+from ..proposers.head import BlockHead, DraftHead
+from ..proposers.tables import Tables
+from ..settings import Settings
+from ..smc.method import Capabilities, Method, resolve
+from ..smc.scoring import TokenScore
+from ..smc.state import State
+from ..text.prompt import Prompt, Prompter
+from .archives import archive_of
+from .delivery import Delivery, public, surprise_of
+from .loaded import CLOSED, Info, Loaded
+from .reply import Channel, Reply, Surprise
+
+
+class Pair(Loaded):
+    """Callers of `prompter` and `start` must have it `held`."""
+
+    def __init__(self, info: Info, models: list[LlamaModel], profile: Profile, disk: Quota | None) -> None:
+        self.models = models  # the target, and any draft
+        self.profile = profile
+        self.vocabulary = models[0].vocabulary
+        self.tables = Tables()
+
+        runners = [
+            Runner(model, model.cache, costs, profile.static_shapes, archive_of(model, models[0], disk))
+            for model, costs in zip(models, filter(None, [profile.target, profile.draft]))
+        ]
+        self._scheduler = Scheduler(runners[0], runners[1:], info.parallel)
+        self._drafts = [_proposer_of(model, runner) for model, runner in zip(models[1:], runners[1:])]
+        self._capabilities = Capabilities(
+            has_draft=len(models) > 1,
+            draft_is_head=info.head is not None,
+            recurrent=not all(model.cache.shares_rows for model in models),
+            most_particles=self._scheduler.most_particles,
+        )
+        self.prompter = Prompter(
+            self.vocabulary, info.chat_template, info.system, info.ctx, checkpoints=self._capabilities.recurrent
+        )
+        super().__init__(info, [model.header.path for model in models], partial(_free, self._scheduler, models))
+
+    @property
+    def kv_cells(self) -> int:
+        return self._scheduler.cells_held()
+
+    def settings(self, given: Mapping[str, Any]) -> Settings:
+        """All of a reply's, checked against each other and against these models."""
+        settings = resolve(given)
+        highest = max(settings["logit_bias"], default=0)
+        last = self.vocabulary.size - 1
+        if highest > last:
+            raise InputError(f"logit_bias names token {highest}, and the last is {last}", "logit_bias")
+        settings["logit_bias"] = {**settings["logit_bias"], **dict.fromkeys(self.vocabulary.banned, -math.inf)}
+        Method.of(settings, self._capabilities)  # refuses what they cannot run, before any time goes into the prompt
+        return settings
+
+    def start(
+        self,
+        prompt: Prompt,
+        settings: Settings,
+        *,
+        tables: Tables,
+        alone: bool,
+        watch: bool,
+        parse: Callable[[str], Any],
+    ) -> Reply:
+        delivery = Delivery(prompt, settings, self.vocabulary, watch)
+        state = self._state(prompt.tokens, settings, ends=delivery.ends, constraint=prompt.constraint)
+        job = Generation(
+            state,
+            self._scheduler.target,
+            [*tables.proposers, *self._drafts],
+            delivery.deliver,
+            alone=alone,
+            checkpoint_positions=prompt.checkpoint_positions,
+        )
+        job.done.add_done_callback(partial(delivery.end, job.tally, state.method.mode))
+        delivery.channel.cells = lambda: job.target.cells
+        engine.submit(self._scheduler, job)
+        return Reply(delivery.channel, job.cancelled.set, self, parse)
+
+    def surprise(self, channel: Channel) -> Surprise:
+        """Of a finished reply. A private one stays out of the prompt cache here too."""
+        scores: list[TokenScore] = []
+        with self.held():
+            if channel.surprise and channel.vocabulary is self.vocabulary:
+                return channel.surprise
+            state = self._state(channel.prompt_tokens, {**channel.settings, "mode": "plain"})
+            view = self._scheduler.target.view()
+            job = Job(state, view, (), rescore(state, view, channel.generated, scores))
+            engine.submit(self._scheduler, job)
+        error = job.done.exception()
+        if error:
+            raise public(error)
+        if len(scores) < len(channel.generated):
+            raise ModelError(CLOSED)
+        return surprise_of(scores)
+
+    def preview(self, context: int, acceptance: float) -> Preview:
+        """What the planner would choose for a lone reply at this length, if so many first draws were accepted."""
+
+        def ask_planner() -> Preview:
+            state = self._state([0] * context, resolve({}))
+            planner = Planner([make(state) for make in self._drafts], state.method)
+            slots = 1 if self._capabilities.recurrent else self._scheduler.most_particles
+            return planner.preview(CostModel(target=self.profile.target, context=context), slots, acceptance)
+
+        with self.held():
+            return engine.call(ask_planner)
+
+    def _state(self, prompt: list[int], settings: Settings, **text_rules: Any) -> State:
+        return State(
+            prompt,
+            settings,
+            vocabulary_size=self.vocabulary.size,
+            window=self.info.ctx,
+            capabilities=self._capabilities,
+            **text_rules,
+        )
+
+
+def _proposer_of(model: LlamaModel, runner: Runner) -> Callable[[State], Proposer]:
+    if isinstance(model, DFlash):
+        return partial(BlockHead, model.mask, model.block_size, runner.view, runner.costs)
+    kind = DraftHead if isinstance(model, Head) else DraftModel
+    return partial(kind, runner.view, runner.costs)
+
+
+def _free(scheduler: Scheduler, models: list[LlamaModel]) -> None:
+    scheduler.abandon(None)
+    while scheduler.busy:  # with saving
+        scheduler.step()
+    for model in reversed(models):
+        model.close()
+    machine.return_free_memory()

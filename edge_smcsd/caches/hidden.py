@@ -1,0 +1,28 @@
+"""A model's hidden states, kept until the draft head that reads them has no more use for them."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ..smc.node import Node
+
+
+class HiddenStates:
+    def __init__(self) -> None:
+        self._states: dict[Node, np.ndarray] = {}
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._states
+
+    def __getitem__(self, node: Node) -> np.ndarray:
+        return self._states[node]
+
+    def add(self, nodes: Iterable[Node], states: np.ndarray) -> None:
+        """They are copied, since the model's next batch overwrites its own."""
+        self._states.update(zip(nodes, states.copy()))
+
+    def drop_before(self, position: int) -> None:
+        self._states = {node: state for node, state in self._states.items() if node.position >= position}
+
+    def clear(self) -> None:
+        self._states.clear()

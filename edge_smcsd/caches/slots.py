@@ -1,0 +1,104 @@
+"""Which of a reply's tokens a model sees, and which of them each of its sequence slots holds."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ..smc.node import Node
+from .pool import SlotPool
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """The model sees all positions but the skipped ones. Those after them close up."""
+
+    skipped: range = range(0)
+
+    def seen(self, length: int) -> int:
+        """How many of the first `length` tokens it sees. That is also its own position for the next one."""
+        hidden = min(max(0, length - self.skipped.start), len(self.skipped))
+        return length - hidden
+
+    def length(self, end: Node | None) -> int:
+        """The tokens that it sees up to this node, and with it."""
+        return self.seen(end.position + 1) if end else 0
+
+    def path(self, end: Node | None, after: Node | None = None) -> list[Node]:
+        """The nodes that it sees below `after`, down to `end`."""
+        if end is None:
+            return []
+        start = after.position + 1 if after else 0
+        return [node for node in end.since(start) if node.position not in self.skipped]
+
+
+class SlotTable:
+    """Each slot holds one path from the start of the text. None stands for the end of an empty one."""
+
+    def __init__(self, pool: SlotPool, visibility: Visibility) -> None:
+        self._pool = pool
+        self._visibility = visibility
+        self._ends: dict[int, Node | None] = {}
+        self._holders: dict[Node, int] = {}  # a bit for each slot that holds the node
+
+    @property
+    def slots(self) -> list[int]:
+        """Oldest first."""
+        return list(self._ends)
+
+    @property
+    def cells(self) -> int:
+        return len(self._holders)
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._holders
+
+    def end(self, slot: int) -> Node | None:
+        return self._ends[slot]
+
+    def holders(self, node: Node, among: Sequence[int] | None = None) -> list[int]:
+        bits = self._holders[node]
+        return [slot for slot in (self._ends if among is None else among) if bits >> slot & 1]
+
+    def slot_ending(self, end: Node) -> int | None:
+        return next((slot for slot, last in self._ends.items() if last is end), None)
+
+    def deepest(self, node: Node | None, slot: int | None = None) -> Node | None:
+        """The last node on a path that this slot holds, or that any does."""
+        if not self._holders:
+            return None
+        bits = -1 if slot is None else 1 << slot
+        while node and not self._holders.get(node, 0) & bits:
+            node = node.parent
+        return node
+
+    def add(self, slot: int) -> int:
+        """Take over a slot from the pool. It counts as empty until `hold` says otherwise."""
+        self._ends[slot] = None
+        return slot
+
+    def hold(self, slot: int, nodes: Iterable[Node]) -> None:
+        """The model has added these to the slot."""
+        for node in nodes:
+            self._holders[node] = self._holders.get(node, 0) | 1 << slot
+            self._ends[slot] = node
+
+    def forget(self, slot: int, end: Node | None) -> None:
+        """The model has taken the slot back to `end`."""
+        for node in self._visibility.path(self._ends[slot], after=end):
+            others = self._holders.pop(node) & ~(1 << slot)
+            if others:
+                self._holders[node] = others
+        self._ends[slot] = end
+
+    def roll_back(self, slot: int, end: Node | None) -> None:
+        """Have the model drop the slot's cells after `end`."""
+        if self._ends[slot] is not end:
+            self._pool.model.trim(slot, self._visibility.length(end))
+            self.forget(slot, end)
+
+    def release(self, slot: int) -> None:
+        self.roll_back(slot, None)
+        del self._ends[slot]
+        self._pool.release(slot)
