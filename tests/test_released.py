@@ -11,7 +11,7 @@ import pytest
 import tiny
 from conftest import cli, user
 from serving import serving
-from test_terminal import Terminal
+from terminal import Terminal
 
 import edge_smcsd
 from edge_smcsd import LLM, ContextError, EdgeError, InputError, ModelError, Reply

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..engine.thread import EXITING, engine
 from ..errors import ModelError
-from ..llama.mapped import Mapped
+from ..llama.gguf.mapped import Mapped
 
 CLOSED = "this model has been closed"
 

@@ -13,13 +13,13 @@ from ..caches import disk
 from ..engine.thread import engine
 from ..errors import ModelError
 from ..llama import last_words, runtime
-from ..llama import rpc as workers
+from ..llama.devices import rpc as workers
 from ..llama.encoder import Encoder
-from ..llama.head_trial import vet_head
-from ..llama.header import MTP, Header, read_header
+from ..llama.gguf.header import MTP, Header, read_header
+from ..llama.gguf.pairing import is_head_of, mismatch
 from ..llama.opening import open_pair
-from ..llama.pairing import is_head_of, mismatch
-from ..llama.trial import vet
+from ..llama.vetting.head_trial import vet_head
+from ..llama.vetting.trial import vet
 from ..models import drafts, fit
 from ..models.defaults import sampling_defaults
 from ..models.fallback import SetUp, working_set_up
@@ -29,7 +29,7 @@ from ..models.resolve import pair
 from ..planning.costs import Profile
 from ..settings import DEFAULT_MODEL, DEFAULTS, LoadOptions, Settings, parse, pick
 from ..smc.method import resolve
-from ..text.template import CHATML
+from ..text.templates.template import CHATML
 from .embedder import Embedder
 from .llm import LLM
 from .loaded import Info

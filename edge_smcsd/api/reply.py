@@ -14,8 +14,8 @@ from ..engine.statistics import Stats
 from ..engine.thread import engine
 from ..errors import ModelError
 from ..settings import Settings
-from ..text.call_stream import CallPiece
-from ..text.calls import ToolCall
+from ..text.tools.parse import ToolCall
+from ..text.tools.stream import CallPiece
 
 WAIT_SECONDS = 0.1  # the longest that a waiting task holds one of the event loop's threads
 

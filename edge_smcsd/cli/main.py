@@ -9,18 +9,18 @@ from typing import Any
 import click
 
 from ..errors import EdgeError, InputError
-from .batch import batch
-from .bench import bench
 from .chat.command import chat
-from .doctor import doctor
-from .embed import embed
-from .evaluate import evaluate
-from .history import history
-from .manage import cache, list_models, pull, remove
+from .commands.batch import batch
+from .commands.bench import bench
+from .commands.doctor import doctor
+from .commands.embed import embed
+from .commands.evaluate import evaluate
+from .commands.history import history
+from .commands.manage import cache, list_models, pull, remove
+from .commands.run import run
+from .commands.serve import serve
+from .commands.tune import tune
 from .output import note, show_notices
-from .run import run
-from .serve import serve
-from .tune import tune
 
 
 class _Commands(click.Group):

@@ -12,7 +12,7 @@ from ..caches.view import CacheView
 from ..engine.job import Job
 from ..engine.runner import Runner
 from ..engine.scheduler import Scheduler
-from ..llama.header import Header
+from ..llama.gguf.header import Header
 from ..llama.model import LlamaModel
 from ..llama.opening import open_model
 from ..llama.weights import Placement

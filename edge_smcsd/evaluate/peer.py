@@ -14,7 +14,7 @@ import httpx
 
 from ..api.loaded import Info
 from ..errors import ModelError
-from ..llama.header import ASSISTANT
+from ..llama.gguf.header import ASSISTANT
 from ..settings import Sampling, Settings, pick
 from .samples import Contender, Request, Sample, asking, rate
 

@@ -7,7 +7,7 @@ import numpy as np
 from ..errors import ModelError
 from . import runtime
 from .batch import Batch, floats
-from .header import Header
+from .gguf.header import Header
 from .runtime import api
 from .weights import Placement, Weights
 

@@ -8,7 +8,7 @@ import numpy as np
 from ..caches.head import AssistantView, BlockView, EagleView, HeadView
 from ..caches.model import CacheFull, Row
 from .batch import floats
-from .header import ASSISTANT, DFLASH, EAGLE, MTP
+from .gguf.header import ASSISTANT, DFLASH, EAGLE, MTP
 from .model import LlamaModel
 from .runtime import api
 from .weights import Placement, Weights

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ..errors import ModelError
-from .header import MTP, Header
+from .gguf.header import MTP, Header
+from .gguf.pairing import is_head_of
 from .heads import HEADS, Head
 from .model import LlamaModel
-from .pairing import is_head_of
 from .recurrent import RecurrentModel
 from .runtime import Device, api
 from .weights import Placement, Weights

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import ModelError
 from . import buffers, runtime
-from .header import EXPERTS, Header
+from .gguf.header import EXPERTS, Header
 from .kernels.choose import Kernels, plugged_in
 from .runtime import api
 from .vocabulary import Vocabulary

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from ..errors import InputError
-from ..llama.header import Header
+from ..llama.gguf.header import Header
 from ..settings import Sampling, parse
 
 _NAMES = {"temp": "temperature", "penalty_repeat": "repeat_penalty", "penalty_last_n": "repeat_last_n"}

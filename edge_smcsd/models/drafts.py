@@ -7,8 +7,8 @@ from difflib import SequenceMatcher
 from pathlib import Path
 
 from ..errors import ModelError
-from ..llama.header import Header, read_header
-from ..llama.pairing import mismatch
+from ..llama.gguf.header import Header, read_header
+from ..llama.gguf.pairing import mismatch
 from .finder import HEAD_PREFIXES, is_head_file, is_main_file, on_disk
 from .found import Found
 from .layout import state_bytes

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 from ..errors import ModelError
 from ..llama import buffers
-from ..llama.header import Header
+from ..llama.gguf.header import Header
 from ..llama.kernels import verdicts
 from ..llama.kernels.findings import broken_buffers, listed
-from ..llama.rehearsal import Crash, rehearse
 from ..llama.runtime import Device
+from ..llama.vetting.rehearsal import Crash, rehearse
 from ..llama.weights import Placement, kernels_for
 from . import setbacks
 from .layout import Layout, gpu_crash

@@ -4,11 +4,12 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..llama import build, rehearsal
-from ..llama.diagnosis import Problem
+from ..llama import build
+from ..llama.devices.diagnosis import Problem
 from ..llama.kernels import verdicts
 from ..llama.kernels.choose import Kernels
 from ..llama.kernels.findings import Finding, broken_buffers, listed
+from ..llama.vetting import rehearsal
 from . import setbacks
 
 

@@ -10,8 +10,8 @@ import psutil
 from .. import machine
 from ..errors import ModelError
 from ..files import size_text
-from ..llama.accounting import Memory
-from ..llama.header import Header
+from ..llama.devices.accounting import Memory
+from ..llama.gguf.header import Header
 from ..llama.model import LlamaModel
 from ..llama.runtime import Device
 from .layout import Layout, needs, sound_gpus, state_bytes

@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from ..errors import ModelError
 from ..files import size_text
-from ..llama.parts import parts_of
+from ..llama.gguf.parts import parts_of
 from ..progress import progress_bar
 from .finder import HEAD_PREFIXES, is_head_file, is_main_file, tag_of
 from .found import POOLING, store
@@ -164,7 +164,7 @@ class Pull:
     def finish(self) -> None:
         if self.destination.exists():
             return
-        from ..llama.quantize import quantize
+        from ..llama.gguf.quantize import quantize
 
         log.info("Quantizing %s.", self.destination.name)
         quantize(self._unquantized, self.destination, self._tag)

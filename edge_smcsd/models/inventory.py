@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ModelError
-from ..llama.header import Header, read_header, token_texts
-from ..llama.parts import parts_of
-from ..llama.trial import vet
+from ..llama.gguf.header import Header, read_header, token_texts
+from ..llama.gguf.parts import parts_of
+from ..llama.vetting.trial import vet
 from . import resolve
 from .finder import is_head_file, on_disk
 from .found import OURS, Found, store

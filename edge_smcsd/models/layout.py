@@ -9,16 +9,16 @@ from typing import Any
 from .. import files
 from ..caches.recurrent import MOST_CHECKPOINTS
 from ..llama import runtime
-from ..llama.accounting import Memory, memory_of
-from ..llama.head_trial import vet_head
-from ..llama.header import Header
+from ..llama.devices.accounting import Memory, memory_of
+from ..llama.gguf.header import Header
+from ..llama.gguf.pairing import is_head_of
 from ..llama.model import LlamaModel
 from ..llama.opening import open_pair
-from ..llama.pairing import is_head_of
 from ..llama.recurrent import slots_for
-from ..llama.rehearsal import Crash, rehearse
 from ..llama.runtime import Device
-from ..llama.trial import vet
+from ..llama.vetting.head_trial import vet_head
+from ..llama.vetting.rehearsal import Crash, rehearse
+from ..llama.vetting.trial import vet
 from ..llama.weights import Placement
 from ..settings import DEFAULTS
 

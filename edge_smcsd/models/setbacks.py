@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from .. import files
-from ..llama import rehearsal
-from ..llama.header import Header
+from ..llama.gguf.header import Header
+from ..llama.vetting import rehearsal
 
 VERSION = 1
 

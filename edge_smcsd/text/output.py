@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from . import calls
-from .call_formats import HARMONY, PLAIN, CallFormat
-from .call_stream import CallStream
 from .reasoning import ANALYSIS, BLOCKS, Block
 from .stream import split_at
+from .tools import parse as calls
+from .tools.formats import HARMONY, PLAIN, CallFormat
+from .tools.stream import CallStream
 
 _MESSAGE = "<|message|>"
 

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 
 from ..errors import ContextError, InputError
 from ..smc.node import Constraint
-from . import reasoning, tools
-from .begun import BeforeCall, Watch
-from .call_formats import HARMONY, PLAIN
-from .call_grammar import call_grammar, schema_grammar
-from .conversation import Renderer
-from .grammar import Grammars
-from .markers import with_start
+from . import reasoning
+from .constraints.grammar import Grammars
 from .messages import Message, check_json, normal_messages, normal_tools
 from .output import ChannelParser, OutputParser
-from .protocol import Tokenizer
-from .traits import SWITCHES
+from .templates.markers import with_start
+from .templates.renderer import Renderer
+from .templates.traits import SWITCHES
+from .tokenizer import Tokenizer
+from .tools import offering as tools
+from .tools.formats import HARMONY, PLAIN
+from .tools.grammar import call_grammar, schema_grammar
+from .tools.open_call import BeforeCall, Watch
 
 CHECKPOINT_GAP = 32  # tokens: fewer are not worth a checkpoint
 TAIL = 8  # tokens at the end of a prompt, which the next one in a tool loop may not repeat

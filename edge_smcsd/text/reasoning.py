@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..smc.node import Constraint
-from .protocol import Tokenizer
+from .tokenizer import Tokenizer
 
 
 class Block(NamedTuple):

@@ -4,7 +4,7 @@ import codecs
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-from .protocol import Tokenizer
+from .tokenizer import Tokenizer
 
 
 def split_at(text: str, markers: Iterable[str]) -> tuple[int, bool]:

@@ -9,7 +9,8 @@ from typing import Any
 import click
 
 from ...errors import InputError
-from .. import history, store, talk
+from ..commands import history
+from ..conversations import store, talk
 from ..output import print_table
 
 
@@ -38,8 +39,8 @@ def chat(continues: bool, resume: str | None, markdown: bool, show_particles: bo
     begun = talk.Talk.begin(source, **given)
     if not sys.stdin.isatty():
         return begun.answer_once(talk.joined([talk.piped_text().rstrip("\n")]))
-    from .commands import Commands
     from .session import Session
+    from .slash import Commands
 
     with closing(Session(begun, markdown, show_particles)) as session:
         Commands(session).run()

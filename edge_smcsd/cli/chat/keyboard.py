@@ -17,9 +17,9 @@ from prompt_toolkit.output import create_output
 
 from ... import files
 from ...settings import MODES
+from ..conversations.store import newest_first
 from ..options import SETTINGS
 from ..output import printable
-from ..store import newest_first
 
 BLOCK = '"""'
 

@@ -11,7 +11,7 @@ from rich.segment import SegmentLines
 from rich.table import Table
 from rich.text import Text
 
-from ..backend import Answer
+from ..conversations.backend import Answer
 from ..output import printable
 from .markdown import Styler
 

@@ -7,9 +7,9 @@ from rich.text import Text
 
 from ...errors import EdgeError
 from ...settings import DEFAULTS
+from ..conversations.remote import Remote
+from ..conversations.talk import Talk
 from ..output import printable
-from ..remote import Remote
-from ..talk import Talk
 from .keyboard import unechoed
 from .render import Screen, speed_line
 

@@ -8,7 +8,7 @@ from ...errors import InputError
 from ...settings import OLLAMA_OPTIONS, Loading, Settings, from_ollama, parse, pick
 from ...smc.method import resolve
 from .. import options
-from ..remote import Remote
+from ..conversations.remote import Remote
 from .session import Session
 
 # Ollama's words, as an attribute of the session and its value.

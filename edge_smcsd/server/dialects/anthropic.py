@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field
 from ...api.llm import LLM
 from ...api.reply import Reply
 from ...errors import ContextError, InputError
-from ...text import traits
+from ...text.templates import traits
 from ..blocks import Block, block_events, whole_blocks
 from ..service import Exchange, Service, Stream
 from ..wire import Body, Dialect, Json, Refusal, as_parts, json_response, named_event, read_body

@@ -22,7 +22,7 @@ from ...api.reply import Chunk, Reply
 from ...errors import InputError
 from ...models.inventory import Entry
 from ...settings import Settings, Speculation, from_ollama, pick
-from ...text import traits
+from ...text.templates import traits
 from ...text.trimming import trimmed
 from ..pulling import seconds_until
 from ..registry import ModelRegistry

@@ -17,7 +17,7 @@ from ...api.reply import Chunk, Logprob, Reply
 from ...errors import InputError
 from ...models.inventory import Entry
 from ...settings import Settings, parse, pick
-from ...text import traits
+from ...text.templates import traits
 from ..service import Exchange, Service, Stream
 from ..wire import (
     MOST_INPUTS,

@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, Field
 from ...api.llm import LLM
 from ...api.reply import Reply
 from ...errors import EdgeError, InputError
-from ...text import traits
+from ...text.templates import traits
 from ..blocks import Block, block_events, whole_blocks
 from ..service import Exchange, Service, Stream
 from ..wire import Body, Dialect, Json, Refusal, as_parts, json_response, named_event, openai_error, read_body

@@ -1,0 +1,218 @@
+"""The chat's loop and its slash commands."""
+
+import dataclasses
+import difflib
+import os
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+from rich.table import Table
+from rich.text import Text
+
+from ...errors import EdgeError, InputError
+from .. import options
+from ..conversations import store, talk
+from ..conversations.saved import Conversation
+from . import settings
+from .keyboard import Keyboard
+from .session import Session
+
+KEYS = 'Ctrl-C stops a reply. Alt-Enter starts a new line, as does a block in """. Ctrl-G opens your $EDITOR.'
+_ALIASES = {"/exit": "/bye", "/quit": "/bye", "/?": "/help"}
+
+
+class Command(NamedTuple):
+    takes: str
+    help: str
+    run: Callable[[str], None]
+
+
+class Commands:
+    def __init__(self, session: Session) -> None:
+        self._session, self._talk, self._say = session, session.talk, session.say
+        self._attached: list[str] = []
+        self._commands = {
+            "/help": Command("", "this list", self._help),
+            "/system": Command(
+                "[TEXT]", 'show or set the system prompt; "none" removes it', partial(settings.system, session)
+            ),
+            "/mode": Command(
+                "[MODE]",
+                "show or set the mode: smc, exact, paper or plain",
+                lambda mode: settings.change(session, f"mode {mode}"),
+            ),
+            "/set": Command(
+                "[NAME VALUE]", 'show or change a setting; "default" resets it', partial(settings.change, session)
+            ),
+            "/show": Command(
+                "[WHAT]", "the model's info, system, parameters or template", partial(settings.show, session)
+            ),
+            "/model": Command("[NAME]", "show the model, or go on with another", self._model),
+            "/file": Command("PATH", "add a text file to the next message", self._file),
+            "/retry": Command("", "answer the last message again", self._retry),
+            "/edit": Command("", "change the last message in your $EDITOR, and answer it again", self._edit),
+            "/undo": Command("", "take back the last message and its reply", self._undo),
+            "/history": Command("", "this conversation so far", self._history),
+            "/clear": Command("", "start a new conversation; the old one is kept", self._clear),
+            "/save": Command("NAME", "keep a copy of this conversation under a name", self._save),
+            "/load": Command("NAME", "go on from one, with the present model", self._load),
+            "/markdown": Command("[on|off]", "show bold text and code in colour, or the bare text", self._markdown),
+            "/stats": Command("", "the last reply's figures", self._stats),
+            "/bye": Command("", "leave, as Ctrl-D does", _leave),
+        }
+        self._keyboard = Keyboard(self._commands, lambda: self._talk.record.keeps and session.keeps_lines)
+
+    @property
+    def _conversation(self) -> Conversation:
+        return self._talk.record.conversation
+
+    def run(self) -> None:
+        self._say(
+            f"{self._session.name}, mode {self._session.setting('mode')}. /help lists the commands; Ctrl-D leaves."
+        )
+        self._recap()
+        while True:
+            try:
+                text, may_be_command = self._keyboard.read()
+                before = repr(self._conversation)
+                if not (may_be_command and self._obeyed(text)):
+                    self._send(text)
+                elif self._conversation.messages and repr(self._conversation) != before:
+                    self._talk.record.save()
+            except EOFError:
+                return
+            except KeyboardInterrupt:
+                self._say("Use Ctrl-D or /bye to leave.")
+            except EdgeError as error:
+                self._say(str(error), "red")
+
+    def _send(self, text: str) -> None:
+        if text.strip():
+            content, self._attached = talk.joined([*self._attached, text]), []
+            self._session.answer([*self._conversation.messages, {"role": "user", "content": content}])
+
+    def _obeyed(self, text: str) -> bool:
+        """False for a message, which may begin with a path."""
+        if not (found := re.fullmatch(r"(/[\w?]*)(?:\s+(.*))?", text, re.S)):
+            return False
+        name, argument = _ALIASES.get(found[1].lower(), found[1].lower()), found[2] or ""
+        if name in self._commands:
+            self._commands[name].run(argument)
+            return True
+        close = difflib.get_close_matches(name, self._commands, 1, 0.75 if argument else 0.6)
+        if argument and (os.path.exists(found[1]) or not close):
+            return False
+        raise InputError(f"Unknown command {name}; {f'did you mean {close[0]}? ' if close else ''}/help lists them.")
+
+    def _help(self, _: str) -> None:
+        grid = Table.grid(padding=(0, 2))
+        for name, command in self._commands.items():
+            grid.add_row(Text(f"{name} {command.takes}"), Text(command.help))
+        self._say(grid)
+        self._say(KEYS)
+
+    def _recap(self) -> None:
+        if messages := self._conversation.messages:
+            self._say(f"Continuing after {len(messages)} messages. The last:\n{messages[-1]['content'][-400:]}\n")
+
+    def _model(self, text: str) -> None:
+        if text:
+            self._session.reload(model=_unquoted(text))
+        self._say(f"Model: {self._session.name}")
+
+    def _file(self, text: str) -> None:
+        if not text:
+            raise InputError("Give a path: /file PATH")
+        self._attached.append(talk.attachment(path := Path(_unquoted(text))))
+        self._say(f"{path.name} goes with your next message.")
+
+    def _last_asked(self) -> int:
+        asked = [i for i, message in enumerate(self._conversation.messages) if message["role"] == "user"]
+        if not asked:
+            raise InputError("There is no message yet.")
+        return asked[-1]
+
+    def _retry(self, _: str) -> None:
+        self._session.answer(self._conversation.messages[: self._last_asked() + 1], seed=None)
+
+    def _edit(self, _: str) -> None:
+        messages = self._conversation.messages
+        last = self._last_asked() if messages else 0
+        try:
+            text = click.edit(messages[last]["content"] if messages else "", extension=".md")
+        except (click.ClickException, UnicodeError) as error:
+            raise InputError(str(error)) from None
+        if not (text or "").strip():
+            return self._say("Nothing was changed.")
+        self._session.answer([*messages[:last], {"role": "user", "content": str(text).rstrip("\n")}])
+
+    def _undo(self, _: str) -> None:
+        del self._conversation.messages[self._last_asked() :]
+        self._talk.record.save()
+        self._say("Took back the last message.")
+
+    def _history(self, _: str) -> None:
+        self._say(self._conversation.transcript() or "There is no message yet.", "none")
+
+    def _go_on_with(self, record: store.Record, conversation: Conversation) -> None:
+        present = self._conversation
+        record.conversation = dataclasses.replace(conversation, model=present.model, loading=present.loading)
+        self._talk.record, self._talk.dropped, self._attached = record, 0, []
+
+    def _clear(self, _: str) -> None:
+        if self._conversation.messages:
+            self._go_on_with(
+                store.Record(self._talk.record.keeps), dataclasses.replace(self._conversation, messages=[])
+            )
+        self._attached = []
+        self._talk.record.save()
+        self._say("Cleared the conversation.")
+
+    def _save(self, name: str) -> None:
+        if not name:
+            raise InputError("Give a name: /save NAME")
+        if os.path.exists(path := store.path_of(name)):
+            try:
+                earlier = Conversation.read(path).messages
+            except InputError:
+                raise InputError(
+                    f"{path} exists and is not a conversation that we can read; choose another name."
+                ) from None
+            # Nothing is lost if this conversation only goes on from that one.
+            other = earlier != self._conversation.messages[: len(earlier)]
+            if other and not self._keyboard.confirms(f"Another conversation is called {name}. Overwrite it?"):
+                return self._say("Not saved.")
+        self._conversation.save(path)
+        self._say(f"Saved to {path}")
+
+    def _load(self, name: str) -> None:
+        record = store.Record(self._talk.record.keeps, store.find(name))
+        settings = options.checked(record.conversation.settings)
+        self._go_on_with(record, dataclasses.replace(record.conversation, settings=settings))
+        self._recap()
+
+    def _markdown(self, text: str) -> None:
+        if text not in ("", "on", "off"):
+            raise InputError("/markdown takes on or off.")
+        self._session.markdown = text == "on" if text else not self._session.markdown
+        self._say(f"Markdown is {'on' if self._session.markdown else 'off'}.")
+
+    def _stats(self, _: str) -> None:
+        if not self._session.stats:
+            raise InputError("There is no reply yet.")
+        figures = vars(self._session.stats).items()
+        self._say("\n".join(f"{name:<18} {round(v, 3) if isinstance(v, float) else v}" for name, v in figures))
+
+
+def _unquoted(text: str) -> str:
+    """As a terminal writes a file that is dropped on it."""
+    bare = text[1:-1] if text[0] == text[-1] and text[0] in "'\"" else re.sub(r"\\(\W)", r"\1", text)
+    return os.path.expanduser(text if os.path.exists(text) else bare)
+
+
+def _leave(_: str) -> None:
+    raise EOFError

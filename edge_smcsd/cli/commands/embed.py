@@ -1,0 +1,36 @@
+"""`embed`."""
+
+from typing import Any
+
+import click
+
+from ...errors import InputError
+from ...settings import EMBEDDING_MODEL
+from ..conversations.talk import piped_text
+from ..output import print_json
+
+AT_ONCE = 256  # texts
+
+
+@click.command()
+@click.argument("texts", nargs=-1)
+@click.option(
+    "-m", "--model", default=EMBEDDING_MODEL, show_default=True, metavar="NAME|PATH", help="An embedding model."
+)
+@click.option("--dimensions", type=int, help="Keep only this many of the first.")
+@click.option(
+    "--truncate/--no-truncate", default=True, help="Cut a text that is longer than the context, or refuse it."
+)
+@click.option("--ctx", type=int, help="The longest text, in tokens. [default: the model's, up to 2048]")
+@click.option("--threads", type=int, help="CPU threads.")
+def embed(texts: tuple[str, ...], dimensions: int | None, truncate: bool, **loading: Any) -> None:
+    """Print a vector in JSON for each argument or, with none, for each piped line."""
+    if not (lines := texts or piped_text().removesuffix("\n").split("\n"))[1:] and not lines[0]:
+        raise InputError("there is no text: give one as an argument, or pipe lines in")
+    from ... import load
+
+    with load(**loading) as llm:
+        for start in range(0, len(lines), AT_ONCE):
+            vectors = llm.embed(lines[start : start + AT_ONCE], dimensions=dimensions, truncate=truncate).vectors
+            for vector in vectors.astype(float).round(8):
+                print_json(vector.tolist())

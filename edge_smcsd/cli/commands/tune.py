@@ -1,0 +1,83 @@
+"""`tune`."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from .. import options
+from ..output import print_json, print_table
+
+if TYPE_CHECKING:
+    from ...api.llm import LLM
+
+TEXTS = {"chat": 0.68, "maths": 0.78, "code": 0.88}  # typical shares of drafted tokens that are accepted
+CONTEXTS = (200, 1000, 4000)
+MOST_CANDIDATES = 6
+
+
+def _plans(llm: "LLM") -> list[dict[str, Any]]:
+    """What the planner would choose for each kind of text, and the gain that it expects."""
+    contexts = [context for context in CONTEXTS if context < llm.info.ctx] or [llm.info.ctx // 2]
+    plans = []
+    for context in contexts:
+        for text, acceptance in TEXTS.items():
+            preview = llm.pair.preview(context, acceptance)
+            shape = preview.shape._asdict()
+            particles = shape.pop("branches")  # as the flag that sets them is called
+            plans.append({"text": text, "context": context, "particles": particles, **shape, "gain": preview.gain})
+    return plans
+
+
+def _compare_drafts(loading: dict[str, Any], target: Any) -> dict[str, float]:
+    from ... import load
+    from ...evaluate.samples import asking
+    from ...evaluate.speed import own_prompts
+    from ...llama.gguf.header import read_header
+    from ...models.drafts import candidates
+
+    speeds = {}
+    drafts = {found.name: found.path for found in candidates(read_header(target))[:MOST_CANDIDATES]}
+    for name, path in {**drafts, "none": "none"}.items():
+        loading = {**loading, "draft": path}
+        with load(**loading) as llm:
+            stats = [llm.chat(asking(text), max_tokens=96, seed=0).stats for text in own_prompts()[:4]]
+        speeds[name] = sum(one.completion_tokens for one in stats) / sum(one.decode_seconds for one in stats)
+    return dict(sorted(speeds.items(), key=lambda item: -item[1]))
+
+
+@click.command()
+@click.option("--drafts", is_flag=True, help="Also time a few replies with each compatible draft on the disk.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@options.loading_options
+def tune(drafts: bool, as_json: bool, **given: Any) -> None:
+    """Measure this device again, and show the cost tables and the plan."""
+    loading, _ = options.split(given)
+    from ... import load
+
+    with load(**loading, remeasure=True) as llm:
+        profile, plans, info = llm.profile, _plans(llm), llm.info
+    speeds = _compare_drafts(loading, info.target) if drafts else {}
+    if as_json:
+        report = {**dataclasses.asdict(profile), "kernels": info.kernels, "plans": plans, "drafts": speeds}
+        return print_json({"steady": report.pop("static_shapes"), **report})
+    print(f"Milliseconds a batch, by rows ({info.threads} threads; kernels: {info.kernels})")
+    tables = {name: costs for name, costs in (("target", profile.target), ("draft", profile.draft)) if costs}
+    print_table(
+        ["Rows", *map(str, profile.target.rows), "+ per 1,000 of context: once, a row"],
+        (
+            [name, *(f"{1e3 * s:.1f}" for s in costs.seconds), f"{1e6 * costs.fetch:.1f}, {1e6 * costs.attention:.1f}"]
+            for name, costs in tables.items()
+        ),
+    )
+    print("\nThe plan, as projected from these tables; each reply adapts it round by round")
+    print_table(
+        ["Text", "Context", "Particles", "Depth", "Tokens a round", "Against plain"],
+        (
+            [p["text"], p["context"], p["particles"], p["depth"] or "plain", f"{p['tokens']:.1f}", f"{p['gain']:.2f}×"]
+            for p in plans
+        ),
+    )
+    if speeds:
+        print()
+        print_table(["--draft", "Tokens/s"], ([name, f"{speed:.1f}"] for name, speed in speeds.items()))

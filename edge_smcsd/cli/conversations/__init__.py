@@ -1,0 +1,1 @@
+"""What `run`, `chat`, `batch` and `history` share: conversations, their files, and the model that answers."""

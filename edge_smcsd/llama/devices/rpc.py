@@ -1,0 +1,49 @@
+"""Workers of llama.cpp's RPC backend, as devices."""
+
+import ctypes
+import re
+import socket
+import sys
+from ctypes import c_char_p, c_size_t, c_void_p
+
+from ...errors import InputError, ModelError
+from .. import runtime
+from ..child import survives
+from ..runtime import function
+
+CONNECT_SECONDS = 5
+
+
+def _add(endpoint: str) -> list[runtime.Device]:
+    address = runtime.offered("RPC", "ggml_backend_rpc_add_server")
+    # The worker is not registered with ggml, or it would become a default device of every later model.
+    worker = ctypes.CFUNCTYPE(c_void_p, c_char_p)(address)(endpoint.encode())
+    count = function("ggml_backend_reg_dev_count", c_size_t, c_void_p)(worker) if worker else 0
+    device = function("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_size_t)
+    return [runtime.describe_device(device(worker, i)) for i in range(count)]
+
+
+def worker_devices(endpoints: list[str]) -> list[runtime.Device]:
+    parsed = [re.fullmatch(r"([\w.-]+):(\d{1,5})", endpoint) for endpoint in endpoints]
+    for endpoint, parts in zip(endpoints, parsed):
+        if not parts or not 0 < int(parts[2]) < 65536:
+            raise InputError(f"rpc takes HOST:PORT, not {endpoint!r}", "rpc")
+    if "RPC" not in runtime.backends():
+        raise ModelError("this llama.cpp was built without RPC; scripts/run builds it with -DGGML_RPC=ON")
+    devices = []
+    for parts in filter(None, parsed):
+        try:
+            socket.create_connection((parts[1], int(parts[2])), CONNECT_SECONDS).close()
+        except (OSError, UnicodeError) as error:
+            raise ModelError(
+                f"cannot reach the RPC worker {parts[0]} ({error}); start it with scripts/worker"
+            ) from None
+        # llama.cpp waits for ever on a silent peer and aborts on a confused one, so a child shakes hands first.
+        if not (survives(__name__, parts[0], timeout=2 * CONNECT_SECONDS) and (found := _add(parts[0]))):
+            raise ModelError(f"{parts[0]} does not answer as a free RPC worker of this llama.cpp version")
+        devices += found
+    return devices
+
+
+if __name__ == "__main__":
+    sys.exit(not _add(sys.argv[1]))

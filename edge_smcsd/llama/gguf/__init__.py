@@ -1,0 +1,1 @@
+"""GGUF files, before any model is loaded from them."""

@@ -1,0 +1,1 @@
+"""What may crash llama.cpp is tried in a child process first."""

@@ -1,0 +1,66 @@
+"""Try a risky call in a child process first: llama.cpp aborts on some malformed files instead of failing."""
+
+import ctypes
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from ... import files
+from ...errors import ModelError
+from .. import build, child, runtime
+from ..runtime import api
+
+VERSION = 3  # of the verdicts
+
+
+def vet(path: Path) -> None:
+    """Raise unless llama.cpp can open this file and stay alive."""
+    try_out(__name__, [path], str(path), "the file is damaged or unsupported")
+
+
+class Pass:
+    """The record that some files have passed a test, with this build of llama.cpp."""
+
+    def __init__(self, test: str, paths: list[Path]) -> None:
+        key = (test, [files.identity(path) for path in paths], build.fingerprint())
+        self._memo = files.Memo(files.cache_folder() / "vetted", key, VERSION)
+
+    def __bool__(self) -> bool:
+        return bool(self._memo.read())
+
+    def grant(self) -> None:
+        self._memo.write({"passed": True})
+
+
+def try_out(module: str, paths: list[Path], subject: str, diagnosis: str) -> None:
+    """Raise unless a module ends well on these files. That is remembered."""
+    if passed := Pass(module, paths):
+        return
+    try:
+        done = child.run_module(module, *(str(path.absolute()) for path in paths), timeout=300)
+    except subprocess.TimeoutExpired:
+        raise ModelError(f"llama.cpp hangs on {subject}; {diagnosis}") from None
+    if crash := child.crash_of(done):
+        raise ModelError(f"llama.cpp crashes on {subject} ({crash}); {diagnosis}")
+    if done.returncode == child.REFUSED:
+        raise ModelError(f"llama.cpp cannot load {subject}: {child.last_words(done)}")
+    if done.returncode:
+        raise ModelError(f"cannot check {subject}: {child.failure_of(done)}")
+    passed.grant()
+
+
+def _open_without_weights(path: str) -> None:
+    params = api.llama_model_default_params()
+    params.n_gpu_layers, params.no_alloc, params.load_mode = 0, True, api.LLAMA_LOAD_MODE_NONE
+    no_devices = (ctypes.c_void_p * 1)()  # or a driver's crash would be blamed on the file
+    params.devices = ctypes.cast(no_devices, ctypes.c_void_p)
+    model = api.llama_model_load_from_file(os.fsencode(path), params)
+    if not model:
+        child.refuse(runtime.first_error())
+    api.llama_init_from_model(model, api.llama_context_default_params())
+
+
+if __name__ == "__main__":
+    _open_without_weights(sys.argv[1])
+    os._exit(0)  # nothing was freed

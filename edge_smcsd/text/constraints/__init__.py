@@ -1,0 +1,1 @@
+"""JSON Schemas, and the grammars that hold a reply to them."""
