@@ -16,7 +16,8 @@ class InputError(EdgeError, ValueError):
 class ContextError(InputError):
     """The prompt does not fit the context window."""
 
-    tokens = window = 0
+    tokens = 0  # of the prompt
+    window = 0
 
 
 class ModelError(EdgeError):

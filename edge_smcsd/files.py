@@ -7,7 +7,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -81,26 +81,30 @@ class Memo:
     """What we found out once and can find out again. So it does no harm if the file is lost or cannot be written."""
 
     def __init__(self, folder: Path, key: object, version: int) -> None:
-        self._path = folder / f"{digest(key)}.json"
+        self.path = folder / f"{digest(key)}.json"
         self._version = version
 
     def read(self) -> dict[str, Any]:
         """Empty if nothing is remembered."""
-        return read_versioned(self._path, self._version) or {}
+        return read_versioned(self.path, self._version) or {}
 
-    def write(self, content: dict[str, Any]) -> None:
-        with suppress(OSError):
-            write_versioned(self._path, self._version, content)
+    def write(self, content: dict[str, Any]) -> OSError | None:
+        """Gives what hindered it, for a caller to whom finding out again is dear."""
+        try:
+            write_versioned(self.path, self._version, content)
+        except OSError as error:
+            return error
+        return None
 
 
 def decode_text(data: bytes, source: object, errors: str = "strict") -> str:
     """UTF-8, or UTF-16 with its byte-order mark, with any line ending."""
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode(
-            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig", errors
-        )
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors)
     except UnicodeDecodeError as error:
-        byte, line = error.object[error.start], error.object.count(b"\n", 0, error.start) + 1
+        byte = error.object[error.start]
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{source} is not text in UTF-8: line {line} has the byte {byte:#04x}") from None
     if "\0" in text:
         raise InputError(f"{source} is not text in UTF-8: it has zero bytes")
@@ -116,7 +120,8 @@ def read_text(path: Path, errors: str = "strict") -> str:
 
 
 def read_stream(file: BinaryIO, source: object, errors: str = "strict") -> str:
-    if len(data := file.read(LONGEST_TEXT + 1)) > LONGEST_TEXT:
+    data = file.read(LONGEST_TEXT + 1)
+    if len(data) > LONGEST_TEXT:
         raise InputError(f"{source} is over the limit of {size_text(LONGEST_TEXT)}")
     return decode_text(data, source, errors)
 
@@ -126,7 +131,8 @@ def parse_json(text: str, source: object) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         before = text[: getattr(error, "pos", 0) + 1]
-        hint = "; JSON allows no comma before a closing bracket" * bool(re.search(r",\s*[]}]\Z", before[-200:]))
+        trailing_comma = re.search(r",\s*[]}]\Z", before[-200:])
+        hint = "; JSON allows no comma before a closing bracket" if trailing_comma else ""
         raise InputError(f"{source} is not valid JSON: {error}{hint}") from None
 
 
@@ -137,13 +143,15 @@ def read_json(path: Path) -> Any:
 def read_json_lines(path: Path) -> list[dict[str, Any]]:
     rows = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip():
-            try:
-                rows.append(json.loads(line))
-            except (ValueError, RecursionError):
-                raise InputError(f"{path}, line {number}: not valid JSON; each line holds one object") from None
-            if not isinstance(rows[-1], dict):
-                raise InputError(f"{path}, line {number}: not a JSON object")
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError):
+            raise InputError(f"{path}, line {number}: not valid JSON; each line holds one object") from None
+        if not isinstance(row, dict):
+            raise InputError(f"{path}, line {number}: not a JSON object")
+        rows.append(row)
     if not rows:
         raise InputError(f"{path} is empty")
     return rows

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import psutil
 
+SHORTEST_WATCH = 0.2  # seconds. The system counts in ticks of 10 ms, which would swamp a shorter span
+
 
 def read_system_file(path: Path) -> str:
     try:
@@ -63,23 +65,37 @@ def _cgroups(root: Path, controller: str) -> list[Path]:
     folders = [base, base / controller]
     for line in read_system_file(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            own = Path(name.lstrip("/"))
-            folders += [base / (controller if controllers else "") / step for step in (own, *own.parents)]
+        if not controllers:
+            hierarchy = base
+        elif controller in controllers.split(","):
+            hierarchy = base / controller
+        else:
+            continue
+        own = Path(name.lstrip("/"))
+        folders += [hierarchy / step for step in (own, *own.parents)]
     return folders
+
+
+def _physical_cores(root: Path) -> int:
+    """Those that affinity allows; on a Mac, the performance cores."""
+    if not hasattr(os, "sched_getaffinity"):
+        return int(_sysctl("hw.perflevel0.physicalcpu") or psutil.cpu_count(logical=False) or 1)
+    cores = set()
+    for cpu in os.sched_getaffinity(0):
+        siblings = read_system_file(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.add(siblings or cpu)
+    return len(cores)
 
 
 def default_threads(root: Path = Path("/")) -> int:
     """The physical cores that affinity and the cgroup quota allow."""
-    if hasattr(os, "sched_getaffinity"):
-        topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        cores = len({read_system_file(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
-    else:
-        cores = int(_sysctl("hw.perflevel0.physicalcpu") or psutil.cpu_count(logical=False) or 1)
+    cores = _physical_cores(root)
     for folder in _cgroups(root, "cpu"):
+        # Either layout then reads "QUOTA PERIOD".
         words = " ".join(read_system_file(folder / f"cpu.{name}") for name in ("max", "cfs_quota_us", "cfs_period_us"))
-        if quota := re.match(r"\s*(\d+) (\d+)", words):
-            cores = min(cores, int(quota[1]) // int(quota[2]))
+        if limit := re.match(r"\s*(\d+) (\d+)", words):
+            quota, period = map(int, limit.groups())
+            cores = min(cores, quota // period)
     return max(1, cores)
 
 
@@ -87,16 +103,22 @@ def watch_contention(threads: int) -> Callable[[], float]:
     """Gives a function for how many of the cores that `threads` need have gone to other programs since this call."""
     logical = psutil.cpu_count() or 1
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(logical))
-    spare = max(0.0, len(cpus) * (psutil.cpu_count(logical=False) or logical) / logical - threads)
+    physical = psutil.cpu_count(logical=False) or logical
+    spare_cores = max(0.0, len(cpus) * physical / logical - threads)
 
     def foreign_seconds() -> float:
         ours = (times for cpu, times in enumerate(psutil.cpu_times(percpu=True)) if cpu in cpus)
         # `steal` is the time that a virtual machine's host gave to others.
         return sum(t.user + t.nice + t.system + getattr(t, "steal", 0) for t in ours) - time.process_time()
 
-    started, before = time.perf_counter(), foreign_seconds()
-    # The system counts in ticks of 10 ms, which would swamp a shorter span.
-    return lambda: (foreign_seconds() - before) / max(0.2, time.perf_counter() - started) - spare
+    started = time.perf_counter()
+    before = foreign_seconds()
+
+    def contention() -> float:
+        span = max(SHORTEST_WATCH, time.perf_counter() - started)
+        return (foreign_seconds() - before) / span - spare_cores
+
+    return contention
 
 
 def available_memory(root: Path = Path("/")) -> int:
@@ -105,8 +127,9 @@ def available_memory(root: Path = Path("/")) -> int:
         limit = read_system_file(folder / "memory.max") or read_system_file(folder / "memory.limit_in_bytes")
         if limit.isdigit():
             # The group's file cache gives way when asked, so only its anonymous pages count as used.
-            used = re.search(r"^(?:anon|total_rss) (\d+)", read_system_file(folder / "memory.stat"), re.M)
-            available = min(available, int(limit) - (int(used[1]) if used else 0))
+            anonymous = re.search(r"^(?:anon|total_rss) (\d+)", read_system_file(folder / "memory.stat"), re.M)
+            used = int(anonymous[1]) if anonymous else 0
+            available = min(available, int(limit) - used)
     return max(0, available)
 
 

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 LINE_SECONDS = 15.0
+Progress = Callable[[int, int], None]  # is told how much is done, and of how much
 
 
 @contextmanager
-def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Progress]:
     if not sys.stderr.isatty():
         yield _lines(label)
         return
@@ -18,8 +19,11 @@ def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Callable[[int, 
     from rich.console import Console
 
     columns = [progress.TextColumn("{task.description}", markup=False), progress.BarColumn()]
-    sizes = [progress.DownloadColumn(), progress.TransferSpeedColumn()]
-    columns += [*(sizes if in_bytes else [progress.MofNCompleteColumn()]), progress.TimeRemainingColumn()]
+    if in_bytes:
+        columns += [progress.DownloadColumn(), progress.TransferSpeedColumn()]
+    else:
+        columns.append(progress.MofNCompleteColumn())
+    columns.append(progress.TimeRemainingColumn())
     with progress.Progress(
         *columns, console=Console(stderr=True), transient=True, refresh_per_second=2, redirect_stdout=False
     ) as bar:
@@ -27,7 +31,7 @@ def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Callable[[int, 
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def _lines(label: str) -> Callable[[int, int], None]:
+def _lines(label: str) -> Progress:
     last = time.monotonic()
 
     def report(done: int, total: int) -> None:

@@ -23,6 +23,12 @@ COMMAND = [sys.executable, "-m", "edge_smcsd"]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0"
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Two files need every kernel compiled. If they ran side by side, one worker would only wait for the other."""
+    items.sort(key=lambda item: item.path.name != "test_attention.py")
+
+
 def user(text):
     return [{"role": "user", "content": text}]
 

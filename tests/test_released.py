@@ -1,4 +1,4 @@
-"""The surface of the release, 84360ed, and the files in released/, which it wrote. This file only ever grows."""
+"""The surface of the releases, 84360ed and 075be5d, and the files in released/, which they wrote. This only ever grows."""
 
 import dataclasses
 import json
@@ -109,6 +109,16 @@ def test_stored_files_open_whole(env, monkeypatch):
     assert again.items() >= stored.items()
     shutil.copy(STORED / "snow.json", home / "conversations/.latest.json")
     assert cli("chat", "-c", stdin="Again?", env=env).stdout == TEXT + "\n"
+
+
+def test_a_batch_resumes_from_its_stored_results(env, tmp_path):
+    stored = (STORED / "results.jsonl").read_text("utf-8")
+    (tmp_path / "results.jsonl").write_text(stored, "utf-8")
+    prompts = (STORED / "prompts.jsonl").read_text("utf-8") + '"One more"\n'
+    done = cli("batch", "-m", "work", "--max-tokens", 9, "-", "-o", tmp_path / "results.jsonl", stdin=prompts, env=env)
+    assert done.returncode == 0, done.stderr
+    added = (tmp_path / "results.jsonl").read_text("utf-8").removeprefix(stored)
+    assert json.loads(added).items() >= {"id": 3, "text": TEXT}.items()
 
 
 def test_routes(env, tmp_path):

@@ -2,33 +2,40 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import EdgeError
 from .reply import Reply
+
+
+class _Turn(NamedTuple):
+    asked: list[Mapping[str, Any]]
+    reply: Reply
 
 
 class Conversation:
     """Made by `LLM.conversation`. It is for one thread at a time."""
 
     def __init__(self, chat: Callable[..., Reply], options: dict[str, Any]) -> None:
-        self._chat, self._options, self._messages = chat, options, list[Mapping[str, Any]]()
-        self._pending: tuple[list[Mapping[str, Any]], Reply] | None = None
+        self._chat = chat
+        self._options = options
+        self._messages: list[Mapping[str, Any]] = []
+        self._pending: _Turn | None = None  # it joins the messages once its reply has ended
 
     @property
     def messages(self) -> list[Mapping[str, Any]]:
         """The turns so far, which may be edited. It waits for the last reply; a turn that failed is left out."""
         if self._pending:
             with contextlib.suppress(EdgeError):
-                self._messages += [*self._pending[0], self._pending[1].message]
+                self._messages += [*self._pending.asked, self._pending.reply.message]
             self._pending = None
         return self._messages
 
     def chat(self, *messages: str | Mapping[str, Any], **options: Any) -> Reply:
         """Add the user's text, or whole messages such as tools' results, and answer. It takes `LLM.chat`'s options."""
-        added: list[Mapping[str, Any]] = [
+        asked: list[Mapping[str, Any]] = [
             {"role": "user", "content": one} if isinstance(one, str) else one for one in messages
         ]
-        reply = self._chat([*self.messages, *added], **self._options | options)
-        self._pending = added, reply
+        reply = self._chat([*self.messages, *asked], **self._options | options)
+        self._pending = _Turn(asked, reply)
         return reply

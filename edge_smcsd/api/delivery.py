@@ -12,21 +12,30 @@ from ..smc import weights
 from ..smc.node import Node
 from ..smc.round import Round
 from ..smc.scoring import TokenScore
+from ..text.output import Parsed
 from ..text.prompt import Prompt
 from ..text.stream import Decoder
 from .reply import Channel, Chunk, Logprob, Snapshot, Surprise
 
 
 def surprise_of(scores: Sequence[TokenScore]) -> Surprise:
-    return Surprise(len(scores), sum(score.excess for score in scores), sum(score.in_tail for score in scores))
+    return Surprise(
+        tokens=len(scores),
+        excess=sum(score.excess for score in scores),
+        in_tail=sum(score.in_tail for score in scores),
+    )
 
 
 class Delivery:
+    """It runs on the engine's thread."""
+
     def __init__(self, prompt: Prompt, settings: Settings, vocabulary: Vocabulary, watch: bool) -> None:
-        self.channel = Channel(vocabulary, settings, prompt.tokens)
-        self._vocabulary, self._watch, self._parser = vocabulary, watch, prompt.parser
+        self.channel = Channel(vocabulary=vocabulary, settings=settings, prompt_tokens=prompt.tokens)
+        self._vocabulary = vocabulary
+        self._watch = watch
+        self._parser = prompt.parser
         self._decoder = Decoder(vocabulary, settings["stop"], self._parser.markers)
-        self._nodes: list[Node] = []
+        self._nodes: list[Node] = []  # the committed ones
         self._reasoning_tokens = 0
 
     def ends(self, node: Node) -> bool:
@@ -37,63 +46,92 @@ class Delivery:
     def deliver(self, verified: Round) -> bool:
         """Returns whether to go on."""
         if self._watch:
-            paths = (walk.end.since(len(self.channel.prompt_tokens) + len(self._nodes)) for walk in verified.walks)
-            texts = [b"".join(self._vocabulary.piece(n.token) for n in path).decode(errors="replace") for path in paths]
-            shares = weights.normalised(verified.log_weights).tolist()
-            self.channel.latest_round = Snapshot(texts, shares, verified.ess, verified.resampled)
-        reasoning = text = ""
+            self.channel.latest_round = self._snapshot(verified)
+        reasoning = ""
+        answer = ""
         for node in verified.committed:
             self._nodes.append(node)
             if node.token not in self._vocabulary.ends:
-                thought, said = self._parser.push(self._decoder.push(node.token))
-                reasoning, text = reasoning + thought, text + said
-                if thought:
+                parsed = self._parser.push(self._decoder.push(node.token))
+                reasoning += parsed.reasoning
+                answer += parsed.answer
+                if parsed.reasoning:
                     self._reasoning_tokens = len(self._nodes)
             if self._decoder.stopped:
                 break
-        self._publish(reasoning, text)
+        self._publish(Parsed(reasoning, answer))
         return not self._decoder.stopped
 
-    def _logprob(self, token: int, logprob: float, top: Sequence[tuple[int, float]] = ()) -> Logprob:
-        return Logprob(token, self._vocabulary.piece(token), logprob, tuple(self._logprob(*other) for other in top))
+    def _snapshot(self, verified: Round) -> Snapshot:
+        delivered = len(self.channel.prompt_tokens) + len(self._nodes)
+        texts = []
+        for walk in verified.walks:
+            pieces = [self._vocabulary.piece(node.token) for node in walk.end.since(delivered)]
+            texts.append(b"".join(pieces).decode(errors="replace"))
+        shares = weights.normalised(verified.log_weights).tolist()
+        return Snapshot(texts=texts, weights=shares, ess=verified.ess, resampling=verified.resampled)
 
-    def _publish(self, reasoning: str, text: str) -> None:
+    def _logprob(self, token: int, logprob: float, top: Sequence[tuple[int, float]] = ()) -> Logprob:
+        alternatives = tuple(self._logprob(*other) for other in top)
+        return Logprob(token=token, piece=self._vocabulary.piece(token), logprob=logprob, top=alternatives)
+
+    def _publish(self, parsed: Parsed) -> None:
+        """A token goes out with its text, so one that may begin a stop string is held back too."""
         channel = self.channel
         released = self._nodes[len(channel.tokens) : self._decoder.released_tokens]
         channel.tokens += [node.token for node in released]
-        logprobs = [self._logprob(score.token, score.logprob, score.top) for node in released if (score := node.score)]
-        calls = self._parser.call_stream.take()
-        if text or reasoning or logprobs or calls:
+        scores = [node.score for node in released if node.score]
+        chunk = Chunk(
+            text=parsed.answer,
+            reasoning=parsed.reasoning,
+            logprobs=[self._logprob(score.token, score.logprob, score.top) for score in scores],
+            calls=self._parser.call_stream.take(),
+        )
+        if chunk.text or chunk.reasoning or chunk.logprobs or chunk.calls:
             with channel.changed:
-                channel.chunks.append(Chunk(text, reasoning, logprobs, calls))
+                channel.chunks.append(chunk)
                 channel.changed.notify_all()
 
     def end(self, tally: Tally, mode: str, done: Future[None]) -> None:
-        channel, nodes, error = self.channel, self._nodes, done.exception()
+        """Whatever fails here, the caller must be woken."""
+        channel = self.channel
+        error = done.exception()
         try:
-            self._publish(*self._parser.push(self._decoder.flush()))
-            self._publish(*self._parser.flush())
-            channel.generated, channel.tool_calls = [node.token for node in nodes], self._parser.tool_calls
-            channel.stop_string = self._decoder.stop
-            channel.finish_reason, kl = self._finish_reason(), nodes[-1].error / len(nodes) if nodes else 0.0
-            stats = tally.stats(mode, len(channel.prompt_tokens), len(channel.tokens), kl)
-            channel.stats = replace(stats, reasoning_tokens=min(self._reasoning_tokens, stats.completion_tokens))
-            if channel.settings["logprobs"] is not None:
-                channel.surprise = surprise_of([node.score for node in nodes if node.score])
+            self._publish(self._parser.push(self._decoder.flush()))
+            self._publish(self._parser.flush())
+            self._write_results(tally, mode)
         except Exception as failure:
             error = error or failure
         with channel.changed:
             channel.cells = lambda: 0  # or the reply would keep its view, and so its prompt's nodes
-            channel.error, channel.done = public(error) if error else None, True
+            channel.error = public(error) if error else None
+            channel.done = True
             channel.changed.notify_all()
 
+    def _write_results(self, tally: Tally, mode: str) -> None:
+        channel = self.channel
+        nodes = self._nodes
+        channel.generated = [node.token for node in nodes]
+        channel.tool_calls = self._parser.tool_calls
+        channel.stop_string = self._decoder.stop
+        channel.finish_reason = self._finish_reason()
+        kl_per_token = nodes[-1].error / len(nodes) if nodes else 0.0
+        stats = tally.stats(mode, len(channel.prompt_tokens), len(channel.tokens), kl_per_token)
+        channel.stats = replace(stats, reasoning_tokens=min(self._reasoning_tokens, stats.completion_tokens))
+        if channel.settings["logprobs"] is not None:
+            channel.surprise = surprise_of([node.score for node in nodes if node.score])
+
     def _finish_reason(self) -> str:
-        if self._decoder.stopped or (self._nodes and self._nodes[-1].token in self._vocabulary.ends):
+        if not self._nodes:
+            return "cancelled"
+        last = self._nodes[-1]
+        if self._decoder.stopped or last.token in self._vocabulary.ends:
             return "tool_calls" if self._parser.tool_calls else "stop"
-        return "length" if self._nodes and self._nodes[-1].final else "cancelled"
+        return "length" if last.final else "cancelled"
 
 
 def public(error: BaseException) -> EdgeError:
+    """What a caller sees of any failure in the engine."""
     if isinstance(error, EdgeError):
         return error
     failure = ModelError(f"decoding failed: {error!r}")

@@ -10,7 +10,8 @@ from ..errors import InputError
 from ..planning.costs import Profile
 from ..proposers.tables import Tables
 from ..settings import EMBEDDING_MODEL, Settings, parse
-from ..text.prompt import Chat, Prompt
+from ..text.prompt import Prompt
+from ..text.request import ChatRequest
 from .conversation import Conversation
 from .embedder import Embedder
 from .pair import Pair
@@ -75,7 +76,7 @@ class LLM:
         context: An earlier `Reply.context`, which the messages follow.
         watch: Keep `Reply.latest_round` up to date.
         """
-        chat = Chat(
+        request = ChatRequest(
             messages=[{"role": "user", "content": messages}] if isinstance(messages, str) else messages,
             system=system,
             tools=tools,
@@ -83,12 +84,12 @@ class LLM:
             schema=schema,
             think=think,
             variables=chat_template_kwargs,
-            continues=continue_final_message,
+            continue_final_message=continue_final_message,
             context=context,
         )
         with self.pair.held():
             checked = self._settings(settings)
-            return self._start(self.pair.prompter.chat(chat), checked, watch, schema)
+            return self._start(self.pair.prompter.chat(request), checked, watch, schema)
 
     def conversation(self, **options: Any) -> Conversation:
         """One that keeps its turns. The options are those of `chat`, for all its replies."""
@@ -143,9 +144,11 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> int:
         """The tokens that `chat` would read. Raises `ContextError` if they do not fit."""
-        chat = Chat(messages=messages, system=system, tools=tools, think=think, variables=chat_template_kwargs)
+        request = ChatRequest(
+            messages=messages, system=system, tools=tools, think=think, variables=chat_template_kwargs
+        )
         with self.pair.held():
-            return len(self.pair.prompter.chat(chat).tokens)
+            return len(self.pair.prompter.chat(request).tokens)
 
     @property
     def stale(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from typing_extensions import Unpack
 
@@ -13,23 +14,20 @@ from ..caches import disk
 from ..engine.thread import engine
 from ..errors import ModelError
 from ..llama import last_words, runtime
-from ..llama.devices import rpc as workers
+from ..llama.devices import rpc
 from ..llama.encoder import Encoder
-from ..llama.gguf.header import MTP, Header, read_header
-from ..llama.gguf.pairing import is_head_of, mismatch
+from ..llama.gguf.header import Header
 from ..llama.opening import open_pair
-from ..llama.vetting.head_trial import vet_head
-from ..llama.vetting.trial import vet
-from ..models import drafts, fit
+from ..llama.runtime import Device
+from ..models import fit
 from ..models.defaults import sampling_defaults
 from ..models.fallback import SetUp, working_set_up
-from ..models.found import Found
 from ..models.layout import Layout, needs, wanted_layout
-from ..models.resolve import pair
 from ..planning.costs import Profile
 from ..settings import DEFAULT_MODEL, DEFAULTS, LoadOptions, Settings, parse, pick
 from ..smc.method import resolve
 from ..text.templates.template import CHATML
+from .choosing import Choice, choose
 from .embedder import Embedder
 from .llm import LLM
 from .loaded import Info
@@ -61,90 +59,99 @@ def load_with(
 ) -> LLM:
     """Measurements may give another device's costs, and a folder that keeps their prompts apart from the user's."""
     given = parse(LoadOptions, options)
-    chosen, settings = DEFAULTS | given, pick(Settings, given)
+    effective = DEFAULTS | given
+    settings = pick(Settings, given)
     resolve(settings)
     engine.start()
     last_words.prepare()
-    runtime.set_verbose(chosen["verbose"])
-    template, rpc, ctx = _template(chosen["chat_template"]), chosen["rpc"], given.get("ctx")
-    endpoints = [part.strip() for part in rpc.split(",")] if isinstance(rpc, str) and rpc else list(rpc or ())
-    remote = workers.worker_devices(endpoints) if endpoints else []
+    runtime.set_verbose(effective["verbose"])
+    template = _given_template(effective["chat_template"])
+    workers = _workers(effective["rpc"])
 
-    found, found_draft = pair(os.fspath(model), None if draft is None else os.fspath(draft), chosen["download"])
-    notices = list(found.notices)
-    target, threads = _usable(found, may_embed=True), chosen["threads"] or machine.default_threads()
-    gpus = runtime.gpus()
-    our_kernels = chosen["kernels"] == "auto"
-
-    def fitted(layout: Layout, devices: Sequence[runtime.Device]) -> tuple[Layout, str | None]:
-        if not layout.target.embeds:
-            return fit.fit(layout, set(given), fit.free_memory(), devices)
-        if not fit.fits_now(layout):
-            advice = "close other programs or use a smaller model"
-            raise ModelError(f"{found.name} does not fit into the free memory; {advice}")
-        return layout, None
-
-    if target.embeds:
-        wanted = wanted_layout([target], found.ctx, given)
-        set_up = working_set_up(wanted, gpus, threads, our_kernels, fitted)
-        return LLM(_embedder(found.name, set_up), defaults={})
-    if target.lacks_pre_tokenizer and not target.implied_pre_tokenizer:
-        notices.append(f"{found.name} names no pre-tokenizer, which may worsen its answers; get a newer file of it.")
-    draft_header = _checked_draft(target, found_draft) if found_draft else None
-    if draft is None and not found.paired:
-        draft_header = _chosen_draft(target, found.draft, notices)
-    layout = wanted_layout(list(filter(None, [target, draft_header])), found.ctx, given)
-    if ctx and layout.window < ctx:
-        notices.append(f"{found.name} was trained on {layout.window} tokens, so that is its context, not {ctx}.")
-    if given.get("gpu_layers") and not gpus and not remote:
-        notices.append("This llama.cpp sees no GPU, so --gpu-layers has no effect; `edge-smcsd doctor` says why.")
-
-    set_up = working_set_up(replace(layout, remote_target=bool(remote)), gpus, threads, our_kernels, fitted)
-    layout = set_up.layout
-    placement = set_up.placement
-    notices += set_up.notices
+    choice = choose(os.fspath(model), None if draft is None else os.fspath(draft), effective["download"])
+    if choice.target.embeds:
+        return LLM(_embedder(choice.found.name, _set_up(choice, given, workers=[])), defaults={})
+    set_up = _set_up(choice, given, workers)
+    notices = (*choice.notices, *set_up.notices)
 
     warming = engine.post(warm_up)  # while llama.cpp reads the files
     with ExitStack() as undo:
         models = []
-        for opened in open_pair(layout.target, layout.draft, placement, remote):
+        for opened in open_pair(set_up.layout.target, set_up.layout.draft, set_up.placement, workers):
             models.append(opened)
             undo.callback(engine.call, opened.close)  # the engine may be measuring it
-        fit.promise(models[bool(remote) :], (need := needs(layout, placement.devices))[bool(remote) :])
-        for notice in notices:
-            runtime.log.warning("%s", notice)
+        memory = needs(set_up.layout, set_up.placement.devices)
+        first_local = 1 if workers else 0
+        fit.promise(models[first_local:], memory[first_local:])
+        _warn(notices)
         warming.result()
         info = Info(
-            name=found.name,
-            target=target.path,
+            name=choice.found.name,
+            target=choice.target.path,
             draft=models[1].header.path if len(models) > 1 else None,
-            ctx=layout.window,
-            threads=placement.threads,
-            gpu_layers=layout.gpu_layers if models[0].placement.offloaded else 0,
-            kv_type=layout.kv_type,
+            ctx=set_up.layout.window,
+            threads=set_up.placement.threads,
+            gpu_layers=set_up.layout.gpu_layers if models[0].placement.offloaded else 0,
+            kv_type=set_up.layout.kv_type,
             kernels=str(models[0].kernels),
-            parallel=placement.parallel,
-            memory=sum(one.held for one in need),
+            parallel=set_up.placement.parallel,
+            memory=sum(one.held for one in memory),
             speculates=True,
-            chat_template=template or _own_template(target),
-            system=given.get("system", found.system),
-            notices=tuple(notices),
-            head=layout.draft.sidecar or MTP if layout.draft and layout.headed else None,
+            chat_template=template or _own_template(choice.target),
+            system=given.get("system", choice.found.system),
+            notices=notices,
+            head=set_up.layout.head,
         )
-        profile = profile or profile_of(models, chosen["remeasure"])
-        disk_limit = int(chosen["disk_cache"] * 1e9)
+        profile = profile or profile_of(models, effective["remeasure"])
+        disk_limit = int(effective["disk_cache"] * 1e9)
         quota = disk.shared_quota(prompt_folder or disk.folder(), disk_limit) if disk_limit else None
-        llm = LLM(Pair(info, models, profile, quota), defaults=sampling_defaults(target) | found.settings | settings)
+        defaults = sampling_defaults(choice.target) | choice.found.settings | settings
+        llm = LLM(Pair(info, models, profile, quota), defaults)
         undo.pop_all()
     return llm
+
+
+def _workers(given: str | Sequence[str] | None) -> list[Device]:
+    if not given:
+        return []
+    endpoints = [part.strip() for part in given.split(",")] if isinstance(given, str) else list(given)
+    return rpc.worker_devices(endpoints)
+
+
+def _set_up(choice: Choice, given: dict[str, Any], workers: Sequence[Device]) -> SetUp:
+    """The best that fits into memory and does not crash, with a notice of each option that it cannot honour."""
+    name = choice.found.name
+    gpus = runtime.gpus()
+    wanted = replace(wanted_layout(choice.headers, choice.found.ctx, given), remote_target=bool(workers))
+    notices = []
+    if wanted.window < given.get("ctx", 0):
+        notices.append(f"{name} was trained on {wanted.window} tokens, so that is its context, not {given['ctx']}.")
+    if given.get("gpu_layers") and not gpus and not workers:
+        notices.append("This llama.cpp sees no GPU, so --gpu-layers has no effect; `edge-smcsd doctor` says why.")
+
+    def fitted(layout: Layout, devices: Sequence[Device]) -> fit.Fitted:
+        if not layout.target.embeds:
+            return fit.fit(layout, set(given), fit.free_memory(), devices)
+        if not fit.fits_now(layout):
+            raise ModelError(f"{name} does not fit into the free memory; close other programs or use a smaller model")
+        return fit.Fitted(layout, notice=None)
+
+    threads = given.get("threads") or machine.default_threads()
+    our_kernels = given.get("kernels") != "off"
+    set_up = working_set_up(wanted, gpus, threads, our_kernels, fitted)
+    return replace(set_up, notices=(*notices, *set_up.notices))
+
+
+def _warn(notices: Sequence[str]) -> None:
+    for notice in notices:
+        runtime.log.warning("%s", notice)
 
 
 def _embedder(name: str, set_up: SetUp) -> Embedder:
     layout = set_up.layout
     placement = set_up.placement
     encoder = Encoder(layout.target, placement)
-    for notice in set_up.notices:
-        runtime.log.warning("%s", notice)
+    _warn(set_up.notices)
     info = Info(
         name=name,
         target=layout.target.path,
@@ -164,53 +171,18 @@ def _embedder(name: str, set_up: SetUp) -> Embedder:
     return Embedder(info, encoder)
 
 
-def _template(given: PathOrName | None) -> str | None:
+def _given_template(given: PathOrName | None) -> str | None:
+    """It may be named, spelled out, or in a file."""
     if given is None:
         return None
     text = os.fspath(given)
-    return CHATML if text == "chatml" else text if "{{" in text else files.read_text(Path(text).expanduser())
+    if text == "chatml":
+        return CHATML
+    if "{{" in text:
+        return text
+    return files.read_text(Path(text).expanduser())
 
 
 def _own_template(header: Header) -> str | None:
     template = header.metadata.get("tokenizer.chat_template")
     return template if isinstance(template, str) and template else None
-
-
-def _usable(found: Found, may_embed: bool = False) -> Header:
-    if found.problem:
-        raise ModelError(f"{found.name} {found.problem}")
-    header = read_header(found.path)
-    if header.other_purpose and not (may_embed and header.embeds):
-        raise ModelError(f"{found.path} is {header.other_purpose}")
-    try:
-        vet(header.path)
-    except ModelError as error:
-        if found.owner == "Ollama":
-            advice = f"Some of Ollama's files run only there; pull a GGUF of {found.name} from the Hub"
-            raise ModelError(f"{error}. {advice}") from None
-        raise
-    return header
-
-
-def _chosen_draft(target: Header, stored: Path | None, notices: list[str]) -> Header | None:
-    for found in drafts.candidates(target, stored):
-        try:
-            header = _checked_draft(target, found)
-        except ModelError as error:  # nobody asked for this one
-            notices.append(f"Passing over {found.name}: {error}.")
-            continue
-        notices.append(f"Drafting with {found.name}.")
-        return header
-    notices.append(drafts.advice(target))
-    return None
-
-
-def _checked_draft(target: Header, found: Found) -> Header:
-    header = read_header(found.path)
-    if not (head := is_head_of(target, header)):
-        _usable(found)
-    if difference := mismatch(target, header):
-        raise ModelError(f"{header.path} cannot draft for {target.path}: {difference}")
-    if head:
-        vet_head(target, header)
-    return header

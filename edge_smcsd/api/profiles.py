@@ -2,13 +2,14 @@
 
 import dataclasses
 import itertools
-import math
 import time
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from .. import files, machine
+from ..caches.model import MAX_ROWS
 from ..engine.thread import engine
 from ..llama import runtime
 from ..llama.model import LlamaModel
@@ -19,12 +20,43 @@ from ..progress import progress_bar
 VERSION = 4
 SECONDS = (5.0, 1.5)  # to measure the target, and the draft
 # Cores that other programs take from our threads. A machine must be quieter to be measured again than to count as busy.
-BUSY_CORES, QUIET_CORES = 0.4, 0.2
+BUSY_CORES = 0.4
+QUIET_CORES = 0.2
 LOOK_SECONDS = 0.25
 MOST_BUSY_TRIES = 3  # in a row; then the load is taken to come with the work, as a local RPC worker's does
 
 
+_Rate = Annotated[float, Field(ge=0)]
+
+
+class _Saved(BaseModel, allow_inf_nan=False):
+    """The fields of `Costs`, and how they came about."""
+
+    set_up: dict[str, Any]
+    busy_tries: int  # how many in a row have met a busy machine
+    rows: tuple[Annotated[int, Field(le=MAX_ROWS)], ...] = Field(min_length=2)
+    seconds: tuple[Annotated[float, Field(gt=0)], ...]
+    attention: _Rate
+    prompt_row: _Rate
+    fetch: _Rate
+    rollback: int
+    checkpoint: _Rate
+    short: _Rate
+
+    @model_validator(mode="after")
+    def _is_a_table(self) -> "_Saved":
+        rising = list(self.rows) == sorted(set(self.rows))
+        if not rising or self.rows[0] != 1 or len(self.rows) != len(self.seconds):
+            raise ValueError("the rows must rise from 1, each with its seconds")
+        return self
+
+    @property
+    def costs(self) -> Costs:
+        return Costs(**self.model_dump(exclude={"set_up", "busy_tries"}))
+
+
 def _set_up(model: LlamaModel) -> dict[str, Any]:
+    """All that a table depends on."""
     placement = model.placement
     return {
         "file": files.identity(model.header.path),
@@ -40,59 +72,60 @@ def _set_up(model: LlamaModel) -> dict[str, Any]:
     }
 
 
-def _stored(path: Path, set_up: dict[str, Any]) -> tuple[Costs | None, int]:
-    """The table, and how many tries in a row have met a busy machine."""
-    content = files.read_versioned(path, VERSION) or {}
+def _saved(memo: files.Memo, set_up: dict[str, Any]) -> _Saved | None:
     try:
-        rows, seconds = tuple(map(int, content["rows"])), tuple(map(float, content["seconds"]))
-        rates = {name: float(content[name]) for name in ("attention", "prompt_row", "fetch", "checkpoint", "short")}
-        busy_tries, rollback = int(content["busy_tries"]), int(content["rollback"])
-    except (KeyError, TypeError, ValueError, OverflowError):
-        return None, 0
-    ordered = len(rows) == len(seconds) > 1 and rows[0] == 1 and list(rows) == sorted(set(rows)) and rows[-1] <= 512
-    sane = ordered and min(seconds) > 0 and all(0 <= x < math.inf for x in (*seconds, *rates.values()))
-    return (
-        (Costs(rows, seconds, rollback=rollback, **rates), busy_tries)
-        if sane and content.get("set_up") == set_up
-        else (None, 0)
-    )
+        saved = _Saved.model_validate(memo.read())
+    except ValidationError:
+        return None
+    return saved if saved.set_up == set_up else None
 
 
-def _quiet(threads: int) -> bool:
+def _deserves_another_try(saved: _Saved, threads: int) -> bool:
+    """If the machine was busy then, and is quiet now."""
+    if not 0 < saved.busy_tries < MOST_BUSY_TRIES:
+        return False
     contention = machine.watch_contention(threads)
     time.sleep(LOOK_SECONDS)
     return contention() < QUIET_CORES
 
 
-def _costs(model: LlamaModel, seconds: float, again: bool, static_shapes: bool) -> Costs:
-    set_up, name, threads = _set_up(model), model.header.path.name, model.placement.threads
-    path = files.cache_folder() / "profiles" / f"{files.digest(set_up)}.json"
-    costs, busy_tries = (None, 0) if again else _stored(path, set_up)
-    if costs and not (0 < busy_tries < MOST_BUSY_TRIES and _quiet(threads)):
-        return costs
-    runtime.log.info("Measuring %s %s.", name, "again: the machine was busy" if costs else "on this device (once)")
-    contention = machine.watch_contention(threads)
+def _measured(model: LlamaModel, seconds: float, static_shapes: bool) -> Costs:
+    """A step at a time on the engine's thread, so that other models' replies go on."""
+    started = time.perf_counter()
+    steps = itertools.count(1)
     with progress_bar("Measuring") as progress:
-        started, steps = time.perf_counter(), itertools.count(1)
 
         def turn(step: Callable[[], Any]) -> Any:
-            progress(
-                int(99 * min(1, next(steps) / LEAST_STEPS, (time.perf_counter() - started) / max(seconds, 1e-3))), 100
-            )
+            share_of_steps = next(steps) / LEAST_STEPS
+            share_of_time = (time.perf_counter() - started) / max(seconds, 1e-3)
+            progress(int(99 * min(1, share_of_steps, share_of_time)), 100)
             return engine.call(step)
 
-        costs = measure(model, model.vocabulary.size, seconds, static_shapes, turn)
-    busy_tries = busy_tries + 1 if contention() > BUSY_CORES else 0
-    try:
-        files.write_versioned(path, VERSION, {"set_up": set_up, "busy_tries": busy_tries, **dataclasses.asdict(costs)})
-    except OSError as error:
-        runtime.log.warning("Cannot keep the measurements in %s: %s.", path.parent, error.strerror)
+        return measure(model, model.vocabulary.size, seconds, static_shapes, turn)
+
+
+def _costs(model: LlamaModel, seconds: float, again: bool, static_shapes: bool) -> Costs:
+    set_up = _set_up(model)
+    threads = model.placement.threads
+    memo = files.Memo(files.cache_folder() / "profiles", set_up, VERSION)
+    saved = None if again else _saved(memo, set_up)
+    if saved and not _deserves_another_try(saved, threads):
+        return saved.costs
+
+    occasion = "again: the machine was busy" if saved else "on this device (once)"
+    runtime.log.info("Measuring %s %s.", model.header.path.name, occasion)
+    contention = machine.watch_contention(threads)
+    costs = _measured(model, seconds, static_shapes)
+    earlier_busy_tries = saved.busy_tries if saved else 0
+    busy_tries = earlier_busy_tries + 1 if contention() > BUSY_CORES else 0
+    if error := memo.write({"set_up": set_up, "busy_tries": busy_tries, **dataclasses.asdict(costs)}):
+        runtime.log.warning("Cannot keep the measurements in %s: %s.", memo.path.parent, error.strerror)
     return costs
 
 
 def profile_of(models: list[LlamaModel], again: bool = False) -> Profile:
     """For a target and, if there is one, its draft. Their caches must be empty."""
     placement = models[0].placement
-    static = placement.offloaded and not any(device.name.startswith("RPC") for device in placement.devices)
-    target, *draft = (_costs(model, seconds, again, static) for model, seconds in zip(models, SECONDS))
-    return Profile(target, draft[0] if draft else None, static)
+    static_shapes = placement.offloaded and not placement.remote
+    tables = [_costs(model, seconds, again, static_shapes) for model, seconds in zip(models, SECONDS)]
+    return Profile(target=tables[0], draft=tables[1] if len(tables) > 1 else None, static_shapes=static_shapes)

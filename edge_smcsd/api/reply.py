@@ -18,6 +18,7 @@ from ..text.tools.parse import ToolCall
 from ..text.tools.stream import CallPiece
 
 WAIT_SECONDS = 0.1  # the longest that a waiting task holds one of the event loop's threads
+_UNFINISHED = {"length": "was cut at its length limit", "cancelled": "was cancelled"}
 
 
 class Logprob(NamedTuple):
@@ -85,7 +86,9 @@ class Reply:
         self, channel: Channel, cancel: Callable[[], None], model: object, parse: Callable[[str], Any] = json.loads
     ) -> None:
         self._model = model  # a model that nothing refers to is freed
-        self._channel, self._position, self._parse = channel, 0, parse
+        self._channel = channel
+        self._position = 0  # of the first chunk that is not read yet
+        self._parse = parse
         self._cancel = weakref.finalize(self, cancel)
 
     def cancel(self) -> None:
@@ -95,15 +98,18 @@ class Reply:
     def read(self, timeout: float | None = None) -> list[Chunk] | None:
         """The chunks not read yet; an empty list if none came in time; None after the last."""
         self._wait(timeout)
-        with (channel := self._channel).changed:
-            chunks, self._position = channel.chunks[self._position :], len(channel.chunks)
+        channel = self._channel
+        with channel.changed:
+            chunks = channel.chunks[self._position :]
+            self._position = len(channel.chunks)
             if chunks or not channel.done:
                 return chunks
         self._finished()
         return None
 
     def _wait(self, timeout: float | None) -> None:
-        if not (channel := self._channel).done:
+        channel = self._channel
+        if not channel.done:
             engine.check()
         with channel.changed:
             channel.changed.wait_for(lambda: channel.done or len(channel.chunks) > self._position, timeout)
@@ -138,7 +144,9 @@ class Reply:
                 yield text
 
     def _finished(self) -> Channel:
-        if not (channel := self._channel).done:
+        """Waits for the end, and raises the reply's error."""
+        channel = self._channel
+        if not channel.done:
             engine.check()
             with channel.changed:
                 channel.changed.wait_for(lambda: channel.done)
@@ -149,8 +157,11 @@ class Reply:
     @property
     def progress(self) -> tuple[int, int]:
         """Prompt tokens read so far, and in all. It does not wait."""
-        channel, total = self._channel, len(self._channel.prompt_tokens)
-        return total if channel.done or channel.chunks else min(channel.cells(), total), total
+        channel = self._channel
+        total = len(channel.prompt_tokens)
+        if channel.done or channel.chunks:
+            return total, total
+        return min(channel.cells(), total), total
 
     @property
     def latest_round(self) -> Snapshot | None:
@@ -167,18 +178,19 @@ class Reply:
         try:
             return self._parse(self.text)
         except ValueError as error:
-            ending = {"length": "was cut at its length limit", "cancelled": "was cancelled"}.get(self.finish_reason)
-            raise ModelError(f"the reply {ending or 'is not valid'}, so it cannot be parsed") from error
+            fault = _UNFINISHED.get(self.finish_reason, "is not valid")
+            raise ModelError(f"the reply {fault}, so it cannot be parsed") from error
 
     @property
     def message(self) -> dict[str, Any]:
         """The assistant's turn, ready to append to the messages."""
-        functions = (
-            (call.id, {"name": call.name, "arguments": json.dumps(call.arguments)}) for call in self.tool_calls
-        )
-        calls = [{"id": name, "type": "function", "function": function} for name, function in functions]
-        extras = {"reasoning_content": self.reasoning, "tool_calls": calls}
-        return {"role": "assistant", "content": self.text} | {key: value for key, value in extras.items() if value}
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        for call in self.tool_calls:
+            function = {"name": call.name, "arguments": json.dumps(call.arguments)}
+            message.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
+        return message
 
     @property
     def reasoning(self) -> str:

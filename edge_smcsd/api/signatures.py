@@ -12,8 +12,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def explained(function: Function) -> Function:
     signature = inspect.signature(function)
     *named, rest = signature.parameters.values()
-    names = get_args(rest.annotation)[0].__annotations__
-    spelled = [inspect.Parameter(n, rest.KEYWORD_ONLY, default=ABOUT[n].default, annotation=TYPES[n]) for n in names]
-    vars(function)["__signature__"] = signature.replace(parameters=named + spelled)
-    function.__doc__ = "\n".join([inspect.getdoc(function) or "", *(f"{name}: {ABOUT[name]}" for name in names)])
+    (group,) = get_args(rest.annotation)  # as in Unpack[Settings]
+    lines = [inspect.getdoc(function) or ""]
+    for name in group.__annotations__:
+        about = ABOUT[name]
+        named.append(inspect.Parameter(name, rest.KEYWORD_ONLY, default=about.default, annotation=TYPES[name]))
+        lines.append(f"{name}: {about}")
+    vars(function)["__signature__"] = signature.replace(parameters=named)
+    function.__doc__ = "\n".join(lines)
     return function

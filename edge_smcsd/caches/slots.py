@@ -59,7 +59,8 @@ class SlotTable:
 
     def holders(self, node: Node, among: Sequence[int] | None = None) -> list[int]:
         bits = self._holders[node]
-        return [slot for slot in (self._ends if among is None else among) if bits >> slot & 1]
+        slots = self._ends if among is None else among
+        return [slot for slot in slots if bits >> slot & 1]
 
     def slot_ending(self, end: Node) -> int | None:
         return next((slot for slot, last in self._ends.items() if last is end), None)

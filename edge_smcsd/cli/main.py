@@ -24,6 +24,10 @@ from .output import note, show_notices
 
 
 class _Commands(click.Group):
+    def list_commands(self, context: click.Context) -> list[str]:
+        """As they were added: the everyday ones first."""
+        return list(self.commands)
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
@@ -32,6 +36,7 @@ class _Commands(click.Group):
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             sys.stdout.flush()
             os.kill(os.getpid(), signal.SIGINT)
+            return None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -43,13 +48,13 @@ def commands() -> None:
 for command in (
     chat,
     run,
-    batch,
-    history,
-    embed,
     serve,
-    pull,
     list_models,
+    pull,
     remove,
+    history,
+    batch,
+    embed,
     cache,
     doctor,
     tune,
@@ -70,5 +75,6 @@ def main() -> None:
         note(f"edge-smcsd: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)
     except OSError as error:
-        note(f"edge-smcsd: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")
+        subject = f"{error.filename}: " if error.filename else ""
+        note(f"edge-smcsd: {subject}{error.strerror or error}")
         sys.exit(1)

@@ -1,6 +1,6 @@
 """Options that several commands share: a flag for each setting."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -9,45 +9,98 @@ import click
 
 from .. import files
 from ..errors import EdgeError
-from ..settings import ABOUT, DEFAULT_MODEL, Loading, Settings, main_type, parse, pick, with_defaults
+from ..settings import (
+    ABOUT,
+    DEFAULT_MODEL,
+    Loading,
+    Sampling,
+    Settings,
+    Speculation,
+    main_type,
+    parse,
+    pick,
+    with_defaults,
+)
 from ..smc.method import Method, resolve
+from .grouping import USUAL, GroupedOption
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+Decorator = Callable[[Any], Any]
 _PYTHON_ONLY = ("logit_bias", "logprobs", "download", "remeasure")
+_EVERYDAY = ("system", "mode", "temperature", "max_tokens", "ctx")  # they come first in --help
+_HEADINGS = {Sampling: "Sampling", Speculation: "Speculation"}
+_OTHER_HEADING = "Memory, devices and caches"
+_SHORT_FLAGS = {"system": ["-s"]}
 _SPELLING: dict[str, Any] = {"rpc": {"metavar": "HOST:PORT,..."}, "stop": {"multiple": True}}
 
 
-def _flag_types(group: type) -> dict[str, Any]:
-    kinds = {name: main_type(name) for name in group.__annotations__ if name not in _PYTHON_ONLY}
-    return {
-        name: click.Choice(get_args(kind)) if get_origin(kind) is Literal else str if get_origin(kind) else kind
-        for name, kind in kinds.items()
-    }
+def _flag_type(name: str) -> Any:
+    kind = main_type(name)
+    if get_origin(kind) is Literal:
+        return click.Choice(get_args(kind))
+    return str if get_origin(kind) else kind  # a list is typed as text
 
 
-SETTINGS = _flag_types(Settings) | {"think": bool}  # those that a chat may change
+def _flag_names(*groups: type) -> list[str]:
+    return [name for group in groups for name in group.__annotations__ if name not in _PYTHON_ONLY]
 
 
-def _add(command: Command, group: type) -> Command:
-    for name, kind in reversed(_flag_types(group).items()):
-        flag = name.replace("_", "-")
-        flags, text = f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}", str(ABOUT[name])
-        command = click.option(
-            *["-s"] * (name == "system"), flags, type=kind, default=None, help=text, **_SPELLING.get(name, {})
-        )(command)
+SETTINGS = {name: _flag_type(name) for name in _flag_names(Settings)} | {"think": bool}  # those that a chat may change
+
+
+def _heading(name: str) -> str:
+    if name in _EVERYDAY:
+        return USUAL
+    return next((text for group, text in _HEADINGS.items() if name in group.__annotations__), _OTHER_HEADING)
+
+
+def _option(name: str) -> Decorator:
+    kind = _flag_type(name)
+    flag = name.replace("_", "-")
+    return click.option(
+        *_SHORT_FLAGS.get(name, ()),
+        f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}",
+        cls=GroupedOption,
+        heading=_heading(name),
+        type=kind,
+        default=None,
+        help=str(ABOUT[name]),
+        **_SPELLING.get(name, {}),
+    )
+
+
+def _options(*groups: type) -> list[Decorator]:
+    names = _flag_names(*groups)
+    everyday = [name for name in _EVERYDAY if name in names]
+    return [_option(name) for name in dict.fromkeys(everyday + names)]
+
+
+def decorated(command: Command, decorators: Sequence[Decorator]) -> Command:
+    """As if they stood above it, in this order."""
+    for decorator in reversed(decorators):
+        command = decorator(command)
     return command
 
 
+_MODEL = click.option(
+    "-m",
+    "--model",
+    metavar="NAME|PATH",
+    help="A pair from models.txt, a model from `list`, owner/repo:QUANT on the Hub, or a GGUF file. "
+    f"[default: {DEFAULT_MODEL}]",
+)
+_DRAFT = click.option(
+    "--draft", metavar="NAME|PATH", help="The draft model, or 'none'. [default: the pair's, or the best on the disk]"
+)
+_THINK = click.option("--think/--no-think", default=None, help="Let a reasoning model think, or not.")
+
+
 def loading_options(command: Command) -> Command:
-    text = "A pair from models.txt, a model from `list`, owner/repo:QUANT on the Hub, or a GGUF file."
-    model = click.option("-m", "--model", metavar="NAME|PATH", help=f"{text} [default: {DEFAULT_MODEL}]")
-    text = "The draft model, or 'none'. [default: the pair's, or the best on the disk]"
-    return model(click.option("--draft", metavar="NAME|PATH", help=text)(_add(command, Loading)))
+    return decorated(command, [_MODEL, _DRAFT, *_options(Loading)])
 
 
 def model_options(command: Command) -> Command:
-    command = click.option("--think/--no-think", default=None, help="Let a reasoning model think, or not.")(command)
-    return loading_options(_add(command, Settings))
+    return decorated(command, [_MODEL, _DRAFT, *_options(Sampling, Settings, Loading), _THINK])
 
 
 def split(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -79,4 +132,6 @@ def read_schema(text: str) -> Any:
     """The value of --schema: 'json', a schema, or a file that holds one."""
     if text == "json":
         return text
-    return files.parse_json(text, "--schema") if text.lstrip().startswith("{") else files.read_json(Path(text))
+    if text.lstrip().startswith("{"):
+        return files.parse_json(text, "--schema")
+    return files.read_json(Path(text))

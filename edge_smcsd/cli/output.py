@@ -25,7 +25,8 @@ class _Notes(logging.Handler):
 
 def show_notices() -> None:
     log = logging.getLogger("edge_smcsd")
-    log.handlers, log.propagate = [_Notes()], False
+    log.handlers = [_Notes()]
+    log.propagate = False
     log.setLevel(logging.INFO)
 
 
@@ -49,6 +50,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], left:
 
 
 def with_error(value: float | None, error: float | None, form: str) -> str:
+    """A figure and its standard error, either of which may be unknown."""
     if value is None:
         return ""
-    return format(value, form) + ("" if error is None else f" ± {error:{form.lstrip('+')}}")
+    if error is None:
+        return format(value, form)
+    unsigned = form.lstrip("+")
+    return f"{value:{form}} ± {error:{unsigned}}"

@@ -26,22 +26,34 @@ TEXT = (
     "The ferry left the harbour at six, an hour before sunrise. On deck, a girl counted the lights along the shore "
     "while her grandfather explained how the tides had shaped the bay, and why the old lighthouse stood so far inland."
 )
-TOKENS, WINDOW = 40, 256
+TOKENS = 40
+WINDOW = 256
 BATCHES = (1, 2, 3, 5, 9, 20)  # each size may take another of the device's kernels
-ROUNDS, BRANCHES = 4, 3
+# Of the check after forks.
+PROMPT_TOKENS = 4
+ROUNDS = 4
+BRANCHES = 3
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    exact = logits.astype(float)
+    return exact - np.logaddexp.reduce(exact, axis=1, keepdims=True)
 
 
 def _divergence(expected: np.ndarray, found: np.ndarray) -> float:
     """The mean KL of rows of logits, or NaN if any is."""
-    p, q = (
-        one - np.logaddexp.reduce(one, axis=1, keepdims=True) for one in (expected.astype(float), found.astype(float))
-    )
-    return float((np.exp(p) * (p - q)).sum(axis=1).mean())
+    log_p = _log_softmax(expected)
+    log_q = _log_softmax(found)
+    return float((np.exp(log_p) * (log_p - log_q)).sum(axis=1).mean())
 
 
 def _read(model: LlamaModel, tokens: Sequence[int], batches: Sequence[int] = (TOKENS,)) -> np.ndarray:
-    rows = (Row(token, position, [0], True) for position, token in enumerate(tokens))
-    logits = [model.run(batch).copy() for size in batches if (batch := list(itertools.islice(rows, size)))]
+    """The logits after each token, from batches of these sizes."""
+    rows = (Row(token, position, [0], wants_logits=True) for position, token in enumerate(tokens))
+    logits = []
+    for size in batches:
+        if batch := list(itertools.islice(rows, size)):
+            logits.append(model.run(batch).copy())
     model.trim(0, 0)
     return np.vstack(logits)
 
@@ -50,7 +62,7 @@ def _branching(root: Node, view: CacheView, tokens: Iterator[int], branches: int
     """Each round forks, and goes on from the middle of its last branch."""
     yield from view.prefill(root)
     for _ in range(ROUNDS):
-        view.settle([root], True)
+        view.settle([root], refusable=True)
         middles = [Node(next(tokens), root) for _ in range(branches)]
         tips = [Node(next(tokens), middle) for middle in middles]
         logits = yield from view.evaluate(tips, {root, *middles, *tips})
@@ -60,14 +72,16 @@ def _branching(root: Node, view: CacheView, tokens: Iterator[int], branches: int
 
 
 def _after_forks(model: LlamaModel, profile: Profile, tokens: list[int]) -> float:
-    runner, found = Runner(model, model.cache, profile.target, profile.static_shapes), Logits()
-    state = State(tokens[:4], resolve({"cache": False}), vocabulary_size=model.vocabulary.size, window=model.window)
+    runner = Runner(model, model.cache, profile.target, profile.static_shapes)
+    settings = resolve({"cache": False})
+    state = State(tokens[:PROMPT_TOKENS], settings, vocabulary_size=model.vocabulary.size, window=model.window)
     view = runner.view()
-    steps = _branching(
-        state.particles[0], view, itertools.cycle(tokens[4:]), min(BRANCHES, runner.most_particles), found
-    )
+    found: Logits = {}
+    branches = min(BRANCHES, runner.most_particles)
+    steps = _branching(state.particles[0], view, itertools.cycle(tokens[PROMPT_TOKENS:]), branches, found)
+    job = Job(state, view, (), steps)
     scheduler = Scheduler(runner, [])
-    scheduler.waiting.append(job := Job(state, view, (), steps))
+    scheduler.waiting.append(job)
     while scheduler.jobs:
         scheduler.step()
     job.done.result()
@@ -78,7 +92,8 @@ def _after_forks(model: LlamaModel, profile: Profile, tokens: list[int]) -> floa
 def divergences(header: Header, placement: Placement, profile: Profile) -> dict[str, float]:
     with closing(open_model(header, replace(placement, window=WINDOW))) as model:
         tokens = [*filter(None, [model.vocabulary.start]), *model.vocabulary.encode(TEXT)][:TOKENS]
-        found, forks = _read(model, tokens, BATCHES), _after_forks(model, profile, tokens)
+        found = _read(model, tokens, BATCHES)
+        forks = _after_forks(model, profile, tokens)
     plain = Placement(WINDOW, placement.threads, placement.kv_type, kernels=False, mapped=True)
     with closing(open_model(header, plain)) as reference:
         return {"logits": _divergence(_read(reference, tokens), found), "forks": forks}

@@ -4,7 +4,6 @@ import dataclasses
 import math
 import platform
 import time
-from collections import defaultdict
 from importlib.metadata import version
 from typing import Any
 
@@ -26,7 +25,8 @@ VERSION = 1
 MOST_KL = 0.05  # rounding gives about a tenth of this, and a misplaced cell several times more
 MEMORY_MARGIN = 1.15
 PARTICLES = (1, 4, 16)
-RACE_SECONDS, REPLY_SECONDS = 40, 1.5  # the second is for plain decoding
+RACE_SECONDS = 40
+REPLY_SECONDS = 1.5  # of plain decoding
 
 
 def _speeds(llm: LLM) -> dict[str, dict[str, Any]]:
@@ -35,13 +35,16 @@ def _speeds(llm: LLM) -> dict[str, dict[str, Any]]:
     entries |= {f"{mode}/{count}": {"mode": mode, "particles": count} for mode in modes for count in PARTICLES}
     max_tokens = min(96, max(8, round(REPLY_SECONDS / llm.profile.target.batch(1))))
     field = {name: ours(llm, given | {"max_tokens": max_tokens}) for name, given in entries.items()}
-    samples, started = defaultdict[str, list[Sample]](list), time.monotonic()
+    samples: dict[str, list[Sample]] = {name: [] for name in field}
+    started = time.monotonic()
     with progress_bar("Timing") as progress:
         for done, text in enumerate(speed.own_prompts(), 1):
+            request = Request(asking(text[: llm.info.ctx // 2]), seed=done)
             for name, contender in field.items():
-                samples[name].append(contender(Request(asking(text[: llm.info.ctx // 2]), done)))
+                samples[name].append(contender(request))
                 progress(min(RACE_SECONDS, int(time.monotonic() - started)), RACE_SECONDS)
-            if (time.monotonic() - started) * (done + 1) / done > RACE_SECONDS:
+            seconds_a_prompt = (time.monotonic() - started) / done
+            if seconds_a_prompt * (done + 1) > RACE_SECONDS:
                 break
     return {
         name: {"tokens": sum(sample.tokens for sample in timed), "tokens_per_second": rate(timed)}
@@ -52,13 +55,13 @@ def _speeds(llm: LLM) -> dict[str, dict[str, Any]]:
 def _memory(llm: LLM, gpus: list[runtime.Device]) -> dict[str, Any]:
     """`gpus` are as they were before loading."""
     estimated = fit.estimate(layout_of(llm.pair.models), gpus)
-    on_host, on_gpus = psutil.Process().memory_info().rss, sum(gpu.free for gpu in gpus)
-    on_gpus = max(0, on_gpus - sum(gpu.free for gpu in runtime.gpus()))
+    on_host = psutil.Process().memory_info().rss
+    on_gpus = max(0, sum(gpu.free for gpu in gpus) - sum(gpu.free for gpu in runtime.gpus()))
     # Systems differ on whether a shared pool's pages count as the process's own.
     used = max(on_host, on_gpus) if any(gpu.shares_host_memory for gpu in gpus) else on_host + on_gpus
     return {
-        "passed": used <= MEMORY_MARGIN * sum(estimated),
-        "estimated": dict(zip(("host", "gpu"), estimated)),
+        "passed": used <= MEMORY_MARGIN * (estimated.host + estimated.gpu),
+        "estimated": estimated._asdict(),
         "used": {"host": on_host, "gpu": on_gpus},
     }
 
@@ -66,8 +69,9 @@ def _memory(llm: LLM, gpus: list[runtime.Device]) -> dict[str, Any]:
 def check(loading: dict[str, Any]) -> dict[str, Any]:
     gpus = runtime.gpus()
     with load(**loading, remeasure=True) as llm:
-        speeds, models, info = _speeds(llm), llm.pair.models, llm.info
+        speeds = _speeds(llm)
         memory = _memory(llm, gpus)
+    models = llm.pair.models
     target = models[0]
     with progress_bar("Comparing with the CPU"):
         found = engine.call(lambda: divergences(target.header, target.placement, llm.profile))
@@ -86,9 +90,13 @@ def check(loading: dict[str, Any]) -> dict[str, Any]:
             for model in models
         ],
         "loaded": {
-            name: getattr(info, name) for name in ("ctx", "threads", "gpu_layers", "kv_type", "parallel", "head")
-        }
-        | {"kernels": target.kernels.instruction_set, "cpu_experts": target.placement.cpu_experts},
+            **{
+                name: getattr(llm.info, name)
+                for name in ("ctx", "threads", "gpu_layers", "kv_type", "parallel", "head")
+            },
+            "kernels": target.kernels.instruction_set,
+            "cpu_experts": target.placement.cpu_experts,
+        },
         "machine": {
             "system": f"{platform.system()} {platform.machine()}",
             "cpu": machine.cpu_name(),

@@ -9,7 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-SECONDS, MEMORY_BYTES, FILE_BYTES = 10, 1 << 30, 1 << 24
+SECONDS = 10
+MEMORY_BYTES = 1 << 30
+FILE_BYTES = 1 << 24
 # The marker file shows that the tests ran to their end: exiting early with status 0 is no pass.
 _RUNNER = """
 import resource, runpy

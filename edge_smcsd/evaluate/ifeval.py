@@ -5,7 +5,16 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+Given = Mapping[str, Any]  # an instruction's arguments, under the data set's names
+Check = Callable[[str, Given], bool]
+CHECKS: dict[str, Check] = {}
 _ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|Prof|St|Jr|Sr|Inc|Ltd|vs|etc|e\.g|i\.e|[A-Z])\.")
+_SENTENCE_END = re.compile(r"""[.!?]+["')\]]*(?:\s+|$)""")
+_POSTSCRIPTS = {"P.P.S": r"p\.\s?p\.\s?s", "P.S.": r"p\.\s?s\."}
+
+
+def _checks(kind: str) -> Callable[[Check], Check]:
+    return lambda check: CHECKS.setdefault(kind, check)
 
 
 def _compare(count: int, relation: str, bound: int) -> bool:
@@ -26,37 +35,103 @@ def _in_language(text: str, language: str) -> bool:
         return True  # no letters to judge by
 
 
-def _sentences(text: str) -> int:
-    return sum(bool(part.strip()) for part in re.split(r"""[.!?]+["')\]]*(?:\s+|$)""", _ABBREVIATION.sub("x", text)))
-
-
 def _parts(text: str, divider: str) -> list[str]:
     """The text between dividers; nothing if any part but the first and the last is empty."""
     parts = [part.strip() for part in re.split(divider, text)]
     return list(filter(None, parts)) if all(parts[1:-1]) else []
 
 
-def _paragraph_opens_with(text: str, given: Mapping[str, Any]) -> bool:
-    paragraphs, nth = text.split("\n\n"), given["nth_paragraph"]
-    count = sum(bool(paragraph.strip()) for paragraph in paragraphs)
+@_checks("keywords:existence")
+def _has_keywords(text: str, given: Given) -> bool:
+    return all(word.lower() in text.lower() for word in given["keywords"])
+
+
+@_checks("keywords:frequency")
+def _keyword_count(text: str, given: Given) -> bool:
+    count = text.lower().count(given["keyword"].strip().lower())
+    return _compare(count, given["relation"], given["frequency"])
+
+
+@_checks("keywords:forbidden_words")
+def _avoids_words(text: str, given: Given) -> bool:
+    return not any(re.search(rf"\b{re.escape(word)}\b", text, re.I) for word in given["forbidden_words"])
+
+
+@_checks("keywords:letter_frequency")
+def _letter_count(text: str, given: Given) -> bool:
+    count = text.lower().count(given["letter"].lower())
+    return _compare(count, given["let_relation"], given["let_frequency"])
+
+
+@_checks("language:response_language")
+def _language(text: str, given: Given) -> bool:
+    return _in_language(text, given["language"])
+
+
+@_checks("length_constraints:number_sentences")
+def _sentence_count(text: str, given: Given) -> bool:
+    sentences = [part for part in _SENTENCE_END.split(_ABBREVIATION.sub("x", text)) if part.strip()]
+    return _compare(len(sentences), given["relation"], given["num_sentences"])
+
+
+@_checks("length_constraints:number_paragraphs")
+def _paragraph_count(text: str, given: Given) -> bool:
+    return len(_parts(text, r"\*\*\*")) == given["num_paragraphs"]
+
+
+@_checks("length_constraints:number_words")
+def _word_count(text: str, given: Given) -> bool:
+    return _compare(_count(r"\w+", text), given["relation"], given["num_words"])
+
+
+@_checks("length_constraints:nth_paragraph_first_word")
+def _paragraph_opens_with(text: str, given: Given) -> bool:
+    paragraphs = text.split("\n\n")
+    count = len([paragraph for paragraph in paragraphs if paragraph.strip()])
+    nth = given["nth_paragraph"]
     if count != given["num_paragraphs"] or nth > count or not paragraphs[nth - 1].strip():
         return False
-    word = re.split(r"""[.,?!'"]""", paragraphs[nth - 1].split()[0].lstrip("'\""))[0]
-    return bool(word.lower() == given["first_word"].lower())
+    first = paragraphs[nth - 1].split()[0].lstrip("'\"")
+    word = re.split(r"""[.,?!'"]""", first)[0]
+    return word.lower() == given["first_word"].lower()
 
 
-def _has_postscript(text: str, marker: str) -> bool:
-    spelled = {"P.P.S": r"p\.\s?p\.\s?s", "P.S.": r"p\.\s?s\."}.get(marker, re.escape(marker.lower()))
-    return bool(re.search(spelled, text.lower()))
+@_checks("detectable_content:number_placeholders")
+def _placeholder_count(text: str, given: Given) -> bool:
+    return _count(r"\[.*?\]", text) >= given["num_placeholders"]
 
 
-def _highlights(text: str) -> int:
-    return sum(
-        bool(inside.strip()) for mark in (r"\*", r"\*\*") for inside in re.findall(rf"{mark}([^\n*]*){mark}", text)
-    )
+@_checks("detectable_content:postscript")
+def _has_postscript(text: str, given: Given) -> bool:
+    marker = given["postscript_marker"]
+    pattern = _POSTSCRIPTS.get(marker, re.escape(marker.lower()))
+    return bool(re.search(pattern, text.lower()))
 
 
-def _is_json(text: str) -> bool:
+@_checks("detectable_format:number_bullet_lists")
+def _bullet_count(text: str, given: Given) -> bool:
+    return _count(r"^\s*(?:\*[^*]|-).*$", text, re.M) == given["num_bullets"]
+
+
+@_checks("detectable_format:constrained_response")
+def _is_a_set_answer(text: str, _: Given) -> bool:
+    return bool(re.search(r"My answer is (yes|no|maybe)\.", text))
+
+
+@_checks("detectable_format:number_highlighted_sections")
+def _highlight_count(text: str, given: Given) -> bool:
+    marked = [inside for mark in (r"\*", r"\*\*") for inside in re.findall(rf"{mark}([^\n*]*){mark}", text)]
+    return len([inside for inside in marked if inside.strip()]) >= given["num_highlights"]
+
+
+@_checks("detectable_format:multiple_sections")
+def _section_count(text: str, given: Given) -> bool:
+    heading = re.escape(given["section_spliter"].strip()) + r"\s?\d+"
+    return _count(heading, text) >= given["num_sections"]
+
+
+@_checks("detectable_format:json_format")
+def _is_json(text: str, _: Given) -> bool:
     try:
         json.loads(re.sub(r"^```(?:json|Json|JSON)?|```$", "", text.strip()))
     except (ValueError, RecursionError):
@@ -64,52 +139,55 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _capital_words(text: str) -> int:
-    return sum(word.isupper() for word in re.findall(r"\w+(?:[-./]\w+)*|'\w+", text))
+@_checks("detectable_format:title")
+def _has_title(text: str, _: Given) -> bool:
+    return any(title.strip("<> \t") for title in re.findall(r"<<[^\n]+>>", text))
 
 
-CHECKS: dict[str, Callable[[str, Mapping[str, Any]], bool]] = {
-    "keywords:existence": lambda t, k: all(word.lower() in t.lower() for word in k["keywords"]),
-    "keywords:frequency": lambda t, k: _compare(
-        t.lower().count(k["keyword"].strip().lower()), k["relation"], k["frequency"]
-    ),
-    "keywords:forbidden_words": lambda t, k: (
-        not any(_count(rf"\b{re.escape(w)}\b", t, re.I) for w in k["forbidden_words"])
-    ),
-    "keywords:letter_frequency": lambda t, k: _compare(
-        t.lower().count(k["letter"].lower()), k["let_relation"], k["let_frequency"]
-    ),
-    "language:response_language": lambda t, k: _in_language(t, k["language"]),
-    "length_constraints:number_sentences": lambda t, k: _compare(_sentences(t), k["relation"], k["num_sentences"]),
-    "length_constraints:number_paragraphs": lambda t, k: len(_parts(t, r"\*\*\*")) == k["num_paragraphs"],
-    "length_constraints:number_words": lambda t, k: _compare(_count(r"\w+", t), k["relation"], k["num_words"]),
-    "length_constraints:nth_paragraph_first_word": _paragraph_opens_with,
-    "detectable_content:number_placeholders": lambda t, k: _count(r"\[.*?\]", t) >= k["num_placeholders"],
-    "detectable_content:postscript": lambda t, k: _has_postscript(t, k["postscript_marker"]),
-    "detectable_format:number_bullet_lists": lambda t, k: _count(r"^\s*(?:\*[^*]|-).*$", t, re.M) == k["num_bullets"],
-    "detectable_format:constrained_response": lambda t, _: bool(re.search(r"My answer is (yes|no|maybe)\.", t)),
-    "detectable_format:number_highlighted_sections": lambda t, k: _highlights(t) >= k["num_highlights"],
-    "detectable_format:multiple_sections": lambda t, k: (
-        _count(re.escape(k["section_spliter"].strip()) + r"\s?\d+", t) >= k["num_sections"]
-    ),
-    "detectable_format:json_format": lambda t, _: _is_json(t),
-    "detectable_format:title": lambda t, _: any(title.strip("<> \t") for title in re.findall(r"<<[^\n]+>>", t)),
-    "combination:two_responses": lambda t, _: len(parts := _parts(t, r"\*{6}")) == 2 and parts[0] != parts[1],
-    "combination:repeat_prompt": lambda t, k: t.strip().lower().startswith(k["prompt_to_repeat"].strip().lower()),
-    "startend:end_checker": lambda t, k: t.strip().strip('"').lower().endswith(k["end_phrase"].strip().lower()),
-    "startend:quotation": lambda t, _: bool(re.fullmatch(r'".*"', t.strip(), re.S)),
-    "change_case:capital_word_frequency": lambda t, k: _compare(
-        _capital_words(t), k["capital_relation"], k["capital_frequency"]
-    ),
-    "change_case:english_capital": lambda t, _: t.isupper() and _in_language(t, "en"),
-    "change_case:english_lowercase": lambda t, _: t.islower() and _in_language(t, "en"),
-    "punctuation:no_comma": lambda t, _: "," not in t,
-}
+@_checks("combination:two_responses")
+def _has_two_responses(text: str, _: Given) -> bool:
+    parts = _parts(text, r"\*{6}")
+    return len(parts) == 2 and parts[0] != parts[1]
+
+
+@_checks("combination:repeat_prompt")
+def _repeats_prompt(text: str, given: Given) -> bool:
+    return text.strip().lower().startswith(given["prompt_to_repeat"].strip().lower())
+
+
+@_checks("startend:end_checker")
+def _ends_with(text: str, given: Given) -> bool:
+    return text.strip().strip('"').lower().endswith(given["end_phrase"].strip().lower())
+
+
+@_checks("startend:quotation")
+def _is_quoted(text: str, _: Given) -> bool:
+    return bool(re.fullmatch(r'".*"', text.strip(), re.S))
+
+
+@_checks("change_case:capital_word_frequency")
+def _capital_word_count(text: str, given: Given) -> bool:
+    capitals = [word for word in re.findall(r"\w+(?:[-./]\w+)*|'\w+", text) if word.isupper()]
+    return _compare(len(capitals), given["capital_relation"], given["capital_frequency"])
+
+
+@_checks("change_case:english_capital")
+def _is_upper_case_english(text: str, _: Given) -> bool:
+    return text.isupper() and _in_language(text, "en")
+
+
+@_checks("change_case:english_lowercase")
+def _is_lower_case_english(text: str, _: Given) -> bool:
+    return text.islower() and _in_language(text, "en")
+
+
+@_checks("punctuation:no_comma")
+def _has_no_comma(text: str, _: Given) -> bool:
+    return "," not in text
 
 
 def follows(problem: Mapping[str, Any], reply: str) -> bool:
-    checked = [
-        CHECKS[kind](reply, given)
-        for kind, given in zip(problem["instruction_id_list"], problem["kwargs"], strict=True)
-    ]
+    """Every check runs, even on an empty reply, so that a malformed problem shows at once."""
+    instructions = zip(problem["instruction_id_list"], problem["kwargs"], strict=True)
+    checked = [CHECKS[kind](reply, given) for kind, given in instructions]
     return bool(reply.strip()) and all(checked)

@@ -33,24 +33,47 @@ DRAFT_SETTINGS = [
 ]
 
 
-def _command(program: Path, info: Info, port: int, slots: int, drafting: Sequence[str], flash: bool) -> list[str]:
-    layers = 999 if info.gpu_layers < 0 else info.gpu_layers
-    options = {"-m": info.target, "--host": "127.0.0.1", "--port": port, "-c": info.ctx, "-np": slots, "-ngl": layers}
-    options |= {"-t": info.threads, "-tb": info.threads, "-ctk": info.kv_type, "-ctv": info.kv_type, "--cache-ram": 0}
-    options["-fa"] = "auto" if flash else "off"
+def _layers(info: Info) -> int:
+    return 999 if info.gpu_layers < 0 else info.gpu_layers
+
+
+def _draft_options(info: Info) -> dict[str, object]:
+    kind = "mtp" if info.head == ASSISTANT else info.head
+    options: dict[str, object] = {"--spec-type": f"draft-{kind or 'simple'}"}
+    inside_the_target = info.head and info.draft == info.target
+    if not inside_the_target:
+        options |= {"-md": info.draft, "-ngld": _layers(info)}
+    return options | {"-td": info.threads, "-tbd": info.threads}
+
+
+def _arguments(info: Info, port: int, slots: int, drafting: Sequence[str], flash: bool) -> list[str]:
+    options: dict[str, object] = {
+        "-m": info.target,
+        "--host": "127.0.0.1",
+        "--port": port,
+        "-c": info.ctx,
+        "-np": slots,
+        "-ngl": _layers(info),
+        "-t": info.threads,
+        "-tb": info.threads,
+        "-ctk": info.kv_type,
+        "-ctv": info.kv_type,
+        "--cache-ram": 0,
+        "-fa": "auto" if flash else "off",
+    }
     if drafting:
-        options["--spec-type"] = f"draft-{'mtp' if info.head == ASSISTANT else info.head or 'simple'}"
-        options |= {} if info.head and info.draft == info.target else {"-md": info.draft, "-ngld": layers}
-        options |= {"-td": info.threads, "-tbd": info.threads}
-    return [str(program.absolute()), *(str(word) for option in options.items() for word in option), *drafting]
+        options |= _draft_options(info)
+    return [*(str(word) for option in options.items() for word in option), *drafting]
 
 
 def _ask(client: httpx.Client, request: dict[str, Any]) -> Sample:
-    started, arrivals, timings = time.perf_counter(), [], None
+    started = time.perf_counter()
+    arrivals = []
+    timings = None
     try:
         with client.stream("POST", "/v1/chat/completions", json=request) as response:
             for line in response.raise_for_status().iter_lines():
-                event = json.loads(line[6:]) if line.startswith("data: {") else {}
+                event = json.loads(line.removeprefix("data: ")) if line.startswith("data: {") else {}
                 timings = event.get("timings", timings)
                 deltas = [choice["delta"] for choice in event.get("choices", ())]
                 if any(delta.get("content") or delta.get("reasoning_content") for delta in deltas):
@@ -59,13 +82,17 @@ def _ask(client: httpx.Client, request: dict[str, Any]) -> Sample:
         raise ModelError(f"the peer failed: {str(error).splitlines()[0]}") from None
     if not timings:
         raise ModelError("the peer sent no timings; is it llama-server?")
-    # Its first token comes with the prompt's batch, outside the time that it reports.
-    return Sample(timings["predicted_n"] - 1, timings["predicted_ms"] / 1e3, time.perf_counter() - started, arrivals)
+    return Sample(
+        tokens=timings["predicted_n"] - 1,  # its first comes with the prompt's batch, outside the time that it reports
+        decode_seconds=timings["predicted_ms"] / 1e3,
+        seconds=time.perf_counter() - started,
+        arrivals=arrivals,
+    )
 
 
 @contextmanager
 def peer(
-    program: Path, info: Info, settings: Settings, slots: int = 1, drafting: Sequence[str] = (), flash: bool = True
+    program: Path, info: Info, settings: Settings, *, slots: int = 1, drafting: Sequence[str] = (), flash: bool = True
 ) -> Iterator[Contender]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -80,15 +107,15 @@ def peer(
         tempfile.TemporaryFile() as log,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=3600, trust_env=False) as client,
     ):
-        command = _command(program, info, port, slots, drafting, flash)
+        command = [str(program.absolute()), *_arguments(info, port, slots, drafting, flash)]
         server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + START_SECONDS
             while not _healthy(client):
                 if server.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
-                    last = (log.read().decode(errors="replace").strip().splitlines() or ["it said nothing"])[-1]
-                    raise ModelError(f"{program} did not start: {last}")
+                    lines = log.read().decode(errors="replace").strip().splitlines()
+                    raise ModelError(f"{program} did not start: {lines[-1] if lines else 'it said nothing'}")
                 time.sleep(0.2)
             yield answer
         finally:

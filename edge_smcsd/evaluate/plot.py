@@ -11,21 +11,27 @@ if TYPE_CHECKING:
 FORMATS = (".png", ".svg", ".pdf")
 
 
+def _is_ours(row: dict[str, Any]) -> bool:
+    """Of a peer only the speed is known."""
+    return "excess_surprise" in row
+
+
 def _draw_contexts(report: dict[str, Any], decoding: "Axes", reading: "Axes") -> None:
     sweep = {length: race["modes"] for length, race in sorted(report["contexts"].items())}
-    for axes, figure, title in (
-        (decoding, "tokens_per_second", "Decoding"),
-        (reading, "prompt_tokens_per_second", "Reading the prompt"),
-    ):
+
+    def draw(axes: "Axes", figure: str, title: str) -> None:
         for name, row in next(iter(sweep.values())).items():
-            style = "o-" if "particles" in row else ".--"
+            style = "o-" if _is_ours(row) else ".--"
             axes.plot(list(sweep), [modes[name][figure] for modes in sweep.values()], style, label=name)
         axes.set(xlabel="Tokens of context", ylabel="Tokens a second", title=title)
+
+    draw(decoding, "tokens_per_second", "Decoding")
+    draw(reading, "prompt_tokens_per_second", "Reading the prompt")
 
 
 def _draw_race(report: dict[str, Any], speed: "Axes", cost: "Axes") -> None:
     for name, row in report.get("modes", {}).items():
-        if "excess_surprise" in row:
+        if _is_ours(row):
             speed.errorbar(
                 row["excess_surprise"], row["tokens_per_second"], xerr=row["excess_surprise_se"], fmt="o", label=name
             )
@@ -47,7 +53,8 @@ def plot(report: dict[str, Any], path: Path) -> None:
 
     figure = Figure(figsize=(10, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
-    (_draw_contexts if "contexts" in report else _draw_race)(report, left, right)
+    draw = _draw_contexts if "contexts" in report else _draw_race
+    draw(report, left, right)
     for axes in (left, right):
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.grid(alpha=0.3)

@@ -20,7 +20,7 @@ class Sample:
 
     @property
     def first_token(self) -> float:
-        return (self.arrivals or [self.seconds])[0]
+        return self.arrivals[0] if self.arrivals else self.seconds
 
 
 Messages = list[dict[str, str]]
@@ -46,23 +46,35 @@ def apart(llm: LLM, alone: bool = False) -> LLM:
 
 def ours(llm: LLM, settings: dict[str, Any]) -> Contender:
     """Its proposers keep what its own earlier replies taught them, unless they could have met the answer."""
-    model, asked = apart(llm), set[str]()
+    model = apart(llm)
+    asked: set[str] = set()
 
     def answer(request: Request) -> Sample:
-        nonlocal model, asked
-        if (question := request.messages[-1]["content"]) in asked:
-            model, asked = apart(llm), set()
+        nonlocal model
+        question = request.messages[-1]["content"]
+        if question in asked:
+            model = apart(llm)
+            asked.clear()
         asked.add(question)
-        started, arrivals = time.perf_counter(), []
         # A seed makes the planner assume a cold draft, which a run on a warm cache is not meant to measure.
         seed = None if request.cached else request.seed
+        started = time.perf_counter()
         reply = model.chat(request.messages, seed=seed, cache=request.cached, **settings)
+        arrivals = []
         while reply.read() is not None:
             arrivals.append(time.perf_counter() - started)
-        return Sample(len(reply.tokens), reply.stats.decode_seconds, time.perf_counter() - started, arrivals, reply)
+        return Sample(
+            tokens=len(reply.tokens),
+            decode_seconds=reply.stats.decode_seconds,
+            seconds=time.perf_counter() - started,
+            arrivals=arrivals,
+            reply=reply,
+        )
 
     return answer
 
 
 def rate(samples: Sequence[Sample]) -> float:
-    return sum(sample.tokens for sample in samples) / max(1e-9, sum(sample.decode_seconds for sample in samples))
+    """Tokens a second of decoding."""
+    seconds = sum(sample.decode_seconds for sample in samples)
+    return sum(sample.tokens for sample in samples) / max(1e-9, seconds)

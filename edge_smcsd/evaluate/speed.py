@@ -4,18 +4,17 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import files
 from ..api.llm import LLM
 from ..errors import InputError
+from ..progress import Progress
 from .samples import Contender, Request, Sample, rate
 from .statistics import error_summary, percentile, ratio_of_sums
-
-Progress = Callable[[int, int], None]
 
 
 def read_prompts(path: Path, limit: int | None = None) -> list[str]:
@@ -37,6 +36,7 @@ def own_prompts() -> list[str]:
 def race(
     contenders: Mapping[str, Contender], requests: Sequence[Request], progress: Progress
 ) -> dict[str, list[Sample]]:
+    """Each request has another contender go first."""
     samples: dict[str, list[Sample]] = {name: [] for name in contenders}
     names = list(contenders)
     for number, request in enumerate(requests):
@@ -63,7 +63,9 @@ def _against(samples: Sequence[Sample], baseline: Sequence[Sample]) -> dict[str,
     if not ratios:
         return {}
     ratio = rate(samples) / rate(baseline)
-    error = ratio * statistics.stdev(map(math.log, ratios)) / math.sqrt(len(ratios)) if len(ratios) > 1 else None
+    error = None
+    if len(ratios) > 1:
+        error = ratio * statistics.stdev(map(math.log, ratios)) / math.sqrt(len(ratios))
     return {"ratio": ratio, "ratio_se": error, "ratio_lowest": min(ratios), "ratio_highest": max(ratios)}
 
 
@@ -83,12 +85,14 @@ def summarise(samples: Sequence[Sample], baseline: Sequence[Sample], judge: LLM)
         return [getattr(reply.stats, name) for reply in replies]
 
     def per(name: str, unit: str) -> float:
-        return ratio_of_sums(each(name), each(unit))[0]
+        return ratio_of_sums(each(name), each(unit)).value
 
     def mean(name: str, weight: str) -> float:
-        return ratio_of_sums([value * count for value, count in zip(each(name), each(weight))], each(weight))[0]
+        totals = [value * count for value, count in zip(each(name), each(weight))]
+        return ratio_of_sums(totals, each(weight)).value
 
-    target, draft = per("target_seconds", "decode_seconds"), per("draft_seconds", "decode_seconds")
+    target = per("target_seconds", "decode_seconds")
+    draft = per("draft_seconds", "decode_seconds")
     return summary | {
         "tokens_per_round": per("completion_tokens", "rounds"),
         "rows_per_round": per("target_rows", "rounds"),
@@ -99,21 +103,28 @@ def summarise(samples: Sequence[Sample], baseline: Sequence[Sample], judge: LLM)
     }
 
 
-def crowd(contender: Contender, requests: Sequence[Request], clients: int) -> tuple[list[Sample], float]:
-    """Each client sends the next request as soon as its last reply ends. Gives the replies and the time for all."""
+class Crowd(NamedTuple):
+    samples: list[Sample]
+    seconds: float  # for all
+
+
+def crowd(contender: Contender, requests: Sequence[Request], clients: int) -> Crowd:
+    """Each client sends the next request as soon as its last reply ends."""
     started = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
-        return list(pool.map(contender, requests)), time.perf_counter() - started
+        samples = list(pool.map(contender, requests))
+        return Crowd(samples, seconds=time.perf_counter() - started)
 
 
-def summarise_crowds(crowds: Sequence[tuple[list[Sample], float]]) -> dict[str, float]:
+def summarise_crowds(crowds: Sequence[Crowd]) -> dict[str, float]:
     """The speed includes reading whatever the prompt cache lacked."""
-    samples = [sample for replies, _ in crowds for sample in replies]
-    summary = {"tokens_per_second": sum(sample.tokens for sample in samples) / sum(seconds for _, seconds in crowds)}
-    waits = {
-        "first_token": [sample.first_token for sample in samples],
-        "gap": [later - earlier for sample in samples for earlier, later in itertools.pairwise(sample.arrivals)],
-    }
-    return summary | {
-        f"{name}_p{point}": percentile(values, point / 100) for name, values in waits.items() for point in (50, 95)
+    samples = [sample for one in crowds for sample in one.samples]
+    first_tokens = [sample.first_token for sample in samples]
+    gaps = [later - earlier for sample in samples for earlier, later in itertools.pairwise(sample.arrivals)]
+    return {
+        "tokens_per_second": sum(sample.tokens for sample in samples) / sum(one.seconds for one in crowds),
+        "first_token_p50": percentile(first_tokens, 0.5),
+        "first_token_p95": percentile(first_tokens, 0.95),
+        "gap_p50": percentile(gaps, 0.5),
+        "gap_p95": percentile(gaps, 0.95),
     }

@@ -2,40 +2,69 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..api.reply import Surprise
 
-Z = 1.96
+Z = 1.96  # standard errors to either side of a 95% interval
 
 
-def ratio_of_sums(numerators: Sequence[float], denominators: Sequence[float]) -> tuple[float, float | None]:
-    """The ratio and its standard error, taking each pair, such as a whole reply, as one observation."""
-    total, count = sum(denominators), len(denominators)
+class Ratio(NamedTuple):
+    value: float
+    standard_error: float | None
+
+
+class Difference(NamedTuple):
+    difference: float
+    # Of its 95% interval.
+    lowest: float
+    highest: float
+
+
+def ratio_of_sums(numerators: Sequence[float], denominators: Sequence[float]) -> Ratio:
+    """Each pair, such as a whole reply, is one observation."""
+    total = sum(denominators)
     if not total:
-        return 0.0, None
+        return Ratio(0.0, standard_error=None)
     ratio = sum(numerators) / total
+    count = len(denominators)
+    if count == 1:
+        return Ratio(ratio, standard_error=None)
     spread = sum((top - ratio * bottom) ** 2 for top, bottom in zip(numerators, denominators))
-    return ratio, math.sqrt(spread * count / (count - 1)) / total if count > 1 else None
+    return Ratio(ratio, standard_error=math.sqrt(spread * count / (count - 1)) / total)
 
 
 def error_summary(surprises: Sequence[Surprise]) -> dict[str, float | None]:
     tokens = [one.tokens for one in surprises]
-    excess, excess_se = ratio_of_sums([one.excess for one in surprises], tokens)
-    tail, tail_se = ratio_of_sums([one.in_tail for one in surprises], tokens)
-    return {"excess_surprise": excess, "excess_surprise_se": excess_se, "tail_rate": tail, "tail_rate_se": tail_se}
+    excess = ratio_of_sums([one.excess for one in surprises], tokens)
+    tail = ratio_of_sums([one.in_tail for one in surprises], tokens)
+    return {
+        "excess_surprise": excess.value,
+        "excess_surprise_se": excess.standard_error,
+        "tail_rate": tail.value,
+        "tail_rate_se": tail.standard_error,
+    }
 
 
-def paired_difference(first: Sequence[bool], second: Sequence[bool]) -> tuple[float, float, float]:
-    """`second`'s accuracy less `first`'s, with a 95% interval.
+def paired_difference(first: Sequence[bool], second: Sequence[bool]) -> Difference:
+    """`second`'s accuracy less `first`'s.
 
     Bonett and Price's adjustment adds one win and one loss, so that a few problems never give a narrow interval.
     """
     count = len(first)
-    wins, losses = sum(b and not a for a, b in zip(first, second)), sum(a and not b for a, b in zip(first, second))
-    up, down = (wins + 1) / (count + 2), (losses + 1) / (count + 2)
-    margin = Z * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
-    return (wins - losses) / count, max(-1.0, up - down - margin), min(1.0, up - down + margin)
+    outcomes = list(zip(first, second))
+    wins = outcomes.count((False, True))
+    losses = outcomes.count((True, False))
+    up = (wins + 1) / (count + 2)
+    down = (losses + 1) / (count + 2)
+    centre = up - down
+    margin = Z * math.sqrt((up + down - centre**2) / (count + 2))
+    return Difference((wins - losses) / count, lowest=max(-1.0, centre - margin), highest=min(1.0, centre + margin))
 
 
 def percentile(values: Sequence[float], share: float) -> float:
-    return sorted(values)[max(0, math.ceil(share * len(values)) - 1)] if values else 0.0
+    """By the nearest rank."""
+    if not values:
+        return 0.0
+    rank = max(1, math.ceil(share * len(values)))
+    return sorted(values)[rank - 1]

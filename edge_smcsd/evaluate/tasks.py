@@ -15,24 +15,28 @@ from . import ifeval
 from .execution import runs_to_the_end
 
 Problem = Mapping[str, Any]
+_GZIP_MAGIC = b"\x1f\x8b"
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?")
 
 
 def final_number(text: str) -> Decimal | None:
     """The number after the last mark of an answer, or else the last number."""
-    marked = re.split(r"####|\\boxed\{|[Aa]nswer is", text)
-    found = (_NUMBER.findall(marked[-1])[:1] if len(marked) > 1 else []) or _NUMBER.findall(text)[-1:]
-    return Decimal(found[0].replace(",", "")) if found else None
+    *before_marks, after_last_mark = re.split(r"####|\\boxed\{|[Aa]nswer is", text)
+    marked = _NUMBER.findall(after_last_mark) if before_marks else []
+    candidates = marked[:1] or _NUMBER.findall(text)[-1:]
+    return Decimal(candidates[0].replace(",", "")) if candidates else None
 
 
 def _solves_sum(problem: Problem, reply: str) -> bool:
-    if (expected := final_number(problem["answer"])) is None:
+    expected = final_number(problem["answer"])
+    if expected is None:
         raise ValueError("its answer holds no number")
     return final_number(reply) == expected
 
 
 def _passes_tests(problem: Problem, reply: str) -> bool:
-    blocks, name = re.findall(r"```[^\n]*\n(.*?)(?:```|\Z)", reply, re.S) or [reply], problem["entry_point"]
+    name = problem["entry_point"]
+    blocks = re.findall(r"```[^\n]*\n(.*?)(?:```|\Z)", reply, re.S) or [reply]
     code = next((block for block in blocks if f"def {name}" in block), blocks[0])
     # The problem's own text comes first, for its imports and helpers; a bare body continues its last function.
     program = f"{problem['prompt']}\n{code}\n\n{problem['test']}\n\ncheck({name})\n"
@@ -67,11 +71,11 @@ class Task:
         if not path.exists():
             try:
                 data = http_backoff("GET", self.source, timeout=60).raise_for_status().content
-                data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+                if data.startswith(_GZIP_MAGIC):
+                    data = gzip.decompress(data)
             except Exception as error:  # the client's error classes change with its HTTP library
-                raise ModelError(
-                    f"cannot download {self.source} ({type(error).__name__}); give a copy with --data"
-                ) from None
+                problem = f"cannot download {self.source} ({type(error).__name__})"
+                raise ModelError(f"{problem}; give a copy with --data") from None
             if hashlib.sha256(data).hexdigest() != self.sha256:
                 raise ModelError(f"{self.source} is not the expected file; give a copy with --data")
             with files.replacing(path) as unfinished:
@@ -84,29 +88,30 @@ TASKS = {
     task.name: task
     for task in (
         Task(
-            "gsm8k",
-            {"question": str, "answer": str},
-            '{question}\nThink step by step, and end with "The answer is" and the number.',
-            _solves_sum,
-            f"{_GITHUB}/openai/grade-school-math/3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data/test.jsonl",
-            "3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14",
+            name="gsm8k",
+            fields={"question": str, "answer": str},
+            question='{question}\nThink step by step, and end with "The answer is" and the number.',
+            correct=_solves_sum,
+            source=f"{_GITHUB}/openai/grade-school-math/3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data/test.jsonl",
+            sha256="3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14",
         ),
         Task(
-            "humaneval",
-            {"prompt": str, "entry_point": str, "test": str},
-            "Complete this Python function. Reply with the whole function in one code block, without the docstring.\n\n"
+            name="humaneval",
+            fields={"prompt": str, "entry_point": str, "test": str},
+            question="Complete this Python function. "
+            "Reply with the whole function in one code block, without the docstring.\n\n"
             "```python\n{prompt}```",
-            _passes_tests,
-            f"{_GITHUB}/openai/human-eval/6d43fb980f9fee3c892a914eda09951f772ad10d/data/HumanEval.jsonl.gz",
-            "1d49078ba3e2b196b9344535bef34a43021f038fad9561d6ee7c53450609a6a2",
+            correct=_passes_tests,
+            source=f"{_GITHUB}/openai/human-eval/6d43fb980f9fee3c892a914eda09951f772ad10d/data/HumanEval.jsonl.gz",
+            sha256="1d49078ba3e2b196b9344535bef34a43021f038fad9561d6ee7c53450609a6a2",
         ),
         Task(
-            "ifeval",
-            {"prompt": str, "instruction_id_list": list, "kwargs": list},
-            "{prompt}",
-            ifeval.follows,
-            f"{_GITHUB}/lightblue-tech/M-IFEval/b912f62084bb3952c3a25a9ab73dc1d7b4b4911c/data/input_data.jsonl",
-            "67ffeee0fcb87c317c5b08a2de85557b4a7e96ada6178aa645b4954fe4b53d49",
+            name="ifeval",
+            fields={"prompt": str, "instruction_id_list": list, "kwargs": list},
+            question="{prompt}",
+            correct=ifeval.follows,
+            source=f"{_GITHUB}/lightblue-tech/M-IFEval/b912f62084bb3952c3a25a9ab73dc1d7b4b4911c/data/input_data.jsonl",
+            sha256="67ffeee0fcb87c317c5b08a2de85557b4a7e96ada6178aa645b4954fe4b53d49",
         ),
     )
 }

@@ -9,7 +9,10 @@ from typing import Any
 
 from . import runtime
 
-PLAIN, REPACK, OURS = "CPU", "CPU_REPACK", "CPU_FEW_ROWS"  # as the buffer types name themselves
+# As the buffer types name themselves.
+PLAIN = "CPU"
+REPACK = "CPU_REPACK"
+OURS = "CPU_FEW_ROWS"
 
 
 def _offered() -> Any:

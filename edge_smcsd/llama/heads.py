@@ -25,15 +25,18 @@ class Head(LlamaModel):
     def __init__(self, weights: Weights, placement: Placement, target: LlamaModel) -> None:
         self._target = target
         super().__init__(weights, placement)
-        target.tap(self.header.setting("target_layers", None) or [api.llama_model_n_layer(target.weights.handle)])
+        final_state = api.llama_model_n_layer(target.weights.handle)
+        target.tap(self.header.setting("target_layers", None) or [final_state])
         api.llama_set_embeddings_nextn(self.context, True, True)
         self._width = api.llama_model_n_embd_out(weights.handle)
-        ours = self.kernels.plugin and not placement.offloaded and "d2t" not in self.header.tensors
-        self.short_list = SHORT_LIST if ours and self.vocabulary.size >= 2 * SHORT_LIST else 0
+        # Only our kernels can cut an output layer short. With d2t a head has a short list of its own.
+        can_cut = self.kernels.plugin and not placement.offloaded and "d2t" not in self.header.tensors
+        self.short_list = SHORT_LIST if can_cut and self.vocabulary.size >= 2 * SHORT_LIST else 0
 
     def _parameters(self) -> Any:
         params = super()._parameters()
-        params.ctx_type, params.ctx_other = self.context_type, self._target.context
+        params.ctx_type = self.context_type
+        params.ctx_other = self._target.context
         return params
 
     def joins(self, rows: Sequence[Row]) -> bool:
@@ -47,7 +50,8 @@ class Head(LlamaModel):
         # Some heads' graphs ignore which rows are wanted, and their first rows would be returned. So all are.
         logits = self._decode([row._replace(wants_logits=True) for row in rows], self._inputs(rows))
         self.states = floats(api.llama_get_embeddings_nextn(self.context), len(rows), self._width)
-        skipped = len(rows) - sum(wanted)
+        skipped = wanted.count(False)
+        # A slice is no copy.
         return logits[skipped:] if all(wanted[skipped:]) else logits[wanted]
 
     def _decode(self, rows: Sequence[Row], states: np.ndarray | None = None, tokens: bool = True) -> np.ndarray:
@@ -60,7 +64,10 @@ class Head(LlamaModel):
         return _stacked(rows, self._width)
 
     def close(self) -> None:
-        self._close_context() if self.weights is self._target.weights else super().close()
+        if self.weights is self._target.weights:
+            self._close_context()
+        else:
+            super().close()
 
 
 class Assistant(Head):
@@ -77,12 +84,16 @@ class Eagle(Head):
     def _inputs(self, rows: Sequence[Row]) -> np.ndarray:
         """Its encoder joins three of the target's layers into a state of the kind that it guesses itself."""
         inputs = _stacked([row if row.guessed else row._replace(state=None) for row in rows], self._width)
-        true = [i for i, row in enumerate(rows) if not row.guessed]
+        from_target = [i for i, row in enumerate(rows) if not row.guessed]
         most = min(self._pass_rows, self.most_outputs)
-        for start in range(0, len(true), most):
-            places = true[start : start + most]
-            # It writes no cells, but checks positions; no reply takes the last id.
-            part = [Row(0, position, [self.slots - 1], True, rows[i].state) for position, i in enumerate(places)]
+        # It writes no cells, but checks positions; no reply takes the last id.
+        unused_id = [self.slots - 1]
+        for start in range(0, len(from_target), most):
+            places = from_target[start : start + most]
+            part = [
+                Row(token=0, position=position, sequences=unused_id, wants_logits=True, state=rows[i].state)
+                for position, i in enumerate(places)
+            ]
             layers = _stacked(part, len(self._target.taps) * self.header.setting("target_hidden_size"))
             self._call(api.llama_encode, self._batch.of(part, list, layers, tokens=False))
             inputs[places] = floats(api.llama_get_embeddings_nextn(self.context), len(part), self._width)

@@ -18,7 +18,8 @@ def _add_handler(module: Any, name: str, message: bytes) -> None:
     """In C:  if (exchange(&dying, 1)) pause();  write(2, message, n);  signal(number, SIG_DFL);  raise(number);"""
     from llvmlite import ir
 
-    integer, word = ir.IntType(32), ir.IntType(64)
+    integer = ir.IntType(32)
+    word = ir.IntType(64)
     handler = ir.Function(module, ir.FunctionType(ir.VoidType(), [integer]), name)
     builder = ir.IRBuilder(handler.append_basic_block())
     number = handler.args[0]

@@ -1,5 +1,6 @@
 """A context on loaded weights, with its KV cache: the `Model` that the engine runs."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -17,20 +18,29 @@ from .weights import Placement, Weights
 
 SPARE_CELLS = 256  # beyond the window, for the branches of a reply that nearly fills it
 GPU_OUTPUTS = 192  # rows of logits to a batch. A GPU reserves room for them, and llama.cpp aborts past that
-_NO_ROOM = 1
+# The most rows in one pass over the weights. llama.cpp splits a larger batch.
+CPU_PASS_ROWS = 128
+GPU_PASS_ROWS = 512
+_CELL_STEP = 256  # llama.cpp rounds a cache's size up to this
+_NO_ROOM = 1  # a status of llama_decode
 
 
 def cells_for(window: int) -> int:
-    return -(-window // 256) * 256 + SPARE_CELLS  # llama.cpp rounds up to 256
+    return math.ceil(window / _CELL_STEP) * _CELL_STEP + SPARE_CELLS
 
 
 class LlamaModel(Model):
     cache: type[CacheView] = AttentionView
 
     def __init__(self, weights: Weights, placement: Placement) -> None:
-        self.weights, self.placement, self.window = weights, placement, placement.window
-        self.header, self.kernels, self.vocabulary = weights.header, weights.kernels, weights.vocabulary
+        self.weights = weights
+        self.placement = placement
+        self.window = placement.window
+        self.header = weights.header
+        self.kernels = weights.kernels
+        self.vocabulary = weights.vocabulary
         self.taps: Sequence[int] = ()
+        self._layers: int = api.llama_model_n_layer(weights.handle)
         # A sliding window recycles old cells that only one id holds, and a rewind would miss them.
         # So each id has a twin that holds the same cells.
         self.sliding_window: int = api.llama_model_n_swa(weights.handle)
@@ -47,23 +57,29 @@ class LlamaModel(Model):
                 f"cannot make a {self.window}-token {placement.kv_type} cache for {self.header.path.name} "
                 f"({runtime.first_error()}); lower --ctx or change --kv-type"
             )
-        self.cells, self._pass_rows = api.llama_n_ctx(self.context), api.llama_n_ubatch(self.context)
+        self.cells = api.llama_n_ctx(self.context)
+        self._pass_rows = api.llama_n_ubatch(self.context)
         self._memory = api.llama_get_memory(self.context)
         self._batch = Batch(params.n_seq_max, self.vocabulary.stored_size)
 
     def _parameters(self) -> Any:
-        placement, params = self.placement, api.llama_context_default_params()
+        placement = self.placement
+        params = api.llama_context_default_params()
         params.n_ctx = cells_for(self.window)
-        params.n_batch, params.n_ubatch = MAX_ROWS, 512 if placement.offloaded else 128
-        params.n_seq_max, params.n_outputs_max = self.slots * len(self._twins), self.most_outputs
+        params.n_batch = MAX_ROWS
+        params.n_ubatch = GPU_PASS_ROWS if placement.offloaded else CPU_PASS_ROWS
+        params.n_seq_max = self.slots * len(self._twins)
+        params.n_outputs_max = self.most_outputs
         params.n_threads = params.n_threads_batch = placement.threads
         params.type_k = params.type_v = getattr(api, f"GGML_TYPE_{placement.kv_type.upper()}")
-        params.kv_unified = params.swa_full = params.no_perf = True
+        params.kv_unified = True  # one pool of cells, which sequences share
+        params.swa_full = True  # so that any prefix can be reused
+        params.no_perf = True
         return params
 
     def tap(self, layers: Sequence[int]) -> None:
         """From now on `states` holds these layers' inputs side by side. One past the last layer is the final state."""
-        self.taps, self._layers = layers, api.llama_model_n_layer(self.weights.handle)
+        self.taps = layers
         for layer in layers:
             if layer == self._layers:
                 api.llama_set_embeddings_nextn(self.context, True, False)
@@ -76,9 +92,13 @@ class LlamaModel(Model):
             return floats(api.llama_get_embeddings_nextn(self.context), rows, api.llama_model_n_embd_out(handle))
         return floats(api.llama_get_embeddings_layer_inp(self.context, layer), rows, api.llama_model_n_embd(handle))
 
-    def _with_twins(self, sequences: Sequence[int]) -> list[int]:
+    def _check_ids(self, sequences: Sequence[int]) -> None:
+        """llama.cpp would abort."""
         if not sequences or min(sequences) < 0 or max(sequences) >= self.slots:
             raise ValueError(f"sequence ids {sequences} are out of range")
+
+    def _with_twins(self, sequences: Sequence[int]) -> list[int]:
+        self._check_ids(sequences)
         return [sequence + twin for twin in self._twins for sequence in sequences]
 
     def run(self, rows: Sequence[Row]) -> np.ndarray:
@@ -95,9 +115,8 @@ class LlamaModel(Model):
         if not outputs:
             api.llama_synchronize(self.context)
             return np.empty((0, self.vocabulary.size), np.float32)
-        return floats(api.llama_get_logits(self.context), outputs, self.vocabulary.stored_size)[
-            :, : self.vocabulary.size
-        ]
+        logits = floats(api.llama_get_logits(self.context), outputs, self.vocabulary.stored_size)
+        return logits[:, : self.vocabulary.size]
 
     def _call(self, process: Any, batch: Any) -> None:
         runtime.forget_errors()
@@ -108,8 +127,9 @@ class LlamaModel(Model):
             raise ModelError(f"llama.cpp failed on {self.header.path.name} ({status}): {runtime.first_error()}")
 
     def share(self, source: int, destination: int, start: int, stop: int) -> None:
+        self._check_ids([source])
         for twin in self._with_twins([destination]):
-            api.llama_memory_seq_cp(self._memory, self._with_twins([source])[0], twin, start, stop)
+            api.llama_memory_seq_cp(self._memory, source, twin, start, stop)
 
     def trim(self, sequence: int, start: int) -> None:
         for twin in self._with_twins([sequence]):
@@ -119,7 +139,8 @@ class LlamaModel(Model):
     def export(self, sequence: int) -> np.ndarray:
         """llama.cpp leaves out the cells that a sliding window no longer shows."""
         data = np.empty(api.llama_state_seq_get_size(self.context, sequence), np.uint8)
-        return data[: api.llama_state_seq_get_data(self.context, address(data), len(data), sequence)]
+        written = api.llama_state_seq_get_data(self.context, address(data), len(data), sequence)
+        return data[:written]
 
     def adopt(self, sequence: int, data: np.ndarray) -> bool:
         return bool(api.llama_state_seq_set_data(self.context, address(data), len(data), sequence))
@@ -139,7 +160,8 @@ class LlamaModel(Model):
 
     def held(self, sequence: int) -> int:
         """How many positions a sequence holds, by llama.cpp's own account."""
-        return int(api.llama_memory_seq_pos_max(self._memory, self._with_twins([sequence])[0])) + 1
+        self._check_ids([sequence])
+        return int(api.llama_memory_seq_pos_max(self._memory, sequence)) + 1
 
     def close(self) -> None:
         self._close_context()

@@ -27,14 +27,15 @@ def open_model(header: Header, placement: Placement, mtp: bool = False) -> Llama
     with _closed_on_failure(Weights(header, placement, mtp)) as weights:
         if api.llama_model_has_encoder(weights.handle) or api.llama_model_is_diffusion(weights.handle):
             raise ModelError(f"{header.path} is not a decoder-only text model")
-        return (RecurrentModel if weights.recurrent else LlamaModel)(weights, placement)
+        kind = RecurrentModel if weights.recurrent else LlamaModel
+        return kind(weights, placement)
 
 
 def open_head(header: Header, target: LlamaModel) -> Head:
     """It shares tensors or cells with the target, so it is placed alike, and must be closed first."""
     if not header.sidecar:
         return Head(target.weights, target.placement, target)
-    with _closed_on_failure(Weights(header, target.placement, header.sidecar == MTP)) as weights:
+    with _closed_on_failure(Weights(header, target.placement, mtp=header.sidecar == MTP)) as weights:
         return HEADS[header.sidecar](weights, target.placement, target)
 
 
@@ -42,10 +43,15 @@ def open_pair(
     target: Header, draft: Header | None, placement: Placement, remote: Sequence[Device] = ()
 ) -> Iterator[LlamaModel]:
     """The target, which `remote` devices may share, and then any draft. Close them in reverse."""
-    headed = bool(draft and is_head_of(target, draft))
+    has_head = draft is not None and is_head_of(target, draft)
+    head_is_inside = draft is not None and has_head and not draft.sidecar
     everywhere = replace(placement, devices=(*remote, *placement.devices))
-    yield (model := open_model(target, everywhere, mtp=bool(draft and headed and not draft.sidecar)))
-    if draft:
+    model = open_model(target, everywhere, mtp=head_is_inside)
+    yield model
+    if draft is None:
+        return
+    if has_head:
+        yield open_head(draft, model)
+    else:
         # A draft reads a row at a time, and a rollback reaches only into the last batch.
-        own = replace(placement, window=draft.window(placement.window), rollback=0)
-        yield open_head(draft, model) if headed else open_model(draft, own)
+        yield open_model(draft, replace(placement, window=draft.window(placement.window), rollback=0))

@@ -26,6 +26,25 @@ def _lengths(rows: Sequence[Row]) -> Counter[int]:
     return Counter(sequence for row in rows for sequence in row.sequences)
 
 
+def _unshared(rows: Sequence[Row]) -> list[Row]:
+    """A copy of each row for each of its sequences, since each has a state of its own. The first gives the logits."""
+    return [
+        Row(row.token, row.position, [sequence], wants_logits=row.wants_logits and sequence == row.sequences[0])
+        for row in rows
+        for sequence in row.sequences
+    ]
+
+
+def _padding(lengths: Counter[int], ends: dict[int, int]) -> list[Row]:
+    """Rows that bring all sequences to one length, so that they are one pass."""
+    longest = max(lengths.values())
+    return [
+        Row(token=0, position=end + i, sequences=[sequence], wants_logits=False)
+        for sequence, end in ends.items()
+        for i in range(longest - lengths[sequence])
+    ]
+
+
 class RecurrentModel(LlamaModel, Recurrent):
     cache = RecurrentView
 
@@ -54,20 +73,17 @@ class RecurrentModel(LlamaModel, Recurrent):
     def run(self, rows: Sequence[Row]) -> np.ndarray:
         for sequence in list(self._fresh):
             self._end_rewinding(sequence)
-        lengths, ends = _lengths(rows), {one: row.position + 1 for row in rows for one in row.sequences}
-        chains = [
-            Row(row.token, row.position, [one], row.wants_logits and one == row.sequences[0])
-            for row in rows
-            for one in row.sequences
-        ]
-        if rewinds := self.can_rewind(lengths.values()):
-            longest = max(lengths.values())
-            chains += [Row(0, ends[one] + i, [one], False) for one in ends for i in range(longest - lengths[one])]
-        logits = super().run(chains)
+        lengths = _lengths(rows)
+        ends = {sequence: row.position + 1 for row in rows for sequence in row.sequences}
+        rewindable = self.can_rewind(lengths.values())
+        padding = _padding(lengths, ends) if rewindable else []
+        logits = super().run(_unshared(rows) + padding)
         self._rewound -= ends.keys()
-        self._fresh = ends if rewinds else {}
+        self._fresh = ends if rewindable else {}
         if self.states is not None:
-            self.states = self.states[list(itertools.accumulate((len(row.sequences) for row in rows[:-1]), initial=0))]
+            copies = [len(row.sequences) for row in rows]
+            first_copies = list(itertools.accumulate(copies[:-1], initial=0))
+            self.states = self.states[first_copies]
         return logits
 
     def rewind(self, sequence: int, length: int) -> bool:

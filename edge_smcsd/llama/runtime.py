@@ -32,6 +32,9 @@ loading = threading.RLock()
 # Through libllama's handle: opening libggml by its own name would load a second copy with its own registry.
 _library = ctypes.CDLL(str(_LIBRARY_PATH))
 _ERROR_LEVEL = 4
+# ggml's types of device.
+_GPU = 1
+_INTEGRATED_GPU = 2
 _thread = threading.local()  # its `error`: llama.cpp logs on the thread that called it
 _verbose = False
 
@@ -55,7 +58,8 @@ def forget_errors() -> None:
 
 def first_error() -> str:
     """The cause that llama.cpp logged first; the later lines only pass it on."""
-    return re.sub(r"^\w+: ", "", " ".join(getattr(_thread, "error", "no reason given").split()))[:300]
+    line = " ".join(getattr(_thread, "error", "no reason given").split())
+    return re.sub(r"^\w+: ", "", line)[:300]  # without the name of its function
 
 
 @functools.cache
@@ -118,16 +122,18 @@ class Device:
 
 
 def describe_device(handle: int) -> Device:
-    free, total = c_size_t(), c_size_t()
+    free = c_size_t()
+    total = c_size_t()
     function("ggml_backend_dev_memory", None, c_void_p, c_void_p, c_void_p)(handle, byref(free), byref(total))
-    name, description = (
-        function(f"ggml_backend_dev_{key}", c_char_p, c_void_p)(handle) for key in ("name", "description")
+    name = function("ggml_backend_dev_name", c_char_p, c_void_p)(handle).decode()
+    return Device(
+        handle=handle,
+        name=name,
+        description=function("ggml_backend_dev_description", c_char_p, c_void_p)(handle).decode(),
+        free=free.value,
+        total=total.value,
+        shares_host_memory=_device_type(handle) == _INTEGRATED_GPU or name.startswith("MTL"),
     )
-    shared = _device_type(handle) == _INTEGRATED_GPU or name.startswith(b"MTL")
-    return Device(handle, name.decode(), description.decode(), free.value, total.value, shared)
-
-
-_GPU, _INTEGRATED_GPU = 1, 2
 
 
 def _device_type(handle: int) -> int:
@@ -148,7 +154,8 @@ def gpus() -> list[Device]:
     """The local GPUs; an integrated one only if there is no other. llama.cpp lists no software device unasked."""
     get = function("ggml_backend_dev_get", c_void_p, c_size_t)
     handles = [get(i) for i in range(function("ggml_backend_dev_count", c_size_t)())]
-    discrete, integrated = ([h for h in handles if _device_type(h) == kind] for kind in (_GPU, _INTEGRATED_GPU))
+    discrete = [handle for handle in handles if _device_type(handle) == _GPU]
+    integrated = [handle for handle in handles if _device_type(handle) == _INTEGRATED_GPU]
     return [describe_device(handle) for handle in discrete or integrated]
 
 

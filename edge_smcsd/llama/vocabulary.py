@@ -15,34 +15,49 @@ _RUN_PIECE = 1000
 
 class Vocabulary:
     def __init__(self, model: Any) -> None:
-        self.handle = handle = api.llama_model_get_vocab(model)
+        handle = api.llama_model_get_vocab(model)
+        self.handle = handle
         self.stored_size: int = api.llama_vocab_n_tokens(handle)
-        attributes = [api.llama_vocab_get_attr(handle, token) for token in range(self.stored_size)]
-        unusual = [token for token, kind in enumerate(attributes) if kind != api.LLAMA_TOKEN_ATTR_NORMAL]
-        named = (api.llama_vocab_eos(handle), api.llama_vocab_eot(handle))
-        self.ends = frozenset(t for t in (*unusual, *named) if t >= 0 and api.llama_vocab_is_eog(handle, t))
-        control = api.LLAMA_TOKEN_ATTR_CONTROL | api.LLAMA_TOKEN_ATTR_UNKNOWN
-        self.controls = {self.spelling(t): t for t in unusual if attributes[t] & control and self.spelling(t)}
-        defined = (self.spelling(t) for t in unusual if attributes[t] & api.LLAMA_TOKEN_ATTR_USER_DEFINED)
-        self.user_defined = [spelling for spelling in defined if spelling and spelling not in self.controls]
-        # Rows that only round the matrices up are never sampled.
-        self.size = self.stored_size
-        while self.size > 1 and self.size - 1 not in self.ends:
-            unused = attributes[self.size - 1] & api.LLAMA_TOKEN_ATTR_UNUSED
-            if not (unused or _PADDING.fullmatch(self.spelling(self.size - 1))):
-                break
-            self.size -= 1
-        count = ctypes.c_int32()
-        listed = api.llama_vocab_get_suppress_tokens(handle, ctypes.byref(count))
-        self.banned = [listed[i] for i in range(count.value) if 0 <= listed[i] < self.size]
+        attributes = (api.llama_vocab_get_attr(handle, token) for token in range(self.stored_size))
+        unusual = {token: kind for token, kind in enumerate(attributes) if kind != api.LLAMA_TOKEN_ATTR_NORMAL}
         bos = api.llama_vocab_bos(handle)
+        eos = api.llama_vocab_eos(handle)
+
+        may_end = [*unusual, eos, api.llama_vocab_eot(handle)]
+        self.ends = frozenset(token for token in may_end if token >= 0 and api.llama_vocab_is_eog(handle, token))
+        self.controls = self._spelled(unusual, api.LLAMA_TOKEN_ATTR_CONTROL | api.LLAMA_TOKEN_ATTR_UNKNOWN)
+        user_defined = self._spelled(unusual, api.LLAMA_TOKEN_ATTR_USER_DEFINED)
+        self.user_defined = [spelling for spelling in user_defined if spelling not in self.controls]
+        self.size = self._size_without_padding(unusual)
+        self.banned = self._suppressed()
         self.start: int | None = bos if bos >= 0 and api.llama_vocab_get_add_bos(handle) else None
-        self.bos_text, self.eos_text = self.spelling(bos), self.spelling(named[0])
+        self.bos_text = self.spelling(bos)
+        self.eos_text = self.spelling(eos)
         self.prefixes_space = api.llama_vocab_type(handle) == api.LLAMA_VOCAB_TYPE_SPM
-        infill = tuple(getattr(api, f"llama_vocab_fim_{part}")(handle) for part in ("pre", "suf", "mid"))
+        infill = (api.llama_vocab_fim_pre(handle), api.llama_vocab_fim_suf(handle), api.llama_vocab_fim_mid(handle))
         self.infill: tuple[int, ...] | None = infill if min(infill) >= 0 else None
         self._pieces: dict[int, bytes] = {}
         self._starting: dict[bytes, list[int]] = {}
+
+    def _spelled(self, attributes: dict[int, int], wanted: int) -> dict[str, int]:
+        """The tokens with any of the wanted attributes, by their spelling, if they have one."""
+        tokens = {self.spelling(token): token for token, kind in attributes.items() if kind & wanted}
+        tokens.pop("", None)
+        return tokens
+
+    def _size_without_padding(self, attributes: dict[int, int]) -> int:
+        """Rows that only round the matrices up are never sampled."""
+        for last in range(self.stored_size - 1, 0, -1):
+            unused = attributes.get(last, 0) & api.LLAMA_TOKEN_ATTR_UNUSED
+            is_padding = unused or _PADDING.fullmatch(self.spelling(last))
+            if last in self.ends or not is_padding:
+                return last + 1
+        return min(1, self.stored_size)
+
+    def _suppressed(self) -> list[int]:
+        count = ctypes.c_int32()
+        listed = api.llama_vocab_get_suppress_tokens(self.handle, ctypes.byref(count))
+        return [listed[i] for i in range(count.value) if 0 <= listed[i] < self.size]
 
     def spelling(self, token: int) -> str:
         return str(api.llama_vocab_get_text(self.handle, token).decode(errors="replace")) if token >= 0 else ""
@@ -78,16 +93,20 @@ class Vocabulary:
             data = text[start:stop].encode(errors="replace")
             room = 3 * len(data) + 4  # a space may become three byte tokens
             found = (api.llama_token * room)()
-            tokens += found[: api.llama_tokenize(self.handle, data, len(data), found, room, False, controls)]
+            count = api.llama_tokenize(self.handle, data, len(data), found, room, False, controls)
+            tokens += found[:count]
         return tokens
 
     def frame(self) -> tuple[list[int], list[int]]:
         """The tokens that the model wants before a whole text, and after it."""
-        found, inner = (api.llama_token * 16)(), self.encode("a")
-        framed = found[: api.llama_tokenize(self.handle, b"a", 1, found, len(found), True, False)]
+        inner = self.encode("a")
+        found = (api.llama_token * 16)()
+        count = api.llama_tokenize(self.handle, b"a", 1, found, len(found), True, False)
+        framed = found[:count]
         start = framed.index(inner[0])
         return framed[:start], framed[start + len(inner) :]
 
     def _outside_controls(self, text: str, cut: int) -> int:
+        """A cut that would split a control token's spelling moves to its start."""
         starts = (text.find(word, max(0, cut - len(word) + 1), cut + len(word) - 1) for word in self.controls)
         return min((start for start in starts if start >= 0), default=cut)

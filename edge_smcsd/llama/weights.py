@@ -34,6 +34,10 @@ class Placement:
         return bool(self.devices) and self.gpu_layers != 0
 
     @property
+    def remote(self) -> bool:
+        return any(device.name.startswith("RPC") for device in self.devices)
+
+    @property
     def uses_cpu(self) -> bool:
         """Whether any layer's weights stay with the CPU."""
         return not self.offloaded or self.gpu_layers >= 0 or self.cpu_experts > 0
@@ -41,6 +45,22 @@ class Placement:
 
 class _Override(ctypes.Structure):
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+def _experts_on_cpu(layers: int) -> Any:
+    """A list of overrides, which an empty one ends."""
+    numbers = "|".join(map(str, range(layers)))
+    pattern = rf"blk\.({numbers}){EXPERTS}"
+    return (_Override * 2)(_Override(pattern=pattern.encode(), buffer_type=runtime.plain_buffer_type()))
+
+
+def _naming_pre_tokenizer(name: str) -> Any:
+    """A list of overrides, which an empty key ends."""
+    overrides = (api.llama_model_kv_override * 2)()
+    overrides[0].key = b"tokenizer.ggml.pre"
+    overrides[0].tag = api.LLAMA_KV_OVERRIDE_TYPE_STR
+    overrides[0].value.val_str = name.encode()
+    return overrides
 
 
 class Weights:
@@ -66,22 +86,21 @@ class Weights:
         handles = [device.handle for device in placement.devices] if placement.offloaded else []
         self._devices = (ctypes.c_void_p * (len(handles) + 1))(*handles)
         params = api.llama_model_default_params()
-        params.devices, params.load_mtp = ctypes.cast(self._devices, ctypes.c_void_p), mtp
+        params.devices = ctypes.cast(self._devices, ctypes.c_void_p)
+        params.load_mtp = mtp
         params.n_gpu_layers = placement.gpu_layers if handles else 0
         params.use_extra_bufts = not placement.mapped
         params.no_host = bool(self.kernels.plugin)  # a GPU's pinned buffer would take the weights before ours could
         params.no_alloc = placement.simulated
         # A mapping would stay resident beside llama.cpp's repacked copy.
-        if placement.simulated or (not (handles or placement.mapped or self.kernels.plugin) and _repacked(self.header)):
+        may_repack = not (handles or placement.mapped or self.kernels.plugin)
+        if placement.simulated or (may_repack and _repacked(self.header)):
             params.load_mode = api.LLAMA_LOAD_MODE_NONE
         if handles and placement.cpu_experts:
-            layers = "|".join(map(str, range(placement.cpu_experts)))
-            self._moved = (_Override * 2)(_Override(rf"blk\.({layers}){EXPERTS}".encode(), runtime.plain_buffer_type()))
+            self._moved = _experts_on_cpu(placement.cpu_experts)
             params.tensor_buft_overrides = ctypes.addressof(self._moved)
-        overrides = (api.llama_model_kv_override * 2)()  # an empty key ends the list
-        if pre := self.header.implied_pre_tokenizer:
-            overrides[0].key, overrides[0].tag = b"tokenizer.ggml.pre", api.LLAMA_KV_OVERRIDE_TYPE_STR
-            overrides[0].value.val_str, params.kv_overrides = pre.encode(), overrides
+        if pre_tokenizer := self.header.implied_pre_tokenizer:
+            params.kv_overrides = _naming_pre_tokenizer(pre_tokenizer)
         runtime.forget_errors()
         handle = api.llama_model_load_from_file(bytes(self.header.path), params)
         if not handle:

@@ -5,7 +5,6 @@ Its matrices keep their type: NumPy takes longer to narrow them than all the res
 
 import json
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +13,32 @@ import numpy as np
 
 from ..errors import ModelError
 from ..files import replacing
+from ..progress import Progress
 from .found import POOLING
 
 _STORED_TYPES = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
 _UNUSED = r"__metadata__|position_ids|pooler\.|^cls\."
 _SMOLLM_SPLITTERS = ["Digits", "ByteLevel"]
+_SIZE_BYTES = 8  # a safetensors file opens with the size of its header
+
+
+def _is_smollm(config: dict[str, Any], tokenizer: dict[str, Any]) -> bool:
+    steps = (tokenizer.get("pre_tokenizer") or {}).get("pretokenizers", [])
+    splitters = [step["type"] for step in steps]
+    return config.get("model_type") == "llama" and not config.get("rope_scaling") and splitters == _SMOLLM_SPLITTERS
+
+
+def _is_uncased_bert(config: dict[str, Any], tokenizer: dict[str, Any]) -> bool:
+    uncased = bool((tokenizer.get("normalizer") or {}).get("lowercase"))
+    return config.get("model_type") == "bert" and uncased and tokenizer["model"]["type"] == "WordPiece"
 
 
 def check_convertible(folder: Path, name: str) -> None:
     """Needs only the small files, so that a refusal comes before the weights are downloaded."""
-    config, tokenizer = _read(folder, "config.json"), _read(folder, "tokenizer.json")
-    splitters = [step["type"] for step in (tokenizer.get("pre_tokenizer") or {}).get("pretokenizers", [])]
-    smollm = config.get("model_type") == "llama" and not config.get("rope_scaling") and splitters == _SMOLLM_SPLITTERS
-    uncased = (tokenizer.get("normalizer") or {}).get("lowercase") and tokenizer["model"]["type"] == "WordPiece"
-    if not (smollm or (config.get("model_type") == "bert" and uncased and _pooling(folder))):
+    config = _read(folder, "config.json")
+    tokenizer = _read(folder, "tokenizer.json")
+    embedding_bert = _is_uncased_bert(config, tokenizer) and _pooling(folder)
+    if not (_is_smollm(config, tokenizer) or embedding_bert):
         raise ModelError(
             f"{name} is neither of the SmolLM2 family nor an uncased BERT that embeds, the only ones that we convert; "
             "name a GGUF of it instead"
@@ -52,17 +63,22 @@ def _add_architecture(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_head_count(config["num_attention_heads"])
 
 
+def _respelled_piece(text: str) -> str:
+    """WordPiece marks the pieces that go on with a word, and llama.cpp those that start one."""
+    return text.removeprefix("##") if text.startswith("##") else f"\u2581{text}"
+
+
 def _add_bert(writer: gguf.GGUFWriter, config: dict[str, Any], folder: Path) -> None:
     writer.add_layer_norm_eps(config["layer_norm_eps"])
-    writer.add_causal_attention(False)
+    writer.add_causal_attention(value=False)
     writer.add_pooling_type(_pooling(folder) or gguf.PoolingType.MEAN)
     writer.add_token_type_count(config["type_vocab_size"])
     tokenizer = _read(folder, "tokenizer.json")
-    ids, special = tokenizer["model"]["vocab"], {added["content"] for added in tokenizer["added_tokens"]}
+    ids = tokenizer["model"]["vocab"]
+    special = {added["content"] for added in tokenizer["added_tokens"]}
     texts = sorted(ids, key=ids.get)
     writer.add_tokenizer_model("bert")
-    # WordPiece marks the pieces that go on with a word, and llama.cpp those that start one.
-    writer.add_token_list([t if t in special else t[2:] if t.startswith("##") else f"\u2581{t}" for t in texts])
+    writer.add_token_list([text if text in special else _respelled_piece(text) for text in texts])
     writer.add_token_types([gguf.TokenType.CONTROL if text in special else gguf.TokenType.NORMAL for text in texts])
     for role, text in {"bos": "CLS", "sep": "SEP", "unk": "UNK", "pad": "PAD", "mask": "MASK"}.items():
         getattr(writer, f"add_{role}_token_id")(ids[f"[{text}]"])
@@ -94,7 +110,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: dict[str, Any], settings:
     for role in ("bos", "eos", "pad", "unk"):
         if text := settings.get(f"{role}_token"):
             getattr(writer, f"add_{role}_token_id")(ids[text if isinstance(text, str) else text["content"]])
-    writer.add_add_bos_token(False)
+    writer.add_add_bos_token(value=False)
     if template := settings.get("chat_template"):
         writer.add_chat_template(template)
 
@@ -104,15 +120,18 @@ def _widened(name: str, entry: dict[str, Any]) -> bool:
     return len(entry["shape"]) == 1 or "position_embeddings" in name or "token_type_embeddings" in name
 
 
+def _as_float32(values: np.ndarray, kind: str) -> np.ndarray:
+    if kind == "BF16":  # the upper half of a float32
+        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+    return values.astype(np.float32)
+
+
 def _converted(path: Path, data_start: int, name: str, entry: dict[str, Any], config: dict[str, Any]) -> np.ndarray:
     count = int(np.prod(entry["shape"]))
-    values: np.ndarray = np.fromfile(
-        path, _STORED_TYPES[entry["dtype"]], count, offset=data_start + entry["data_offsets"][0]
-    )
-    values = values.reshape(entry["shape"])
+    offset = data_start + entry["data_offsets"][0]
+    values: np.ndarray = np.fromfile(path, _STORED_TYPES[entry["dtype"]], count, offset=offset).reshape(entry["shape"])
     if _widened(name, entry):
-        bf16 = entry["dtype"] == "BF16"
-        values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32) if bf16 else values.astype(np.float32)
+        values = _as_float32(values, entry["dtype"])
     # llama.cpp rotates neighbouring pairs of a head, where the checkpoint pairs its two halves.
     for projection, heads in (("q_proj", "num_attention_heads"), ("k_proj", "num_key_value_heads")):
         if projection in name:
@@ -120,27 +139,26 @@ def _converted(path: Path, data_start: int, name: str, entry: dict[str, Any], co
     return values
 
 
-def convert(folder: Path, destination: Path, name: str, progress: Callable[[int, int], None]) -> None:
-    config, weights = _read(folder, "config.json"), folder / "model.safetensors"
+def convert(folder: Path, destination: Path, name: str, progress: Progress) -> None:
+    config = _read(folder, "config.json")
+    weights = folder / "model.safetensors"
     with weights.open("rb") as file:
-        header_size = int.from_bytes(file.read(8), "little")
+        header_size = int.from_bytes(file.read(_SIZE_BYTES), "little")
         stored_entries = json.loads(file.read(header_size))
-    bert = config["model_type"] == "bert"
-    names = gguf.get_tensor_name_map(
-        gguf.MODEL_ARCH.BERT if bert else gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]
-    )
     entries = {key: entry for key, entry in stored_entries.items() if not re.search(_UNUSED, key)}
+    is_bert = config["model_type"] == "bert"
+    architecture = gguf.MODEL_ARCH.BERT if is_bert else gguf.MODEL_ARCH.LLAMA
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    add_family = _add_bert if is_bert else _add_llama
     with replacing(destination) as unfinished:
         writer = gguf.GGUFWriter(unfinished, config["model_type"])
         writer.add_name(name)
         _add_architecture(writer, config)
-        (_add_bert if bert else _add_llama)(writer, config, folder)
+        add_family(writer, config, folder)
         for key, entry in entries.items():
             kind = "F32" if _widened(key, entry) else entry["dtype"]
-            stored, label = (
-                np.dtype(_STORED_TYPES[kind]),
-                names.get_name(key.removeprefix("bert."), (".weight", ".bias")),
-            )
+            stored = np.dtype(_STORED_TYPES[kind])
+            label = names.get_name(key.removeprefix("bert."), (".weight", ".bias"))
             size = int(np.prod(entry["shape"])) * stored.itemsize
             writer.add_tensor_info(label, entry["shape"], stored, size, gguf.GGMLQuantizationType[kind])
         writer.write_header_to_file()
@@ -148,6 +166,6 @@ def convert(folder: Path, destination: Path, name: str, progress: Callable[[int,
         writer.write_ti_data_to_file()
         # One tensor at a time, so that a small device converts a model larger than its memory.
         for done, (key, entry) in enumerate(entries.items(), 1):
-            writer.write_tensor_data(_converted(weights, 8 + header_size, key, entry, config))
+            writer.write_tensor_data(_converted(weights, _SIZE_BYTES + header_size, key, entry, config))
             progress(done, len(entries))
         writer.close()

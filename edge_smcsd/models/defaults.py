@@ -7,6 +7,7 @@ from ..errors import InputError
 from ..llama.gguf.header import Header
 from ..settings import Sampling, parse
 
+_PREFIX = "general.sampling."
 _NAMES = {"temp": "temperature", "penalty_repeat": "repeat_penalty", "penalty_last_n": "repeat_last_n"}
 
 
@@ -14,7 +15,8 @@ def sampling_defaults(header: Header) -> dict[str, Any]:
     """Those that we lack, or that are out of range, are left out."""
     defaults: dict[str, Any] = {}
     for key, value in header.metadata.items():
-        if (name := key.removeprefix("general.sampling.")) != key and isinstance(value, int | float):
+        if key.startswith(_PREFIX) and isinstance(value, int | float):
+            name = key.removeprefix(_PREFIX)
             with contextlib.suppress(InputError):
                 defaults |= parse(Sampling, {_NAMES.get(name, name): round(value, 6)})  # they are stored as float32
     return defaults

@@ -15,7 +15,7 @@ from huggingface_hub.constants import MAX_HTTP_DOWNLOAD_SIZE
 from huggingface_hub.utils import hf_raise_for_status, http_stream_backoff
 
 from ..errors import ModelError
-from ..progress import progress_bar
+from ..progress import Progress, progress_bar
 
 PAUSES = (0, 1, 2, 4)  # seconds, after tries in a row that broke off and got no further
 
@@ -25,7 +25,7 @@ class _BrokenOff(Exception):
 
 
 @dataclass(frozen=True)
-class Remote:
+class RemoteFile:
     url: str
     size: int
     digest: str  # SHA-256 if it has 64 digits; else it only tells versions apart
@@ -33,21 +33,23 @@ class Remote:
     whole: Callable[..., str] | None = None  # fetches it into a `local_dir`, if it is too large for plain HTTP
 
     def partial(self, destination: Path) -> Path:
-        return destination.with_name(
-            f"{destination.name}.{hashlib.sha256(self.digest.encode()).hexdigest()[:8]}.partial"
-        )
+        """Named by the version, so that a download never resumes from another one's bytes."""
+        version = hashlib.sha256(self.digest.encode()).hexdigest()[:8]
+        return destination.with_name(f"{destination.name}.{version}.partial")
 
     def left(self, destination: Path) -> int:
         if destination.exists():
             return 0
-        return self.size - (self.partial(destination).stat().st_size if self.partial(destination).exists() else 0)
+        partial = self.partial(destination)
+        arrived = partial.stat().st_size if partial.exists() else 0
+        return self.size - arrived
 
 
 def reason_of(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
-def _blocks(remote: Remote, start: int) -> Iterator[tuple[int, bytes]]:
+def _blocks(remote: RemoteFile, start: int) -> Iterator[tuple[int, bytes]]:
     """Each with its offset, since a server may ignore the range."""
     headers = {**remote.headers, "Range": f"bytes={start}-", "Accept-Encoding": "identity"}
     # The client drops the token when a redirect leaves the host.
@@ -64,25 +66,30 @@ def _blocks(remote: Remote, start: int) -> Iterator[tuple[int, bytes]]:
         raise _BrokenOff("it ended early")
 
 
-def _append(remote: Remote, partial: Path, progress: Callable[[int, int], None]) -> None:
+def _append(remote: RemoteFile, partial: Path, progress: Progress) -> None:
+    """A link that breaks is tried again for as long as it gets further."""
     with partial.open("ab") as file:
-        furthest, pauses = file.tell(), iter(PAUSES)
+        furthest = file.tell()
+        fruitless_tries = 0
         while file.tell() < remote.size:
             try:
                 for offset, block in _blocks(remote, file.tell()):
                     if offset < file.tell():
-                        file.seek(file.truncate(offset))
+                        file.truncate(offset)
+                        file.seek(offset)
                     file.write(block)
                     progress(file.tell(), remote.size)
             except _BrokenOff:
                 if file.tell() > furthest:
-                    furthest, pauses = file.tell(), iter(PAUSES)
-                if (pause := next(pauses, None)) is None:
+                    furthest = file.tell()
+                    fruitless_tries = 0
+                if fruitless_tries == len(PAUSES):
                     raise
-                time.sleep(pause)
+                time.sleep(PAUSES[fruitless_tries])
+                fruitless_tries += 1
 
 
-def _fetch(remote: Remote, partial: Path, name: str) -> None:
+def _fetch(remote: RemoteFile, partial: Path, name: str) -> None:
     if remote.whole and remote.size > MAX_HTTP_DOWNLOAD_SIZE:
         folder = partial.with_name(f".{partial.name}")
         Path(remote.whole(local_dir=folder)).replace(partial)
@@ -92,7 +99,7 @@ def _fetch(remote: Remote, partial: Path, name: str) -> None:
             _append(remote, partial, progress)
 
 
-def _intact(remote: Remote, path: Path) -> bool:
+def _intact(remote: RemoteFile, path: Path) -> bool:
     if path.stat().st_size != remote.size:
         return False
     if not re.fullmatch("[0-9a-f]{64}", remote.digest):
@@ -104,7 +111,7 @@ def _intact(remote: Remote, path: Path) -> bool:
     return digest.hexdigest() == remote.digest
 
 
-def download(remote: Remote, destination: Path) -> None:
+def download(remote: RemoteFile, destination: Path) -> None:
     if destination.exists():
         return
     partial = remote.partial(destination)
@@ -112,9 +119,8 @@ def download(remote: Remote, destination: Path) -> None:
     try:
         _fetch(remote, partial, destination.name)
     except Exception as error:  # the client's error classes change with its HTTP library
-        raise ModelError(
-            f"downloading {destination.name} failed ({reason_of(error)}); run it again to resume"
-        ) from None
+        problem = f"downloading {destination.name} failed ({reason_of(error)})"
+        raise ModelError(f"{problem}; run it again to resume") from None
     if not _intact(remote, partial):
         partial.unlink()
         raise ModelError(f"{destination.name} arrived damaged; run it again")

@@ -12,11 +12,11 @@ from ..llama.runtime import Device
 from ..llama.vetting.rehearsal import Crash, rehearse
 from ..llama.weights import Placement, kernels_for
 from . import setbacks
+from .fit import Fitted
 from .layout import Layout, gpu_crash
 
 ADVICE = "`edge-smcsd doctor` says what to do"
-# Fits a layout into the memory of the host and these GPUs. It may add a notice of what that cost.
-Fitter = Callable[[Layout, Sequence[Device]], tuple[Layout, str | None]]
+Fitter = Callable[[Layout, Sequence[Device]], Fitted]  # into the memory of the host and these GPUs
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,8 @@ def _ever_safer(wanted: Placement) -> Iterator[Placement]:
     has_ours = bool(kernels_for(wanted).plugin)  # on first use this runs the check, whose verdict is read next
     broken = broken_buffers(verdicts.known_of_llama_cpp().findings)
     doubtful = tuple(name for name in buffers.special() if name not in broken)
-    for placement in [wanted, replace(wanted, kernels=False)] if has_ours else [wanted]:
+    placements = [wanted, replace(wanted, kernels=False)] if has_ours else [wanted]
+    for placement in placements:
         for count in range(len(doubtful) + 1):
             yield replace(placement, avoided=broken + doubtful[:count])
 
@@ -98,7 +99,8 @@ def _failed_checks(placement: Placement) -> list[str]:
         avoided.append(f"its own kernels for {listed(kernels.failures)}")
     if avoided:
         return [f"A check of this machine failed, so edge-smcsd avoids {' and '.join(avoided)}; {ADVICE}."]
-    if placement.uses_cpu and (failures := verdicts.known_of_llama_cpp().failures):
+    failures = verdicts.known_of_llama_cpp().failures if placement.uses_cpu else []
+    if failures:
         return [f"llama.cpp's plain kernels failed their check on {listed(failures)}, and cannot be avoided; {ADVICE}."]
     return []
 

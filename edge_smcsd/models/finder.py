@@ -42,15 +42,19 @@ def _files(folder: Path) -> Iterator[Path]:
 
 def _by_publisher(root: Path, owner: str) -> Iterator[Found]:
     for path in _files(root):
-        parts = path.relative_to(root).parts
-        yield Found(f"{parts[0]}/{parts[1]}:{tag_of(path)}" if len(parts) > 2 else path.stem, path, owner)
+        folders = path.relative_to(root).parent.parts
+        name = f"{folders[0]}/{folders[1]}:{tag_of(path)}" if len(folders) >= 2 else path.stem
+        yield Found(name, path, owner)
 
 
 def _hub_cache(root: Path, owner: str) -> Iterator[Found]:
-    for repository in sorted(root.glob("models--*")) if os.access(root, os.R_OK) else ():
+    if not os.access(root, os.R_OK):
+        return
+    for repository in sorted(root.glob("models--*")):
         name = repository.name.removeprefix("models--").replace("--", "/")
         current = machine.read_system_file(repository / "refs/main")
-        for path in sorted(_files(repository / "snapshots"), key=lambda path: current not in path.parts):
+        current_first = sorted(_files(repository / "snapshots"), key=lambda path: current not in path.parts)
+        for path in current_first:
             yield Found(f"{name}:{tag_of(path)}", path, owner)
 
 
@@ -72,7 +76,8 @@ def _everything(skipped: list[str]) -> Iterator[Found]:
     yield from ollama_models(skipped)
     for folder in _lm_studio_folders():
         yield from _by_publisher(folder, "LM Studio")
-    hub_home = _setting("HF_HOME") or (_setting("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"
+    caches = _setting("XDG_CACHE_HOME") or Path.home() / ".cache"
+    hub_home = _setting("HF_HOME") or caches / "huggingface"
     yield from _hub_cache(_setting("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or hub_home / "hub", "Hugging Face")
     llama_cache = _setting("LLAMA_CACHE") or platformdirs.user_cache_path("llama.cpp")
     yield from _hub_cache(llama_cache, "llama.cpp")

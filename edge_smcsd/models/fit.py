@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import psutil
@@ -18,7 +19,22 @@ from .layout import Layout, needs, sound_gpus, state_bytes
 
 HOST_OVERHEAD = 300_000_000  # Python, numba, and our own copies of logits
 GPU_OVERHEAD = 400_000_000  # the driver's context and pools
-USEFUL_WINDOW, SMALLEST_WINDOW = 4096, 1024  # layers leave the GPU before the context falls below the first
+USEFUL_WINDOW = 4096  # layers leave the GPU before the context falls below this
+SMALLEST_WINDOW = 1024
+LARGE_STATE = 2**20  # bytes: to keep no copies of a smaller recurrent state would save nothing
+Q8_0_BLOCK = 32  # numbers
+
+
+class Estimate(NamedTuple):
+    """The bytes that the whole process takes."""
+
+    host: int
+    gpu: int
+
+
+class Fitted(NamedTuple):
+    layout: Layout
+    notice: str | None  # of what was given up
 
 
 _promised: WeakKeyDictionary[LlamaModel, int] = WeakKeyDictionary()  # of the host's memory
@@ -31,7 +47,8 @@ def promise(models: Sequence[LlamaModel], need: Sequence[Memory]) -> None:
 def free_memory() -> int:
     """A cache takes its pages as it fills, so what open models have yet to take is not free."""
     promised = sum(size for model, size in list(_promised.items()) if model.context)
-    return max(0, machine.available_memory() - max(0, promised - psutil.Process().memory_info().rss))
+    still_to_take = max(0, promised - psutil.Process().memory_info().rss)
+    return max(0, machine.available_memory() - still_to_take)
 
 
 def fits_now(layout: Layout) -> bool:
@@ -40,11 +57,12 @@ def fits_now(layout: Layout) -> bool:
     return shortfall(layout, free_memory(), sound_gpus(layout)) is None
 
 
-def estimate(layout: Layout, gpus: Sequence[Device]) -> tuple[int, int]:
-    """The bytes that the whole process takes of the host, and of the GPUs."""
-    local = needs(layout, gpus)[layout.remote_target :]
+def estimate(layout: Layout, gpus: Sequence[Device]) -> Estimate:
+    local = needs(layout, gpus)
+    if layout.remote_target:
+        local = local[1:]
     gpu = sum(one.gpu for one in local)
-    return HOST_OVERHEAD + sum(one.host for one in local), gpu + GPU_OVERHEAD * (gpu > 0)
+    return Estimate(host=HOST_OVERHEAD + sum(one.host for one in local), gpu=GPU_OVERHEAD + gpu if gpu else 0)
 
 
 def _gpu_room(gpus: Sequence[Device]) -> int:
@@ -55,44 +73,57 @@ def _gpu_room(gpus: Sequence[Device]) -> int:
 def shortfall(layout: Layout, host_free: int, gpus: Sequence[Device]) -> str | None:
     """What is needed against what is free, if it is too much."""
     host, gpu = estimate(layout, gpus)
-    host += gpu * any(device.shares_host_memory for device in gpus)
-    limits = [(host, host_free, "memory"), (gpu, _gpu_room(gpus), "GPU memory")]
-    return next(
-        (f"{size_text(need)} of {name} with {size_text(free)} free" for need, free, name in limits if need > free), None
-    )
+    if any(device.shares_host_memory for device in gpus):
+        host += gpu
+    if host > host_free:
+        return f"{size_text(host)} of memory with {size_text(host_free)} free"
+    if gpu > _gpu_room(gpus):
+        return f"{size_text(gpu)} of GPU memory with {size_text(_gpu_room(gpus))} free"
+    return None
 
 
-def _head_sizes(header: Header) -> list[int]:
+def _cache_can_be_quantized(header: Header) -> bool:
+    """A head's keys and values must each be whole blocks."""
     heads = header.setting("attention.head_count")
-    usual = header.setting("embedding_length") // max(1, max(heads) if isinstance(heads, list) else heads)
-    return [header.setting(f"attention.{part}_length", usual) for part in ("key", "value")]
+    most_heads = max(heads) if isinstance(heads, list) else heads
+    usual_size = header.setting("embedding_length") // max(1, most_heads)
+    sizes = [header.setting(f"attention.{part}_length", usual_size) for part in ("key", "value")]
+    return all(size % Q8_0_BLOCK == 0 for size in sizes)
 
 
 def _within_gpus(layout: Layout, gpus: Sequence[Device]) -> Layout:
     """The most that the GPUs can hold. Experts leave first, since a token uses few of them."""
     layers = layout.target.setting("block_count")
-    steps = [replace(layout, cpu_experts=count) for count in range(1 + layers * layout.target.has_experts)]
-    steps += [replace(steps[-1], gpu_layers=count) for count in range(layers, -1, -1)]
-    first = bisect.bisect_left(
-        steps, True, hi=len(steps) - 1, key=lambda one: estimate(one, gpus)[1] <= _gpu_room(gpus)
-    )
-    return steps[first]
+    expert_layers = layers if layout.target.has_experts else 0
+    steps = [replace(layout, cpu_experts=count) for count in range(expert_layers + 1)]
+    steps += [replace(layout, cpu_experts=expert_layers, gpu_layers=count) for count in range(layers, -1, -1)]
+
+    def fits(step: Layout) -> bool:
+        return estimate(step, gpus).gpu <= _gpu_room(gpus)
+
+    return steps[bisect.bisect_left(steps, True, hi=len(steps) - 1, key=fits)]
 
 
 def _retreats(layout: Layout, fixed: set[str], gpus: Sequence[Device]) -> Iterator[Layout]:
-    if "kv_type" not in fixed and all(size % 32 == 0 for header in layout.headers for size in _head_sizes(header)):
-        yield (layout := replace(layout, kv_type="q8_0"))
-    if state_bytes(layout.target) > 2**20:
-        yield (layout := replace(layout, rollback=0))
+    """Ever smaller ones, in the order of docs/devices.md."""
+    if "kv_type" not in fixed and all(map(_cache_can_be_quantized, layout.headers)):
+        layout = replace(layout, kv_type="q8_0")
+        yield layout
+    if state_bytes(layout.target) > LARGE_STATE:
+        layout = replace(layout, rollback=0)
+        yield layout
     if layout.draft:
-        yield (layout := replace(layout, draft=None))
+        layout = replace(layout, draft=None)
+        yield layout
+    layers_may_leave = bool(gpus) and "gpu_layers" not in fixed
     while True:
-        if gpus and "gpu_layers" not in fixed and ("ctx" in fixed or layout.window <= USEFUL_WINDOW):
+        if layers_may_leave and ("ctx" in fixed or layout.window <= USEFUL_WINDOW):
             yield _within_gpus(layout, gpus)
         if "ctx" in fixed or layout.window <= SMALLEST_WINDOW:
             return
         least = USEFUL_WINDOW if layout.window > USEFUL_WINDOW else SMALLEST_WINDOW
-        yield (layout := replace(layout, window=max(least, layout.window // 2)))
+        layout = replace(layout, window=max(least, layout.window // 2))
+        yield layout
 
 
 def _given_up(wanted: Layout, smaller: Layout) -> list[str]:
@@ -107,14 +138,16 @@ def _given_up(wanted: Layout, smaller: Layout) -> list[str]:
     return [text for name, text in steps.items() if getattr(wanted, name) != getattr(smaller, name)]
 
 
-def fit(layout: Layout, fixed: set[str], host_free: int, gpus: Sequence[Device]) -> tuple[Layout, str | None]:
-    """A layout that fits, and a notice if it differs. Settings named in `fixed` were the user's own."""
-    wanted = least = shortfall(layout, host_free, gpus)
+def fit(layout: Layout, fixed: set[str], host_free: int, gpus: Sequence[Device]) -> Fitted:
+    """Settings named in `fixed` were the user's own, and stay."""
+    wanted = shortfall(layout, host_free, gpus)
     if wanted is None:
-        return layout, None
+        return Fitted(layout, notice=None)
+    least: str | None = wanted
     for smaller in _retreats(layout, fixed, gpus):
-        if (least := shortfall(smaller, host_free, gpus)) is None:
-            return smaller, f"This needs {wanted}, so edge-smcsd {', and '.join(_given_up(layout, smaller))}."
+        least = shortfall(smaller, host_free, gpus)
+        if least is None:
+            return Fitted(smaller, f"This needs {wanted}, so edge-smcsd {', and '.join(_given_up(layout, smaller))}.")
     remedies = {"ctx": "lower --ctx, ", "kv_type": "set --kv-type q8_0, ", "gpu_layers": "lower --gpu-layers, "}
     advice = "".join(remedy for name, remedy in remedies.items() if name in fixed)
     raise ModelError(f"{layout.target.path.name} needs {least}; {advice}close other programs or use a smaller model")

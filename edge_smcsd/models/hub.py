@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
@@ -17,6 +18,9 @@ from ..llama.gguf.parts import parts_of
 from ..progress import progress_bar
 from .finder import HEAD_PREFIXES, is_head_file, is_main_file, tag_of
 from .found import POOLING, store
+
+if TYPE_CHECKING:
+    from .download import RemoteFile
 
 log = logging.getLogger("edge_smcsd")
 DEFAULT_TAG = "Q4_K_M"
@@ -37,7 +41,9 @@ class Reference:
     @classmethod
     def parse(cls, text: str) -> "Reference | None":
         found = _REFERENCE.fullmatch(text)
-        return cls(found[1], found[2], found[3]) if found and not found[1].endswith(".gguf") else None
+        if not found or found[1].endswith(".gguf"):
+            return None
+        return cls(repository=found[1], tag=found[2], file=found[3])
 
     def __str__(self) -> str:
         return f"{self.repository}/{self.file}" if self.file else f"{self.repository}:{self.tag or DEFAULT_TAG}"
@@ -50,12 +56,10 @@ def _hub_errors(reference: Reference) -> Iterator[None]:
     except Exception as error:  # the client's error classes change with its HTTP library
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status in (401, 403, 404):
-            raise ModelError(
-                f"the Hub has no {reference} for us ({status}); check the name, or set HF_TOKEN if it is gated"
-            ) from None
-        raise ModelError(
-            f"cannot reach the Hub for {reference}: {(str(error) or repr(error)).splitlines()[0]}"
-        ) from None
+            advice = "check the name, or set HF_TOKEN if it is gated"
+            raise ModelError(f"the Hub has no {reference} for us ({status}); {advice}") from None
+        cause = (str(error) or repr(error)).splitlines()[0]
+        raise ModelError(f"cannot reach the Hub for {reference}: {cause}") from None
 
 
 def _listing(reference: Reference) -> list[PurePosixPath]:
@@ -69,63 +73,86 @@ def _listing(reference: Reference) -> list[PurePosixPath]:
     return [PurePosixPath(name) for name in names if ".." not in name]
 
 
+def _kind_rank(head: PurePosixPath) -> int:
+    name = head.name.lower()
+    return next((rank for rank, prefix in enumerate(HEAD_PREFIXES) if name.startswith(prefix)), len(HEAD_PREFIXES))
+
+
+def _quantization_rank(head: PurePosixPath) -> int:
+    name = head.name.upper()
+    if "Q4" in name:
+        return 0
+    if "Q8" in name:
+        return 1
+    return 3 if "F16" in name else 2
+
+
 def head_beside(reference: Reference) -> Reference | None:
-    """The repository's draft head, in the quantization that drafts fastest."""
-
-    def rank(path: PurePosixPath) -> tuple[int, int]:
-        kinds, tags = (
-            [path.name.lower().startswith(one) for one in HEAD_PREFIXES],
-            [tag in path.name.upper() for tag in ("Q4", "Q8")],
-        )
-        return (*kinds, True).index(True), (*tags, "F16" not in path.name.upper(), True).index(True)
-
+    """The repository's draft head, of the best kind and in the quantization that drafts fastest."""
+    if is_head_file(PurePosixPath(reference.file or reference.tag or "")):
+        return None
     heads = [path for path in _listing(reference) if is_main_file(path.name) and is_head_file(path)]
-    best = min((path for path in heads if "dspark" not in path.name.lower()), key=rank, default=None)
-    wanted = PurePosixPath(reference.file or reference.tag or "")
-    return Reference(reference.repository, None, str(best)) if best and not is_head_file(wanted) else None
+    usable = [path for path in heads if "dspark" not in path.name.lower()]
+    if not usable:
+        return None
+    best = min(usable, key=lambda head: (_kind_rank(head), _quantization_rank(head)))
+    return Reference(reference.repository, tag=None, file=str(best))
+
+
+def _remote_file(reference: Reference, name: str) -> "RemoteFile":
+    import huggingface_hub as hub
+    from huggingface_hub.utils import build_hf_headers
+
+    from .download import RemoteFile
+
+    url = hub.hf_hub_url(reference.repository, name)
+    with _hub_errors(reference):
+        metadata = hub.get_hf_file_metadata(url, retry_on_errors=True)
+    return RemoteFile(
+        url=url,
+        size=metadata.size or 0,
+        digest=metadata.etag or "",
+        headers=build_hf_headers(),
+        whole=partial(hub.hf_hub_download, reference.repository, name),
+    )
 
 
 class Pull:
     """What a reference needs. Making one asks the Hub, and downloads nothing."""
 
     def __init__(self, reference: Reference) -> None:
-        import huggingface_hub as hub
-        from huggingface_hub.utils import build_hf_headers
-
-        from .download import Remote
-
-        self.reference, self._tag = reference, (reference.tag or DEFAULT_TAG).upper()
+        self.reference = reference
+        self._tag = (reference.tag or DEFAULT_TAG).upper()
         folder = store() / reference.repository
         listing = [] if reference.file else _listing(reference)
         file = reference.file or self._choose_file(listing)
         self.converts = file is None
+        self.destination = folder / (file or f"{folder.name}-{self._tag}.gguf")
         self._work = folder / ".checkpoint"
         self._unquantized = self._work / "f16.gguf"
-        self.destination = folder / (file or f"{folder.name}-{self._tag}.gguf")
-        checkpoint = [POOLING] * (PurePosixPath(POOLING) in listing) + list(_CHECKPOINT)
-        paths = [self._work / name for name in checkpoint] if self.converts else parts_of(self.destination)
-        self._files = {}
-        for path in paths:
-            name = path.relative_to(self._work if self.converts else folder).as_posix()
-            url, whole = (
-                hub.hf_hub_url(reference.repository, name),
-                partial(hub.hf_hub_download, reference.repository, name),
-            )
-            with _hub_errors(reference):
-                found = hub.get_hf_file_metadata(url, retry_on_errors=True)
-            self._files[path] = Remote(url, found.size or 0, found.etag or "", build_hf_headers(), whole)
+        if self.converts:
+            pooling = [POOLING] if PurePosixPath(POOLING) in listing else []
+            names = {self._work / name: name for name in (*pooling, *_CHECKPOINT)}
+        else:
+            names = {part: part.relative_to(folder).as_posix() for part in parts_of(self.destination)}
+        self._files = {path: _remote_file(reference, name) for path, name in names.items()}
         self.size = sum(remote.size for remote in self._files.values())
 
     def _choose_file(self, paths: list[PurePosixPath]) -> str | None:
-        names, files = set(map(str, paths)), [path for path in paths if is_main_file(path.name)]
-        ggufs = {tag_of(path).upper(): str(path) for path in files}
-        models = [str(path) for path in files if not is_head_file(path)]
-        if self._tag in ggufs or (len(models) == 1 and not self.reference.tag):
-            return ggufs.get(self._tag) or models[0]
-        if not ggufs and _WEIGHTS in names and self._tag in CONVERTIBLE_TAGS:
-            return None
-        offered = sorted(ggufs) or (CONVERTIBLE_TAGS if _WEIGHTS in names else ["no GGUF"])
-        raise ModelError(f"{self.reference.repository} has no {self._tag}; it offers {', '.join(offered)}")
+        """None if the repository's checkpoint must be converted."""
+        files = [path for path in paths if is_main_file(path.name)]
+        by_tag = {tag_of(path).upper(): str(path) for path in files}
+        if self._tag in by_tag:
+            return by_tag[self._tag]
+        models = [path for path in files if not is_head_file(path)]
+        if len(models) == 1 and not self.reference.tag:
+            return str(models[0])
+        offered = sorted(by_tag)
+        if not by_tag and PurePosixPath(_WEIGHTS) in paths:
+            if self._tag in CONVERTIBLE_TAGS:
+                return None
+            offered = list(CONVERTIBLE_TAGS)
+        raise ModelError(f"{self.reference.repository} has no {self._tag}; it offers {', '.join(offered) or 'no GGUF'}")
 
     @property
     def left(self) -> int:
@@ -135,7 +162,7 @@ class Pull:
     @property
     def disk_needed(self) -> int:
         """At its peak a conversion holds the checkpoint and a copy of it as a GGUF."""
-        return self.left + self.size * self.converts
+        return self.left + self.size if self.converts else self.left
 
     def fetch(self) -> None:
         """All that needs no llama.cpp."""
@@ -147,19 +174,23 @@ class Pull:
             for path, remote in reversed(self._files.items()):
                 download(remote, path)
         elif not self.destination.exists():
-            from .convert import check_convertible, convert
-
             for leftover in (*self._work.glob(".*.unfinished"), *self.destination.parent.glob(".*.unfinished")):
                 leftover.unlink()
             if not self._unquantized.exists():
-                for path, remote in self._files.items():
-                    if path.name == _WEIGHTS:
-                        check_convertible(self._work, self.reference.repository)
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    download(remote, path)
-                with progress_bar("Converting") as progress:
-                    convert(self._work, self._unquantized, self.destination.parent.name, progress)
+                self._convert()
             (self._work / _WEIGHTS).unlink(missing_ok=True)
+
+    def _convert(self) -> None:
+        from .convert import check_convertible, convert
+        from .download import download
+
+        for path, remote in self._files.items():
+            if path.name == _WEIGHTS:  # it is the last
+                check_convertible(self._work, self.reference.repository)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            download(remote, path)
+        with progress_bar("Converting") as progress:
+            convert(self._work, self._unquantized, self.destination.parent.name, progress)
 
     def finish(self) -> None:
         if self.destination.exists():
@@ -171,22 +202,27 @@ class Pull:
         shutil.rmtree(self._work)
 
 
+def _check_room(pulls: list[Pull]) -> None:
+    needed = sum(one.disk_needed for one in pulls)
+    free = shutil.disk_usage(store()).free
+    if needed > free:
+        problem = f"this needs {size_text(needed)} and {store()} has {size_text(free)} free"
+        raise ModelError(f"{problem}; EDGE_SMCSD_HOME moves it")
+
+
 def pull(references: list[Reference], with_head: bool = False) -> list[Path]:
     """With `with_head`, any head of the first comes too, and is last in the list."""
     pulls = [Pull(reference) for reference in references]
-    if with_head and not pulls[0].converts and (head := head_beside(references[0])):
+    head = head_beside(references[0]) if with_head and not pulls[0].converts else None
+    if head:
         pulls.append(Pull(head))
     try:
         store().mkdir(parents=True, exist_ok=True)
-        needed, free = sum(one.disk_needed for one in pulls), shutil.disk_usage(store()).free
-        if needed > free:
-            raise ModelError(
-                f"this needs {size_text(needed)} and {store()} has {size_text(free)} free; EDGE_SMCSD_HOME moves it"
-            )
-        for one in (one for one in pulls if one.left):
-            log.warning(
-                "Downloading %s (%s%s).", one.reference, size_text(one.size), ", less once converted" * one.converts
-            )
+        _check_room(pulls)
+        for one in pulls:
+            if one.left:
+                remark = ", less once converted" if one.converts else ""
+                log.warning("Downloading %s (%s%s).", one.reference, size_text(one.size), remark)
         with FileLock(store() / ".lock"):
             # The target is last: once it is there, nothing more is looked for.
             for one in reversed(pulls):

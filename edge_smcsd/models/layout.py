@@ -10,7 +10,7 @@ from .. import files
 from ..caches.recurrent import MOST_CHECKPOINTS
 from ..llama import runtime
 from ..llama.devices.accounting import Memory, memory_of
-from ..llama.gguf.header import Header
+from ..llama.gguf.header import MTP, Header
 from ..llama.gguf.pairing import is_head_of
 from ..llama.model import LlamaModel
 from ..llama.opening import open_pair
@@ -27,6 +27,8 @@ _PLACED = ("window", "kv_type", "gpu_layers", "parallel", "rollback", "cpu_exper
 EMBEDDING_WINDOW = 2048  # by default. A text is read in one pass, whose scratch grows with its square
 ROLLBACKS = (15, 7, 3)  # rows. The shortest covers what is cheap on a CPU
 SNAPSHOT_SHARE = 0.25  # of the file's size, which a longer one may take
+CHECKPOINTED = 3  # conversations: the two in the prompt cache, and one under way
+FLOAT_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -49,43 +51,66 @@ class Layout:
     def headed(self) -> bool:
         return bool(self.draft and is_head_of(self.target, self.draft))
 
+    @property
+    def head(self) -> str | None:
+        """Its kind, if the draft is one."""
+        if self.draft and self.headed:
+            return self.draft.sidecar or MTP
+        return None
+
     def placement(self, gpus: Sequence[Device], threads: int = 1, kernels: bool = False) -> Placement:
         shared = {name: getattr(self, name) for name in _PLACED}
         return Placement(threads=threads, devices=tuple(gpus), kernels=kernels, **shared)
 
 
 def layout_of(models: Sequence[LlamaModel]) -> Layout:
-    placement, draft = models[0].placement, next((model.header for model in models[1:]), None)
-    remote = any(device.name.startswith("RPC") for device in placement.devices)
-    return Layout(models[0].header, draft, remote_target=remote, **{name: getattr(placement, name) for name in _PLACED})
+    placement = models[0].placement
+    draft = models[1].header if len(models) > 1 else None
+    shared = {name: getattr(placement, name) for name in _PLACED}
+    return Layout(target=models[0].header, draft=draft, remote_target=placement.remote, **shared)
 
 
 def wanted_layout(headers: Sequence[Header], own_ctx: int | None = None, given: Mapping[str, Any] = {}) -> Layout:
     """For a target and perhaps a draft. Options that are `given` come before the model's own, and the defaults last."""
-    chosen, (target, *draft) = {**DEFAULTS, "ctx": own_ctx or DEFAULTS["ctx"], **given}, headers
-    window = target.window(EMBEDDING_WINDOW if target.embeds and not (own_ctx or "ctx" in given) else chosen["ctx"])
-    parallel, row = chosen["parallel"], slots_for(chosen["parallel"]) * state_bytes(target)
-    rollback = next((rows for rows in ROLLBACKS if rows * row <= SNAPSHOT_SHARE * target.size), ROLLBACKS[-1])
-    layout = Layout(target, next(iter(draft), None), window, chosen["kv_type"], chosen["gpu_layers"])
-    return replace(layout, parallel=parallel, rollback=rollback)
+    target = headers[0]
+    effective = {**DEFAULTS, **given}
+    usual_ctx = EMBEDDING_WINDOW if target.embeds else DEFAULTS["ctx"]
+    return Layout(
+        target=target,
+        draft=headers[1] if len(headers) > 1 else None,
+        window=target.window(given.get("ctx") or own_ctx or usual_ctx),
+        kv_type=effective["kv_type"],
+        gpu_layers=effective["gpu_layers"],
+        parallel=effective["parallel"],
+        rollback=_affordable_rollback(target, effective["parallel"]),
+    )
+
+
+def _affordable_rollback(target: Header, parallel: int) -> int:
+    bytes_a_row = slots_for(parallel) * state_bytes(target)
+    return next((rows for rows in ROLLBACKS if rows * bytes_a_row <= SNAPSHOT_SHARE * target.size), ROLLBACKS[-1])
 
 
 def _recurrent_layers(header: Header) -> int:
+    """A file marks them as layers without KV heads, or says that every nth has attention."""
     heads = header.setting("attention.head_count_kv", header.setting("attention.head_count"))
     if isinstance(heads, list):
         return heads[: header.layers].count(0) or header.layers
-    return int(header.layers - header.layers // (header.setting("full_attention_interval") or header.layers + 1))
+    interval = header.setting("full_attention_interval")
+    attention_layers = header.layers // interval if interval else 0
+    return int(header.layers - attention_layers)
 
 
 def state_bytes(header: Header) -> int:
     """One sequence's recurrent state: Mamba's or a delta net's, LFM2's convolutions, or RWKV's."""
-    names = ("conv_kernel", "inner_size", "state_size", "group_count")
-    kernel, inner, size, groups = (header.setting(f"ssm.{name}") for name in names)
-    columns = max(0, header.setting("shortconv.l_cache") - 1) + header.setting("wkv.head_size")
-    floats = (
-        size * inner + max(0, kernel - 1) * (inner + 2 * groups * size) + columns * header.setting("embedding_length")
-    )
-    return int(4 * floats * _recurrent_layers(header))
+    inner = header.setting("ssm.inner_size")
+    size = header.setting("ssm.state_size")
+    channels = inner + 2 * header.setting("ssm.group_count") * size
+    state_space = size * inner + max(0, header.setting("ssm.conv_kernel") - 1) * channels
+    width = header.setting("embedding_length")
+    short_convolution = max(0, header.setting("shortconv.l_cache") - 1) * width
+    rwkv = header.setting("wkv.head_size") * width
+    return int(FLOAT_BYTES * (state_space + short_convolution + rwkv) * _recurrent_layers(header))
 
 
 def gpu_crash(layout: Layout, gpus: Sequence[Device]) -> Crash | None:
@@ -102,27 +127,38 @@ def sound_gpus(layout: Layout) -> list[Device]:
 def _simulated(layout: Layout, placement: Placement) -> list[Memory]:
     vet(layout.target.path)
     if layout.draft:
-        vet_head(layout.target, layout.draft) if layout.headed else vet(layout.draft.path)
+        if layout.headed:
+            vet_head(layout.target, layout.draft)
+        else:
+            vet(layout.draft.path)
     with contextlib.ExitStack() as stack:
         pair = open_pair(layout.target, layout.draft, placement)
         target, *draft = (stack.enter_context(contextlib.closing(model)) for model in pair)
-        return [memory_of(target), *(memory_of(one, one.weights is not target.weights) for one in draft)]
+        # A head inside the target's file has no weights of its own.
+        of_draft = [memory_of(one, with_weights=one.weights is not target.weights) for one in draft]
+        return [memory_of(target), *of_draft]
 
 
 def needs(layout: Layout, gpus: Sequence[Device]) -> list[Memory]:
     """Of the target and any draft, with their checkpoints. llama.cpp is asked once, and its answer is kept."""
     placement = replace(layout.placement(gpus), simulated=True)
     headers = layout.headers
-    key = [files.identity(header.path) for header in headers], replace(placement, devices=()), runtime.build_id()
-    devices = [gpu.description for gpu in gpus], os.environ.get("LLAMA_KV_ROWS_DISABLE")
-    memo = files.Memo(files.cache_folder() / "needs", (key, devices), VERSION)
+    key = {
+        "files": [files.identity(header.path) for header in headers],
+        "placement": replace(placement, devices=()),  # their free memory changes
+        "gpus": [gpu.description for gpu in gpus],
+        "llama.cpp": runtime.build_id(),
+        "LLAMA_KV_ROWS_DISABLE": os.environ.get("LLAMA_KV_ROWS_DISABLE"),
+    }
+    memo = files.Memo(files.cache_folder() / "needs", key, VERSION)
     try:
         saved = memo.read()["models"]
         found = [Memory(*map(int, saved[i])) for i in range(len(headers))]
     except (LookupError, TypeError, ValueError, OverflowError):
         found = _simulated(layout, placement)
         memo.write({"models": found})
-    for i, header in enumerate(headers[: 1 if layout.headed else 2]):
-        checkpoints = 3 * MOST_CHECKPOINTS * state_bytes(header)
-        found[i] = Memory(found[i].host + checkpoints, found[i].gpu, found[i].held + checkpoints)
+    with_states = [layout.target] if layout.headed else headers
+    for i, header in enumerate(with_states):
+        checkpoints = CHECKPOINTED * MOST_CHECKPOINTS * state_bytes(header)
+        found[i] = Memory(host=found[i].host + checkpoints, gpu=found[i].gpu, held=found[i].held + checkpoints)
     return found

@@ -14,6 +14,7 @@ from .found import Found
 
 _LAYER = "application/vnd.ollama.image."
 _RUNNERS = ("llamacpp", "ggml")  # whose manifests hold GGUFs, the best first
+_NEEDS_ADAPTER = "needs its adapter, which edge-smcsd cannot apply; merge it into the base model"
 
 
 def _roots() -> list[Path]:
@@ -23,15 +24,13 @@ def _roots() -> list[Path]:
 
 
 def _name(parts: tuple[str, ...]) -> str:
+    """As Ollama shows it: without its own registry and library."""
     host, namespace, model, tag = parts
-    prefix = (
-        [host, namespace]
-        if host != "ollama.com" and not host.endswith(".ollama.ai")
-        else []
-        if namespace == "library"
-        else [namespace]
-    )
-    return "/".join([*prefix, f"{model}:{tag}"])
+    if host != "ollama.com" and not host.endswith(".ollama.ai"):
+        return f"{host}/{namespace}/{model}:{tag}"
+    if namespace != "library":
+        return f"{namespace}/{model}:{tag}"
+    return f"{model}:{tag}"
 
 
 def _blob(root: Path, entry: dict[str, str]) -> Path:
@@ -42,18 +41,29 @@ def _blob(root: Path, entry: dict[str, str]) -> Path:
 
 def _layers(root: Path, path: Path) -> dict[str, Path]:
     manifest = json.loads(path.read_bytes())
-    if "manifests" in manifest:  # one for each runner, of which only some are downloaded
-        blobs = (
-            _blob(root, one) for runner in _RUNNERS for one in manifest["manifests"] if one.get("runner") == runner
-        )
-        return next((found for blob in blobs if blob.is_file() and "model" in (found := _listed(root, blob))), {})
-    return _listed(root, path)
+    if "manifests" not in manifest:
+        return _listed(root, path)
+    # It lists one for each runner, of which only some are downloaded.
+    blobs = (_blob(root, one) for runner in _RUNNERS for one in manifest["manifests"] if one.get("runner") == runner)
+    for blob in blobs:
+        layers = _listed(root, blob) if blob.is_file() else {}
+        if "model" in layers:
+            return layers
+    return {}
 
 
 def _listed(root: Path, manifest: Path) -> dict[str, Path]:
-    return {
-        one["mediaType"].removeprefix(_LAYER): _blob(root, one) for one in json.loads(manifest.read_bytes())["layers"]
-    }
+    """Each layer's file, by its kind."""
+    layers = json.loads(manifest.read_bytes())["layers"]
+    return {layer["mediaType"].removeprefix(_LAYER): _blob(root, layer) for layer in layers}
+
+
+def _notices(name: str, options: dict[str, Any], layers: dict[str, Path]) -> Iterator[str]:
+    if ignored := sorted(options.keys() - OLLAMA_OPTIONS.keys() - {"num_ctx"}):
+        yield f"{name} sets {', '.join(ignored)}, which edge-smcsd does not have."
+    for kind in ("projector", "messages"):
+        if kind in layers:
+            yield f"{name} has a {kind} layer, which edge-smcsd does not use."
 
 
 def _read(root: Path, manifest: Path, name: str) -> Found:
@@ -61,40 +71,35 @@ def _read(root: Path, manifest: Path, name: str) -> Found:
     if "model" not in layers or not layers["model"].is_file():
         raise ValueError("it has no GGUF on the disk")
     options: dict[str, Any] = dict(json.loads(layers["params"].read_bytes())) if "params" in layers else {}
-    settings, notices = from_ollama(options), []
+    settings = from_ollama(options)
     resolve(settings)
-    if ignored := sorted(options.keys() - OLLAMA_OPTIONS.keys() - {"num_ctx"}):
-        notices.append(f"{name} sets {', '.join(ignored)}, which edge-smcsd does not have.")
-    notices += [
-        f"{name} has a {kind} layer, which edge-smcsd does not use."
-        for kind in ("projector", "messages")
-        if kind in layers
-    ]
     return Found(
-        name,
-        layers["model"],
-        "Ollama",
+        name=name,
+        path=layers["model"],
+        owner="Ollama",
         system=layers["system"].read_text("utf-8") if "system" in layers else None,
         ctx=int(options["num_ctx"]) if options.get("num_ctx", 0) >= 8 else None,
         settings=settings,
-        notices=tuple(notices),
+        notices=tuple(_notices(name, options, layers)),
         draft=layers.get("draft"),
-        problem="needs its adapter, which edge-smcsd cannot apply; merge it into the base model"
-        if "adapter" in layers
-        else None,
+        problem=_NEEDS_ADAPTER if "adapter" in layers else None,
     )
+
+
+def _manifests(root: Path) -> dict[str, Path]:
+    """By their models' names. The newer tree wins."""
+    paths = [path for tree in ("manifests", "manifests-v2") for path in sorted(root.glob(f"{tree}/*/*/*/[!.]*"))]
+    return {_name(path.parts[-4:]): path for path in paths}
 
 
 def ollama_models(skipped: list[str]) -> Iterator[Found]:
     for root in _roots():
         try:
-            paths = [
-                path for tree in ("manifests", "manifests-v2") for path in sorted(root.glob(f"{tree}/*/*/*/[!.]*"))
-            ]
+            manifests = _manifests(root)
         except OSError as error:
             skipped.append(f"{root}: {error.strerror}")
             continue
-        for name, manifest in {_name(path.parts[-4:]): path for path in paths}.items():  # the newer tree wins
+        for name, manifest in manifests.items():
             try:
                 yield _read(root, manifest, name)
             except (OSError, InputError, ValueError, LookupError, TypeError, AttributeError) as error:

@@ -12,12 +12,17 @@ from .. import files
 log = logging.getLogger("edge_smcsd")
 VERSION = 1
 MOST_WORDS = 32  # of a line
-_AFTER_NAME = re.compile(r"^(\s*\w[\w.:+-]*?)(?:\s*=\s*|\s*:\s+)")
+_NAME = re.compile(r"\w[\w.:+-]*")
+_AFTER_NAME = re.compile(r"^(\s*\w[\w.:+-]*?)(?:\s*=\s*|\s*:\s+)")  # as in NAME = TARGET and NAME: TARGET
+# A comment, or a field in double quotes, in single quotes or bare.
 _FIELD = re.compile(r"""\s*(?:(\#.*)|["“]([^"”]*)["”]|['‘]([^'’]*)['’](?!\S)|(\S+))""")
+_INVISIBLE = re.compile("[\u200b\ufeff\x1a]")
+_NOT_UTF_8 = re.compile("[\udc80-\udcff]")
+_VERSION_LINE = re.compile(r"\s*#\s*version\s+(\d+)\s*")
 
 
 @dataclass(frozen=True)
-class Pair:
+class NamedPair:
     name: str
     target: str
     draft: str | None
@@ -41,44 +46,64 @@ def _warn(text: str) -> None:
     log.warning("%s", text)
 
 
-def _joined(paths: list[str], folder: Path) -> list[str]:
+def _joined(words: list[str], folder: Path) -> list[str]:
     """An unquoted path with spaces is taken whole, if that file exists."""
-    for end in range(len(paths), 1, -1):
-        if os.path.isfile(folder / os.path.expanduser(whole := " ".join(paths[:end]))):
-            return [whole, *_joined(paths[end:], folder)]
-    return paths[:1] + _joined(paths[1:], folder) if paths else []
+    if not words:
+        return []
+    for end in range(len(words), 1, -1):
+        whole = " ".join(words[:end])
+        if os.path.isfile(folder / os.path.expanduser(whole)):
+            return [whole, *_joined(words[end:], folder)]
+    return [words[0], *_joined(words[1:], folder)]
 
 
-def read_pairs(path: Path) -> dict[str, Pair]:
+def _pair_on(line: str, folder: Path, place: str) -> NamedPair | None:
+    """None for a line without one. If it has anything but a comment, that gets a warning."""
+    fields = []
+    note = ""
+    for comment, *spellings in _FIELD.findall(_AFTER_NAME.sub(r"\1 ", line)):
+        if comment:
+            note = comment.lstrip("# ").strip()
+        else:
+            fields.append("".join(spellings))
+    if not fields:
+        return None
+    name = fields[0]
+    models = _joined(fields[1:MOST_WORDS], folder)
+    if not (_NAME.fullmatch(name) and len(models) in (1, 2) and all(models)):
+        _warn(f"Skipping {place}: expected NAME TARGET [DRAFT], with quotes around a path that has spaces.")
+        return None
+    draft = models[1] if len(models) == 2 else None
+    return NamedPair(name=name, target=models[0], draft=draft, note=note, folder=folder, line=place)
+
+
+def read_pairs(path: Path) -> dict[str, NamedPair]:
     """A line that cannot be read is skipped with a warning, so that it does not take the other pairs with it."""
-    pairs, text = dict[str, Pair](), files.read_text(path, "surrogateescape")
-    for number, line in enumerate(re.sub("[\u200b\ufeff\x1a]", "", text).split("\n"), 1):
+    text = _INVISIBLE.sub("", files.read_text(path, "surrogateescape"))
+    pairs: dict[str, NamedPair] = {}
+    for number, stored in enumerate(text.split("\n"), 1):
+        line = stored
         place = f"{path}, line {number}"
-        if re.search("[\udc80-\udcff]", line.partition(" #")[0]):  # version 1 allows Windows-1252
-            line, place = (
-                line.encode(errors="surrogateescape").decode("cp1252", "replace"),
-                f"{place} (save it as UTF-8)",
-            )
-        if (version := re.fullmatch(r"\s*#\s*version\s+(\d+)\s*", line)) and int(version[1]) > VERSION:
-            log.warning(
-                "Skipping %s: it is of version %s, and this edge-smcsd reads version %d.", path, version[1], VERSION
-            )
+        before_comment, _, _ = stored.partition(" #")
+        if _NOT_UTF_8.search(before_comment):  # version 1 allows Windows-1252
+            line = stored.encode(errors="surrogateescape").decode("cp1252", "replace")
+            place += " (save it as UTF-8)"
+        version = _VERSION_LINE.fullmatch(line)
+        if version and int(version[1]) > VERSION:
+            problem = f"it is of version {version[1]}, and this edge-smcsd reads version {VERSION}"
+            log.warning("Skipping %s: %s.", path, problem)
             return {}
-        found = _FIELD.findall(_AFTER_NAME.sub(r"\1 ", line))
-        fields = ["".join(groups[1:]) for groups in found if not groups[0]]
-        fields[1:] = _joined(fields[1:MOST_WORDS], path.parent)
-        if len(fields) in (2, 3) and all(fields) and re.fullmatch(r"\w[\w.:+-]*", fields[0]):
-            note = "".join(groups[0] for groups in found).lstrip("# ").strip()
-            if earlier := pairs.get(fields[0].lower()):
-                _warn(f"{place}: {fields[0]} is named again, and replaces that of {earlier.line.rpartition(', ')[2]}.")
-            pairs[fields[0].lower()] = Pair(
-                fields[0], fields[1], fields[2] if fields[2:] else None, note, path.parent, place
-            )
-        elif fields:
-            _warn(f"Skipping {place}: expected NAME TARGET [DRAFT], with quotes around a path that has spaces.")
+        if pair := _pair_on(line, path.parent, place):
+            if earlier := pairs.get(pair.name.lower()):
+                _, _, earlier_line = earlier.line.rpartition(", ")
+                _warn(f"{place}: {pair.name} is named again, and replaces that of {earlier_line}.")
+            pairs[pair.name.lower()] = pair
     return pairs
 
 
-def all_pairs() -> dict[str, Pair]:
+def all_pairs() -> dict[str, NamedPair]:
     """By lower-case name. The user's own replace ours."""
-    return read_pairs(_shipped_list()) | (read_pairs(own_list()) if own_list().exists() else {})
+    pairs = read_pairs(_shipped_list())
+    if own_list().exists():
+        pairs |= read_pairs(own_list())
+    return pairs

@@ -4,15 +4,27 @@ import difflib
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ..errors import ModelError
 from . import hub
 from .finder import is_head_file, on_disk
 from .found import OURS, Found
 from .hub import DEFAULT_TAG, Reference
-from .pairs import Pair, all_pairs
+from .pairs import NamedPair, all_pairs
 
 NO_DRAFT = "none"
+
+
+class _Wanted(NamedTuple):
+    text: str
+    folder: Path = Path()  # where a relative path starts
+    pair: NamedPair | None = None  # whose line names it
+
+
+class Resolved(NamedTuple):
+    target: Found
+    draft: Found | None
 
 
 def simplified(name: str) -> str:
@@ -21,20 +33,30 @@ def simplified(name: str) -> str:
 
 def locate(text: str, disk: list[Found], folder: Path = Path()) -> Found | None:
     """The file for a path, a listed name or a Hub reference, if it is on the disk."""
-    if os.path.lexists(path := folder / os.path.expanduser(text)) and not os.path.isdir(path):
+    path = folder / os.path.expanduser(text)
+    if os.path.lexists(path) and not os.path.isdir(path):
         return Found(path.name.removesuffix(".gguf"), path)
-    name, reference = simplified(text), Reference.parse(text)
+    name = simplified(text)
     matches = [model for model in disk if simplified(model.name) == name]
-    if reference and not matches and not reference.tag:
-        matches = [model for model in disk if simplified(model.name).startswith(f"{reference.repository.lower()}:")]
-        if reference.file:
-            matches = [model for model in matches if model.path.name == Path(reference.file).name]
-        elif len(matches := [model for model in matches if not is_head_file(model.path)]) > 1:
-            matches = [model for model in matches if model.name.endswith(f":{DEFAULT_TAG}")]
-    return next(iter(matches), None)
+    reference = Reference.parse(text)
+    if not matches and reference and not reference.tag:
+        matches = _in_repository(reference, disk)
+    return matches[0] if matches else None
 
 
-def members(pair: Pair) -> list[str]:
+def _in_repository(reference: Reference, disk: list[Found]) -> list[Found]:
+    """The file that it names; or else the repository's only model, or that of the default quantization."""
+    prefix = f"{reference.repository.lower()}:"
+    held = [model for model in disk if simplified(model.name).startswith(prefix)]
+    if reference.file:
+        return [model for model in held if model.path.name == Path(reference.file).name]
+    models = [model for model in held if not is_head_file(model.path)]
+    if len(models) > 1:
+        return [model for model in models if model.name.endswith(f":{DEFAULT_TAG}")]
+    return models
+
+
+def members(pair: NamedPair) -> list[str]:
     return [text for text in (pair.target, pair.draft) if text and text != NO_DRAFT]
 
 
@@ -44,7 +66,7 @@ def unknown(text: str, disk: list[Found]) -> ModelError:
     if text.endswith(".gguf") or text.startswith(("/", ".", "~")):
         return ModelError(f"there is no file {text}")
     names = [pair.name for pair in all_pairs().values()] + [model.name for model in disk]
-    close = difflib.get_close_matches(text, names, 3, 0.5)
+    close = difflib.get_close_matches(text, names, n=3, cutoff=0.5)
     hint = f"did you mean {' or '.join(close)}? " if close else ""
     return ModelError(f"there is no model called {text!r}; {hint}`edge-smcsd list` shows them all")
 
@@ -55,52 +77,67 @@ def _reference(text: str, folder: Path) -> Reference | None:
     return None if reference is None or os.path.isdir(folder / reference.repository) else reference
 
 
-def fault(pair: Pair, texts: list[str], disk: list[Found]) -> str | None:
+def fault(pair: NamedPair, texts: list[str], disk: list[Found]) -> str | None:
     """If one of these members is neither on the disk nor to be had from the Hub."""
-    lost = (
-        text
-        for text in texts
-        if not (text == NO_DRAFT or _reference(text, pair.folder) or locate(text, disk, pair.folder))
-    )
-    return next((f"{pair.line}: {unknown(text, disk)}" for text in lost), None)
+    for text in texts:
+        if not (text == NO_DRAFT or _reference(text, pair.folder) or locate(text, disk, pair.folder)):
+            return f"{pair.line}: {unknown(text, disk)}"
+    return None
 
 
-def obtain(wanted: list[tuple[str, Path]], disk: list[Found], download: bool, with_head: bool = False) -> list[Found]:
-    found = {text: locate(text, disk, folder) for text, folder in wanted}
-    missing = {}
-    for text, folder in wanted:
-        if found[text] is None:
-            if not (reference := _reference(text, folder)):
-                raise unknown(text, disk)
-            if not download:
-                raise ModelError(f"{text} is not on the disk; `edge-smcsd pull` fetches it")
-            missing[text] = reference
+def _obtain(wanted: list[_Wanted], disk: list[Found], download: bool, with_head: bool) -> list[Found]:
+    found: dict[str, Found] = {}
+    missing: dict[str, Reference] = {}
+    for text, folder, _ in wanted:
+        if model := locate(text, disk, folder):
+            found[text] = model
+            continue
+        reference = _reference(text, folder)
+        if reference is None:
+            raise unknown(text, disk)
+        if not download:
+            raise ModelError(f"{text} is not on the disk; `edge-smcsd pull` fetches it")
+        missing[text] = reference
     if missing:
-        found |= {
-            text: Found(text, path, OURS) for text, path in zip(missing, hub.pull(list(missing.values()), with_head))
-        }
-    return [model for text, _ in wanted if (model := found[text])]
+        paths = hub.pull(list(missing.values()), with_head)
+        for text, path in zip(missing, paths):
+            found[text] = Found(text, path, OURS)
+    return [found[one.text] for one in wanted]
 
 
-def pair(model: str, draft: str | None, download: bool) -> tuple[Found, Found | None]:
+def _wanted_draft(draft: str | None, own_pair: NamedPair | None, pairs: dict[str, NamedPair]) -> _Wanted | None:
+    """None if nobody has said."""
+    if not draft:
+        return _Wanted(own_pair.draft, own_pair.folder, own_pair) if own_pair and own_pair.draft else None
+    if lender := pairs.get(simplified(draft)):
+        return _Wanted(lender.draft or lender.target, lender.folder, lender)
+    return _Wanted(draft)
+
+
+def pair(model: str, draft: str | None, download: bool) -> Resolved:
     """A pair's name stands for its target as `model`, and for its draft as `draft`."""
-    pairs, disk = all_pairs(), on_disk()
-    named, lender = pairs.get(simplified(model)), pairs.get(simplified(draft or model))
-    wanted = [(named.target, named.folder) if named else (model, Path())]
-    if lender and (draft or lender.draft):
-        wanted.append((lender.draft or lender.target, lender.folder))
-    elif draft:
-        wanted.append((draft, Path()))
-    for owner, (text, _) in zip((named, lender), wanted):
-        if owner and (problem := fault(owner, [text], disk)):
+    pairs = all_pairs()
+    disk = on_disk()
+    named = pairs.get(simplified(model))
+    wanted = [_Wanted(named.target, named.folder, named) if named else _Wanted(model)]
+    wanted_draft = _wanted_draft(draft, named, pairs)
+    if wanted_draft and wanted_draft.text != NO_DRAFT:
+        wanted.append(wanted_draft)
+    for one in wanted:
+        problem = fault(one.pair, [one.text], disk) if one.pair else None
+        if problem:
             raise ModelError(problem)
-    target, *drafts = obtain(
-        [wanted[0], *(one for one in wanted[1:] if one[0] != NO_DRAFT)], disk, download, len(wanted) == 1
-    )
-    return replace(target, name=named.name if named else target.name, paired=len(wanted) > 1), next(iter(drafts), None)
+    settled = wanted_draft is not None
+    target, *drafts = _obtain(wanted, disk, download, with_head=not settled)
+    target = replace(target, name=named.name if named else target.name, paired=settled)
+    return Resolved(target, drafts[0] if drafts else None)
 
 
 def pairs_on_disk(disk: list[Found]) -> dict[str, list[Found]]:
     """The pairs whose files are all here, by name, each with its target first."""
-    located = {p.name: [locate(text, disk, p.folder) for text in members(p)] for p in all_pairs().values()}
-    return {name: list(filter(None, found)) for name, found in located.items() if found and all(found)}
+    complete = {}
+    for named in all_pairs().values():
+        located = [locate(text, disk, named.folder) for text in members(named)]
+        if located and all(located):
+            complete[named.name] = list(filter(None, located))
+    return complete

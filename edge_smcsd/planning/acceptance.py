@@ -9,7 +9,7 @@ SCALE_STEP = 0.08
 MEAN_STEP = 0.04
 FORGETTING = 0.0015  # a round
 MOST_INFORMATION = 0.25  # p(1 − p) of one draw
-# Fitted on SmolLM2: a later draw has the odds LATER_ODDS · rank^RANK_POWER · odds(its share of q)^SHARE_POWER.
+# A later draw has the odds LATER_ODDS · rank^RANK_POWER · odds(its share of q)^SHARE_POWER. fit_odds.py fits these.
 LATER_ODDS = 0.4
 RANK_POWER = -0.6
 SHARE_POWER = 0.25

@@ -141,7 +141,8 @@ def measure(model: Measurable, vocabulary_size: int, seconds: float, static_shap
     copies = turn(partial(model.replicate, _LONG, wanted_copies, spare=_EMPTY))
     context = prompt * (1 + copies)
     most_rows = model.cells - context - ATTENTION_ROWS
-    sizes = [size for size in (GPU_SIZES if static_shapes else SIZES) if size <= most_rows]
+    wanted_sizes = GPU_SIZES if static_shapes else SIZES
+    sizes = [size for size in wanted_sizes if size <= most_rows]
     empty, long = timer.passes(sizes, prompt, saved, deadline)
     short = turn(partial(_short_share, model)) if model.short_list else 1.0
     for sequence in (_EMPTY, _LONG):

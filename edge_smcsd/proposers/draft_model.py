@@ -19,7 +19,7 @@ GREEDY_TEMPERATURE = 0.5  # only to tell sure guesses from unsure ones
 # Of a long text it sees the opening (the attention sink, and the start of a system prompt) and the end.
 OPENING = 64  # tokens
 RECENT = 512  # tokens: from this many to twice as many
-ODDS_POWER = 0.53  # fitted: a draw's odds of being accepted are its odds under the draft, to this power
+ODDS_POWER = 0.53  # a draw's odds of being accepted are its odds under the draft, to this power. fit_odds.py fits it
 
 
 def skipped(length: int, target_window: int = 0, draft_window: int = 0) -> range:

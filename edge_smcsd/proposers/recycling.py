@@ -16,7 +16,7 @@ KEPT = 4  # predictions for each
 TEMPERATURE = 0.7  # one for all replies, whatever their own
 SPAN = 4.0  # nats
 LEAST_WEIGHT = 0.15  # of the newest row in an entry's running mean
-# Fitted on SmolLM2: a prediction of probability p has the odds ODDS[order] · (p / (CERTAINTY − p))^ODDS_POWER.
+# A prediction of probability p has the odds ODDS[order] · (p / (CERTAINTY − p))^ODDS_POWER. fit_odds.py fits these.
 ODDS = (0.1, 0.18)  # after one token, and after two
 CERTAINTY = 1.02
 ODDS_POWER = 0.35
@@ -81,18 +81,26 @@ def remember(table: np.ndarray, before: int, token: int, tokens: np.ndarray, pro
                 kept[place] = weight * probs[i]
 
 
-@jit((TABLE, INT, INT))
-def recall(table: np.ndarray, before: int, token: int) -> list[tuple[int, float]]:
-    """Tokens and their odds. One that both contexts predict is listed twice."""
+@jit()
+def predictions(table: np.ndarray, before: int, token: int) -> list[tuple[int, int, float]]:
+    """Tokens, the orders of the contexts that predict them, and their probabilities there."""
     found = []
     for order in range(2):
         context, entry = _entry(table, before, token, order)
         for k in range(KEPT):
             probability = entry[_PROBS + k]
             if entry[_CONTEXT] == context and probability > 0:
-                odds = ODDS[order] * (probability / (CERTAINTY - probability)) ** ODDS_POWER
-                found.append((int(entry[_TOKENS + k]), odds))
+                found.append((int(entry[_TOKENS + k]), order, probability))
     return found
+
+
+@jit((TABLE, INT, INT))
+def recall(table: np.ndarray, before: int, token: int) -> list[tuple[int, float]]:
+    """Tokens and their odds. One that both contexts predict is listed twice."""
+    return [
+        (predicted, ODDS[order] * (probability / (CERTAINTY - probability)) ** ODDS_POWER)
+        for predicted, order, probability in predictions(table, before, token)
+    ]
 
 
 def _token_before(node: Node) -> int:

@@ -15,7 +15,7 @@ LONGEST_MATCH = 64
 GUESSES = 4
 EARLIER_VOTE = 0.25  # of a match in another reply, against one in this text
 BREAK = -1  # after each earlier reply
-# Fitted on SmolLM2: a token has the odds ODDS · votes^VOTES_POWER · (its share of all votes)^SHARE_POWER.
+# A token has the odds ODDS · votes^VOTES_POWER · (its share of all votes)^SHARE_POWER. fit_odds.py fits these.
 ODDS = 0.43
 VOTES_POWER = 0.43
 SHARE_POWER = 0.8
@@ -29,9 +29,9 @@ class EarlierReplies:
         self.tokens = np.concatenate([self.tokens, np.array([*reply, BREAK], np.int32)])[-KEPT_TOKENS:]
 
 
-@jit((TOKENS, TOKENS))
-def continuations(text: np.ndarray, earlier: np.ndarray) -> list[tuple[int, float]]:
-    """The tokens with most votes, and their odds. A match of m tokens has m³ votes for the token after it."""
+@jit()
+def most_voted(text: np.ndarray, earlier: np.ndarray) -> list[tuple[int, float, float]]:
+    """Tokens, their votes, and their shares of all votes. A match of m tokens has m³ votes for the token after it."""
     votes = {np.int32(BREAK): 0.0}  # an entry tells numba the types
     total = 0.0
     last = len(text) - 1
@@ -53,9 +53,17 @@ def continuations(text: np.ndarray, earlier: np.ndarray) -> list[tuple[int, floa
             if count > most:
                 best = token
                 most = count
-        found.append((int(best), ODDS * most**VOTES_POWER * (most / total) ** SHARE_POWER))
+        found.append((int(best), most, most / total))
         votes[best] = 0.0
     return found
+
+
+@jit((TOKENS, TOKENS))
+def continuations(text: np.ndarray, earlier: np.ndarray) -> list[tuple[int, float]]:
+    """Tokens and their odds."""
+    return [
+        (token, ODDS * votes**VOTES_POWER * share**SHARE_POWER) for token, votes, share in most_voted(text, earlier)
+    ]
 
 
 class SuffixStore(Proposer):

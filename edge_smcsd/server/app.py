@@ -66,9 +66,8 @@ def bind(host: str, port: int) -> tuple[socket.socket, bool]:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(address)
     except (OSError, UnicodeError) as error:
-        raise EdgeError(
-            f"cannot listen on {host}:{port}: {getattr(error, 'strerror', error)}; see --host and --port"
-        ) from None
+        cause = getattr(error, "strerror", error)
+        raise EdgeError(f"cannot listen on {host}:{port}: {cause}; see --host and --port") from None
     return bound, ipaddress.ip_address(address[0]).is_loopback
 
 
@@ -76,7 +75,8 @@ class _Server(uvicorn.Server):
     service: Service
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.should_exit = self.service.stopping = True
+        self.service.stopping = True  # so that running replies end with an error event
+        self.should_exit = True
 
     async def main_loop(self) -> None:
         reaper = asyncio.create_task(self._reap())
@@ -96,7 +96,8 @@ def run(service: Service, access: Access, bound: socket.socket) -> None:
     server.service = service
     bound.listen()
     host, port = bound.getsockname()[:2]
-    logging.getLogger("edge_smcsd").info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+    shown_host = f"[{host}]" if ":" in host else host
+    logging.getLogger("edge_smcsd").info("Listening on http://%s:%d", shown_host, port)
     try:
         server.run([bound])
     finally:

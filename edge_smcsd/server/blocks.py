@@ -2,17 +2,19 @@
 
 import json
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from ..api.reply import Reply
+from ..api.reply import Chunk, Reply
 from .service import Exchange
+
+Kind = Literal["reasoning", "text", "call"]
 
 
 @dataclass
 class Block:
-    kind: Literal["reasoning", "text", "call"]
+    kind: Kind
     index: int
     pieces: list[str] = field(default_factory=list)
     name: str = ""  # of the tool
@@ -25,42 +27,67 @@ class Block:
 
 
 def whole_blocks(reply: Reply, several_calls: bool) -> list[Block]:
-    blocks = [Block("reasoning", 0, [reply.reasoning])] if reply.reasoning else []
-    blocks += [Block("text", len(blocks), [reply.text])] if reply.text or not reply.tool_calls else []
-    for call in reply.tool_calls[: None if several_calls else 1]:
-        blocks.append(Block("call", len(blocks), [json.dumps(call.arguments, ensure_ascii=False)], call.name, call.id))
+    blocks: list[Block] = []
+    if reply.reasoning:
+        blocks.append(Block("reasoning", index=len(blocks), pieces=[reply.reasoning]))
+    if reply.text or not reply.tool_calls:
+        blocks.append(Block("text", index=len(blocks), pieces=[reply.text]))
+    calls = reply.tool_calls if several_calls else reply.tool_calls[:1]
+    for call in calls:
+        arguments = json.dumps(call.arguments, ensure_ascii=False)
+        blocks.append(Block("call", index=len(blocks), pieces=[arguments], name=call.name, id=call.id))
     return blocks
 
 
-Event = tuple[Literal["open", "piece", "close"], Block]
+class Event(NamedTuple):
+    phase: Literal["open", "piece", "close"]  # the piece is the block's last
+    block: Block
+
+
+class _Piece(NamedTuple):
+    kind: Kind
+    text: str
+    name: str = ""  # of a call
+    id: str = ""
+
+    def belongs_to(self, block: Block | None) -> bool:
+        return block is not None and block.kind == self.kind and (self.kind != "call" or block.id == self.id)
+
+    def new_block(self, index: int) -> Block:
+        if self.kind == "call":
+            return Block("call", index, name=self.name, id=self.id)
+        return Block(self.kind, index)
+
+
+def _pieces(chunk: Chunk, open_block: Block | None, several_calls: bool) -> Iterator[_Piece]:
+    """The end of an open call comes before the prose that follows it."""
+    wanted = [call for call in chunk.calls if several_calls or call.number == 0]
+    calls = [_Piece("call", call.arguments, name=call.name, id=call.id) for call in wanted]
+    yield from (call for call in calls if call.belongs_to(open_block))
+    if chunk.reasoning:
+        yield _Piece("reasoning", chunk.reasoning)
+    if chunk.text:
+        yield _Piece("text", chunk.text)
+    yield from (call for call in calls if not call.belongs_to(open_block))
 
 
 async def block_events(exchange: Exchange, several_calls: bool) -> AsyncIterator[Event | None]:
-    """The piece is the block's last. None stands for a long silence."""
+    """None stands for a long silence. Even an empty reply has one block."""
     block: Block | None = None
     async for chunk in exchange.chunks(exchange.replies[0]):
-        if not chunk:
+        if chunk is None:
             yield None
             continue
-        found = [Block("reasoning", 0, [chunk.reasoning])] * bool(chunk.reasoning)
-        found += [Block("text", 0, [chunk.text])] * bool(chunk.text)
-        calls = [
-            Block("call", 0, [one.arguments], one.name, one.id)
-            for one in chunk.calls
-            if several_calls or not one.number
-        ]
-        # The end of an open call comes before the prose that follows it.
-        ending = [call for call in calls if block and call.id == block.id]
-        for new in (*ending, *found, *calls[len(ending) :]):
-            piece = new.pieces.pop()
-            if not block or block.kind != new.kind or (new.kind == "call" and block.id != new.id):
+        for piece in _pieces(chunk, block, several_calls):
+            if block is None or not piece.belongs_to(block):
                 if block:
-                    yield "close", block
-                new.index, block = block.index + 1 if block else 0, new
-                yield "open", block
-            if piece:
-                block.pieces.append(piece)
-                yield "piece", block
-    if not block:
-        yield "open", (block := Block("text", 0))
-    yield "close", block
+                    yield Event("close", block)
+                block = piece.new_block(index=block.index + 1 if block else 0)
+                yield Event("open", block)
+            if piece.text:
+                block.pieces.append(piece.text)
+                yield Event("piece", block)
+    if block is None:
+        block = Block("text", index=0)
+        yield Event("open", block)
+    yield Event("close", block)

@@ -44,19 +44,26 @@ class Access:
         return bool(_LOCAL_ORIGIN.fullmatch(origin)) or origin in self.origins or "*" in self.origins
 
     def knows_key(self, headers: Headers) -> bool:
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        given = (bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", ""))
-        wanted = (self.api_key or "").encode()
-        return not wanted or any(hmac.compare_digest(key.strip().encode("latin-1"), wanted) for key in given)
+        if not self.api_key:
+            return True
+        given = [headers.get("x-api-key", "")]
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            given.append(token)
+        wanted = self.api_key.encode()
+        # Starlette reads a header's bytes as Latin-1.
+        return any(hmac.compare_digest(key.strip().encode("latin-1"), wanted) for key in given)
 
 
 class Gate:
     def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+        self._app = app
+        self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
+            await self._app(scope, receive, send)
+            return
         scope = {**scope, "path": re.sub("//+", "/", scope["path"])}  # from a base address that ends in a slash
         headers = Headers(scope=scope)
         origin = headers.get("origin")
@@ -66,10 +73,13 @@ class Gate:
                 MutableHeaders(scope=message).update({"Access-Control-Allow-Origin": origin, "Vary": "Origin"})
             await send(message)
 
-        await (self._own_answer(scope, headers) or self._app)(scope, receive, send_with_origin)
+        answer = self._own_answer(scope, headers) or self._app
+        await answer(scope, receive, send_with_origin)
 
     def _own_answer(self, scope: Scope, headers: Headers) -> Response | None:
-        access, path = self._access, scope["path"]
+        """A refusal or a preflight's answer; None lets the request in."""
+        access = self._access
+        path = scope["path"]
         if access.loopback and not access.knows_host(headers.get("host", "localhost")):
             return error_response(Refusal(403, "this Host is not allowed; see --allow-host"), path)
         # A page can POST plain text with no preflight, so withholding CORS headers would not be enough.
@@ -77,9 +87,8 @@ class Gate:
             return error_response(Refusal(403, "this Origin is not allowed; see --allow-origin"), path)
         if scope["method"] == "OPTIONS":
             asked = headers.get("access-control-request-headers", "Authorization, Content-Type")
-            return Response(
-                None, 204, {"Access-Control-Allow-Methods": "GET, HEAD, POST", "Access-Control-Allow-Headers": asked}
-            )
+            allowed = {"Access-Control-Allow-Methods": "GET, HEAD, POST", "Access-Control-Allow-Headers": asked}
+            return Response(status_code=204, headers=allowed)
         if path != "/health" and not access.knows_key(headers):
             return error_response(Refusal(401, "the API key is missing or wrong", code="invalid_api_key"), path)
         return None

@@ -32,5 +32,6 @@ class Metrics:
 
     def count(self, reason: str, stats: Stats | None) -> None:
         self._replies.labels(reason).inc()
-        for name, counter in self._counters.items() if stats else ():
-            counter.inc(getattr(stats, name))
+        if stats:
+            for name, counter in self._counters.items():
+                counter.inc(getattr(stats, name))

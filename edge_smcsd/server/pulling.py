@@ -18,17 +18,18 @@ class Pulls:
     """Only names in models.txt can be pulled. One goes on if its client leaves, and ends with the server."""
 
     def __init__(self, allowed: bool) -> None:
-        self._allowed, self._under_way = allowed, dict[str, Future[str | None]]()
+        self._allowed = allowed
+        self._under_way: dict[str, Future[str | None]] = {}
 
     def check(self) -> None:
         if not self._allowed:
-            raise Refusal(
-                403, "requests cannot download models; run `edge-smcsd pull NAME`, or serve with --allow-pull"
-            )
+            advice = "run `edge-smcsd pull NAME`, or serve with --allow-pull"
+            raise Refusal(403, f"requests cannot download models; {advice}")
 
     def start(self, name: str) -> "Future[str | None]":
         """Its result is the cause of a failure."""
-        if (name := resolve.simplified(name)) not in all_pairs():
+        name = resolve.simplified(name)
+        if name not in all_pairs():
             raise Refusal(404, f"{json.dumps(name):.200} is not in models.txt, so it cannot be pulled")
         if name not in self._under_way or self._under_way[name].done():
             self._under_way[name] = Future()

@@ -21,7 +21,9 @@ _FIRST_MODEL_ONLY = {"model", "draft", "rpc", "chat_template"}
 
 
 @dataclass(eq=False)
-class Loaded:
+class Resident:
+    """A model in memory."""
+
     entry: Entry
     llm: LLM
     users: int = 0
@@ -30,18 +32,25 @@ class Loaded:
     asked: int = 0  # the largest context that it was loaded for, whether or not that fitted
 
 
+def _entry_of(llm: LLM, model: str) -> Entry:
+    """For the model of -m, which may be a path that no list shows."""
+    files = [Found("", path) for path in (llm.info.target, llm.info.draft) if path]
+    target = resolve.pair(model, resolve.NO_DRAFT, download=False).target
+    return replace(describe(llm.info.name, owner="", models=files), found=target)
+
+
 class ModelRegistry:
     """A request can only choose among the listed names, so it never names a file or starts a download."""
 
     def __init__(self, options: dict[str, Any], aliases: Mapping[str, str], idle_seconds: float | None) -> None:
-        self._options, self._idle_seconds = options, math.inf if idle_seconds is None else idle_seconds
-        self._state, self._loading = threading.Lock(), threading.RLock()
-        first = load(**options)
-        paths = filter(None, [first.info.target, first.info.draft])
-        target = resolve.pair(options.get("model", DEFAULT_MODEL), resolve.NO_DRAFT, download=False)[0]
-        self._first = replace(describe(first.info.name, "", [Found("", path) for path in paths]), found=target)
-        self._loaded = {self._first.name: Loaded(self._first, first, expires=time.monotonic() + self._idle_seconds)}
+        self._options = options
         self._aliases = aliases
+        self._idle_seconds = math.inf if idle_seconds is None else idle_seconds
+        self._state = threading.Lock()  # guards `_loaded` and its entries, and is never held for long
+        self._loading = threading.RLock()  # one model loads or unloads at a time
+        llm = load(**options)
+        self._first = _entry_of(llm, options.get("model", DEFAULT_MODEL))
+        self._loaded = {self._first.name: Resident(self._first, llm, expires=time.monotonic() + self._idle_seconds)}
         offered = self.offered()
         for alias, name in aliases.items():
             if alias not in offered:
@@ -52,10 +61,12 @@ class ModelRegistry:
         entries = {self._first.name: self._first}
         for entry in inventory([]):
             entries.setdefault(entry.name, entry)
-        simple = {resolve.simplified(name): entry for name, entry in reversed(entries.items())}
-        return entries | {
-            alias: found for alias, name in self._aliases.items() if (found := simple.get(resolve.simplified(name)))
-        }
+        # Of two names that differ only in spelling, the first stands.
+        by_simple_name = {resolve.simplified(name): entry for name, entry in reversed(entries.items())}
+        for alias, name in self._aliases.items():
+            if aliased := by_simple_name.get(resolve.simplified(name)):
+                entries[alias] = aliased
+        return entries
 
     def find(self, name: str | None) -> Entry:
         if not name or resolve.simplified(name) == resolve.simplified(self._first.name):
@@ -63,9 +74,10 @@ class ModelRegistry:
         for offered, entry in self.offered().items():
             if resolve.simplified(offered) == resolve.simplified(name):
                 return entry
-        raise Refusal(404, f"model {name!r:.200} not found; the model list has the names", "model", "model_not_found")
+        problem = f"model {name!r:.200} not found; the model list has the names"
+        raise Refusal(404, problem, field="model", code="model_not_found")
 
-    def loaded(self) -> list[Loaded]:
+    def loaded(self) -> list[Resident]:
         with self._state:
             return list(self._loaded.values())
 
@@ -77,38 +89,48 @@ class ModelRegistry:
     def _layout(self, entry: Entry, ctx: int | None = None) -> Layout:
         return wanted_layout(entry.headers, ctx or entry.found.ctx, self._options)
 
-    def _borrow(self, entry: Entry) -> Loaded | None:
+    def _borrow(self, entry: Entry) -> Resident | None:
         with self._state:
             if loaded := self._loaded.get(entry.name):
                 loaded.users += 1
             return loaded
 
-    def acquire(self, entry: Entry, ctx: int | None = None) -> Loaded:
+    def acquire(self, entry: Entry, ctx: int | None = None) -> Resident:
         """An idle model is loaded again if its file has changed, or for a larger `ctx` if the server has none."""
-        # Some clients ask for a little more each time.
-        wanted = self._layout(entry, 1 << (ctx - 1).bit_length()).window if ctx and ctx > self.window(entry) else 0
-        if (present := self._loaded.get(entry.name)) and (
-            present.llm.stale or wanted > max(present.asked, present.llm.info.ctx)
-        ):
-            self._unload(present)
+        window = self._larger_window(entry, ctx)
+        if present := self._loaded.get(entry.name):
+            outgrown = window > max(present.asked, present.llm.info.ctx)
+            if present.llm.stale or outgrown:
+                self._unload(present)
         if loaded := self._borrow(entry):
             return loaded
         with self._loading:
-            if loaded := self._borrow(entry):
-                return loaded
-            for idle in sorted(self.loaded(), key=lambda other: other.last_used):
-                if not fit.fits_now(self._layout(entry)):
-                    self._unload(idle)
-            options = self._options
-            if entry is not self._first:
-                options = {key: options[key] for key in options.keys() - _FIRST_MODEL_ONLY} | {"model": entry.name}
-            larger: dict[str, Any] = {"ctx": wanted} if wanted and fit.fits_now(self._layout(entry, wanted)) else {}
-            loaded = Loaded(entry, load(**options | larger, download=False), users=1, asked=wanted)
-            with self._state:
-                self._loaded[entry.name] = loaded
-            return loaded
+            # Another request may have loaded it meanwhile.
+            return self._borrow(entry) or self._load(entry, window)
 
-    def release(self, loaded: Loaded, keep_alive: float | None) -> None:
+    def _larger_window(self, entry: Entry, ctx: int | None) -> int:
+        """0 if the present one will do. Some clients ask for a little more each time, so it grows by powers of two."""
+        if not ctx or ctx <= self.window(entry):
+            return 0
+        power_of_two = 1 << (ctx - 1).bit_length()
+        return self._layout(entry, power_of_two).window
+
+    def _load(self, entry: Entry, window: int) -> Resident:
+        for other in sorted(self.loaded(), key=lambda other: other.last_used):
+            if not fit.fits_now(self._layout(entry)):
+                self._unload(other)
+        options = dict(self._options)
+        if entry is not self._first:
+            options = {name: value for name, value in options.items() if name not in _FIRST_MODEL_ONLY}
+            options["model"] = entry.name
+        if window and fit.fits_now(self._layout(entry, window)):
+            options["ctx"] = window
+        loaded = Resident(entry, load(**options, download=False), users=1, asked=window)
+        with self._state:
+            self._loaded[entry.name] = loaded
+        return loaded
+
+    def release(self, loaded: Resident, keep_alive: float | None) -> None:
         with self._state:
             loaded.users -= 1
             loaded.last_used = time.monotonic()
@@ -124,7 +146,8 @@ class ModelRegistry:
             if loaded.expires <= time.monotonic():
                 self._unload(loaded)
 
-    def _unload(self, loaded: Loaded) -> None:
+    def _unload(self, loaded: Resident) -> None:
+        """Unless it is in use."""
         with self._loading:
             with self._state:
                 if loaded.users or self._loaded.get(loaded.entry.name) is not loaded:

@@ -15,7 +15,7 @@ from ..api.reply import Chunk, Reply
 from ..errors import EdgeError
 from .metrics import Metrics
 from .pulling import Pulls
-from .registry import Loaded, ModelRegistry
+from .registry import ModelRegistry, Resident
 from .wire import Dialect, Refusal, json_response
 
 POLL_SECONDS = 0.1  # how often a waiting request looks whether its client is still there
@@ -25,7 +25,10 @@ Result = TypeVar("Result")
 
 class Service:
     def __init__(self, registry: ModelRegistry, defaults: dict[str, Any], capacity: int, pulls: bool = False) -> None:
-        self.registry, self.defaults, self.capacity, self.pulls = registry, defaults, capacity, Pulls(pulls)
+        self.registry = registry
+        self.defaults = defaults
+        self.capacity = capacity  # requests, running or waiting
+        self.pulls = Pulls(allowed=pulls)
         self.in_flight = 0
         self.stopping = False
         # A thread for each admitted request, so that none waits behind the others' waiting.
@@ -68,7 +71,8 @@ class Service:
             answers.append(json_response(task(llm)))
             return iter(())
 
-        return await (await self.open(request, model, start, keep_alive)).whole(answers.pop)
+        exchange = await self.open(request, model, start, keep_alive)
+        return await exchange.whole(answers.pop)
 
 
 @dataclass
@@ -77,14 +81,14 @@ class Exchange:
     request: Request
     keep_alive: float | None
     replies: list[Reply] = field(default_factory=list)
-    loaded: Loaded | None = None
+    loaded: Resident | None = None
     started: float = field(default_factory=time.perf_counter)
     load_seconds: float = 0.0
 
     def begin(self, model: str | None, start: Callable[[LLM], Iterator[Reply]], ctx: int | None) -> None:
         self.loaded = self.service.registry.acquire(self.service.registry.find(model), ctx)
         self.load_seconds = time.perf_counter() - self.started
-        for reply in start(self.loaded.llm):
+        for reply in start(self.loaded.llm):  # one by one, so that those before a failure are cancelled
             self.replies.append(reply)
 
     async def chunks(self, reply: Reply) -> AsyncIterator[Chunk | None]:
@@ -95,9 +99,12 @@ class Exchange:
                 raise Refusal(503, "the server is shutting down")
             if await self.request.is_disconnected():
                 raise Refusal(499, "the client has gone")
-            if chunks or time.monotonic() - spoke > SILENCE_SECONDS:
-                for chunk in chunks or (None,):
+            if chunks:
+                for chunk in chunks:
                     yield chunk
+                spoke = time.monotonic()
+            elif time.monotonic() - spoke > SILENCE_SECONDS:
+                yield None
                 spoke = time.monotonic()
 
     @property
@@ -136,8 +143,12 @@ class Stream(Response):
     """Starlette's streaming response would not close the exchange if the client left before the first line."""
 
     def __init__(self, exchange: Exchange, lines: AsyncIterator[str], dialect: Dialect) -> None:
-        self._exchange, self._lines, self._dialect = exchange, lines, dialect
-        self.status_code, self.media_type, self.background = 200, dialect.stream_type, None
+        self._exchange = exchange
+        self._lines = lines
+        self._dialect = dialect
+        self.status_code = 200
+        self.media_type = dialect.stream_type
+        self.background = None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -147,7 +158,8 @@ class Stream(Response):
             async for line in self._lines:
                 await send({"type": "http.response.body", "body": line.encode(), "more_body": True})
         except (EdgeError, Refusal) as error:
-            last = self._dialect.frame(self._dialect.error(self._dialect.refusal(error)))
+            refusal = self._dialect.refusal(error)
+            last = self._dialect.frame(self._dialect.error(refusal))
         finally:
             await self._exchange.close()
         await send({"type": "http.response.body", "body": last.encode()})

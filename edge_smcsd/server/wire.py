@@ -20,7 +20,9 @@ Json = dict[str, Any]
 class Refusal(Exception):
     def __init__(self, status: int, message: str, field: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.field, self.code = status, field, code
+        self.status = status
+        self.field = field
+        self.code = code
 
 
 class Body(pydantic.BaseModel, extra="allow"):
@@ -35,8 +37,10 @@ class Body(pydantic.BaseModel, extra="allow"):
         return parse(Settings, pick(Settings, self.model_extra or {}))
 
     def refuse(self, **features: object) -> None:
-        if name := next((name for name, asked in features.items() if asked), None):
-            raise InputError(f"{name} is not supported", name)
+        """Raise if any of these was asked for."""
+        for name, asked in features.items():
+            if asked:
+                raise InputError(f"{name} is not supported", name)
 
 
 def as_parts(content: Any) -> Any:
@@ -73,7 +77,7 @@ def encode(value: Any) -> str:
 
 
 def json_response(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(encode(value), status, headers, "application/json")
+    return Response(encode(value), status_code=status, headers=headers, media_type="application/json")
 
 
 def named_event(event: Json) -> str:
@@ -81,7 +85,12 @@ def named_event(event: Json) -> str:
 
 
 def openai_error(refusal: Refusal) -> Json:
-    kind = "authentication" if refusal.status == 401 else "server" if refusal.status >= 500 else "invalid_request"
+    if refusal.status == 401:
+        kind = "authentication"
+    elif refusal.status >= 500:
+        kind = "server"
+    else:
+        kind = "invalid_request"
     return {"error": {"message": str(refusal), "type": f"{kind}_error", "param": refusal.field, "code": refusal.code}}
 
 
@@ -110,9 +119,14 @@ class Dialect(NamedTuple):
     def refusal(self, error: Exception) -> Refusal:
         if isinstance(error, Refusal):
             return error
-        if isinstance(error, InputError):
-            field = self.fields.get(error.field or "", error.field)
-            if isinstance(error, ContextError):
-                return Refusal(400, str(error), field, "context_length_exceeded")
-            return Refusal(400, str(error) if not field or field in str(error) else f"{field}: {error}", field)
-        return Refusal(503, str(error)) if isinstance(error, ModelError) else Refusal(500, "internal error")
+        if isinstance(error, ModelError):
+            return Refusal(503, str(error))
+        if not isinstance(error, InputError):
+            return Refusal(500, "internal error")
+        field = self.fields.get(error.field or "", error.field)
+        message = str(error)
+        if isinstance(error, ContextError):
+            return Refusal(400, message, field, code="context_length_exceeded")
+        if field and field not in message:
+            message = f"{field}: {message}"
+        return Refusal(400, message, field)

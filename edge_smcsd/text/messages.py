@@ -10,20 +10,29 @@ from ..errors import InputError
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # clients and templates each know only one
-MOST_MESSAGES, MOST_TOOLS, DEEPEST_JSON = 4096, 256, 64
+MOST_MESSAGES = 4096
+MOST_TOOLS = 256
+DEEPEST_JSON = 64
 Message = dict[str, Any]
 
 
 def check_json(value: Any, field: str, depth: int = DEEPEST_JSON) -> None:
-    if isinstance(value, Mapping | list | tuple):
-        if depth == 0:
-            raise InputError(f"{field} is nested more than {DEEPEST_JSON} levels deep", field)
-        if isinstance(value, Mapping) and not all(isinstance(key, str) for key in value):
-            raise InputError(f"{field} has a key that is not a string", field)
-        for item in value.values() if isinstance(value, Mapping) else value:
-            check_json(item, field, depth - 1)
-    elif not isinstance(value, str | int | float | None):
+    """Raise unless JSON could hold this value, within `depth` levels."""
+    if isinstance(value, str | int | float | None):
+        return
+    if not isinstance(value, Mapping | list | tuple):
         raise InputError(f"{field} holds a {type(value).__name__}, which JSON lacks", field)
+    if depth == 0:
+        raise InputError(f"{field} is nested more than {DEEPEST_JSON} levels deep", field)
+    if isinstance(value, Mapping) and not all(isinstance(key, str) for key in value):
+        raise InputError(f"{field} has a key that is not a string", field)
+    items = value.values() if isinstance(value, Mapping) else value
+    for item in items:
+        check_json(item, field, depth - 1)
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
 def _text(content: Any, field: str) -> str:
@@ -31,10 +40,7 @@ def _text(content: Any, field: str) -> str:
         return content or ""
     if not isinstance(content, list | tuple):
         raise InputError(f"{field} must be a string or a list of text parts", field)
-    if not all(
-        isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
-        for part in content
-    ):
+    if not all(map(_is_text_part, content)):
         raise InputError(f"{field} may hold only text parts: images and audio are not supported", field)
     return "\n".join(part["text"] for part in content)
 
@@ -65,36 +71,50 @@ def _call(call: Any, field: str, fallback_id: str) -> Message:
     return {"id": _call_id(call.get("id") or fallback_id), "type": "function", "function": function}
 
 
+def _normal_message(message: Any, number: int, earlier_thought: str) -> Message:
+    field = f"messages[{number}]"
+    if not isinstance(message, Mapping) or message.get("role") not in ROLES:
+        raise InputError(f"{field}.role must be one of {', '.join(ROLES)}", f"{field}.role")
+    if message.get("images"):
+        raise InputError(f"{field}.images: images are not supported", f"{field}.images")
+    role = "system" if message["role"] == "developer" else message["role"]
+    entry: Message = {"role": role, "content": _text(message.get("content"), f"{field}.content")}
+    thought = next((message[key] for key in REASONING_KEYS if message.get(key)), earlier_thought)
+    if role == "assistant" and thought and isinstance(thought, str):
+        entry |= dict.fromkeys(REASONING_KEYS, thought)
+    if calls := message.get("tool_calls"):
+        if not isinstance(calls, list | tuple) or role != "assistant":
+            raise InputError(f"{field}.tool_calls must be a list, in an assistant's message", f"{field}.tool_calls")
+        entry["tool_calls"] = [_call(call, f"{field}.tool_calls", f"{number}.{i}") for i, call in enumerate(calls)]
+    if role == "tool":
+        entry["tool_call_id"] = _call_id(message.get("tool_call_id"))
+    return entry
+
+
+def _pair_with_call(result: Message, unanswered: list[Message]) -> None:
+    """By its id. Ollama's clients send none, so results then pair with calls by order."""
+    call = next((call for call in unanswered if call["id"] == result["tool_call_id"]), unanswered[0])
+    unanswered.remove(call)
+    result["tool_call_id"] = call["id"]
+    result["name"] = call["function"]["name"]
+
+
 def normal_messages(messages: Any, limited: bool = True) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages or (limited and len(messages) > MOST_MESSAGES):
         raise InputError(f"messages must be a list of 1 to {MOST_MESSAGES} messages", "messages")
-    normal, unanswered, earlier_thought = [], list[Message](), ""
-    for i, message in enumerate(messages):
-        field = f"messages[{i}]"
+    normal = []
+    unanswered: list[Message] = []  # of the latest calls
+    earlier_thought = ""
+    for number, message in enumerate(messages):
         if isinstance(message, Mapping) and message.get("role") == "thinking":  # as Continue sends reasoning back
-            earlier_thought += _text(message.get("content"), f"{field}.content")
+            earlier_thought += _text(message.get("content"), f"messages[{number}].content")
             continue
-        if not isinstance(message, Mapping) or message.get("role") not in ROLES:
-            raise InputError(f"{field}.role must be one of {', '.join(ROLES)}", f"{field}.role")
-        if message.get("images"):
-            raise InputError(f"{field}.images: images are not supported", f"{field}.images")
-        role = "system" if message["role"] == "developer" else message["role"]
-        entry = {"role": role, "content": _text(message.get("content"), f"{field}.content")}
-        thought = next((message[key] for key in REASONING_KEYS if message.get(key)), earlier_thought)
+        entry = _normal_message(message, number, earlier_thought)
         earlier_thought = ""
-        if role == "assistant" and thought and isinstance(thought, str):
-            entry |= dict.fromkeys(REASONING_KEYS, thought)
-        if calls := message.get("tool_calls"):
-            if not isinstance(calls, list | tuple) or role != "assistant":
-                raise InputError(f"{field}.tool_calls must be a list, in an assistant's message", f"{field}.tool_calls")
-            unanswered = [_call(call, f"{field}.tool_calls", f"{i}.{j}") for j, call in enumerate(calls)]
-            entry["tool_calls"] = list(unanswered)
-        if role == "tool":
-            # Ollama's clients send no id, so results then pair with calls by order.
-            entry["tool_call_id"] = _call_id(message.get("tool_call_id"))
-            if call := next((c for c in unanswered if c["id"] == entry["tool_call_id"]), next(iter(unanswered), None)):
-                unanswered.remove(call)
-                entry |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
+        if "tool_calls" in entry:
+            unanswered = list(entry["tool_calls"])
+        if entry["role"] == "tool" and unanswered:
+            _pair_with_call(entry, unanswered)
         normal.append(entry)
     if not normal:
         raise InputError("messages holds nothing but reasoning", "messages")
@@ -131,8 +151,9 @@ def alternating(messages: list[Message]) -> list[Message]:
     merged: list[Message] = []
     for message in messages:
         role = "user" if message["role"] == "system" else message["role"]
-        if merged and merged[-1]["role"] == role != "tool" and "tool_calls" not in merged[-1]:
-            merged[-1] = {**message, "role": role, "content": f"{merged[-1]['content']}\n\n{message['content']}"}
+        before = merged[-1] if merged else {}
+        if before.get("role") == role and role != "tool" and "tool_calls" not in before:
+            merged[-1] = {**message, "role": role, "content": f"{before['content']}\n\n{message['content']}"}
         else:
             merged.append({**message, "role": role})
     return merged

@@ -2,61 +2,88 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from .reasoning import ANALYSIS, BLOCKS, Block
+from .reasoning import ANALYSIS, BLOCKS, ReasoningBlock
 from .stream import split_at
-from .tools import parse as calls
+from .tools import parse
 from .tools.formats import HARMONY, PLAIN, CallFormat
+from .tools.parse import ToolCall, Tools
 from .tools.stream import CallStream
 
 _MESSAGE = "<|message|>"
+_HEADER_STARTS = ("<|", "to=")
+_RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
+
+
+class Parsed(NamedTuple):
+    """The text that has become certain."""
+
+    reasoning: str = ""
+    answer: str = ""
 
 
 class OutputParser:
+    """A reply is a reasoning block, then an answer in words, then calls. Any of the three may be missing."""
+
     def __init__(
         self,
-        blocks: Sequence[Block] = (),
-        inside: Block | None = None,
+        blocks: Sequence[ReasoningBlock] = (),
+        inside: ReasoningBlock | None = None,
         tools: Mapping[str, Any] = {},
         trim: bool = False,
         form: CallFormat = PLAIN,
     ) -> None:
-        self._blocks, self._inside, self._tools, self._form = blocks if not inside else (), inside, tools, form
+        self._blocks = () if inside else blocks  # those with which the reply may still open
+        self._inside = inside
+        self._tools = tools
+        self._form = form
         self._trim = trim or inside is not None  # drop the white space that opens a part
-        self._held, self._answering, self._calling = "", False, False
-        self.tool_calls: list[calls.ToolCall] = []
-        self.call_stream, self._streamed = CallStream(form, tools), 0
+        self._held = ""  # not given out yet
+        self._answering = False  # some words of the answer are out
+        self._calling = False  # all that is held is a call, or what follows one
+        self._streamed = 0  # characters of it that the stream has
+        self.tool_calls: list[ToolCall] = []
+        self.call_stream = CallStream(form, tools)
 
     @property
     def markers(self) -> list[str]:
         """What must show in the text even if the model has a control token for it."""
-        reasoning = [marker for block in BLOCKS for marker in block] if self._blocks or self._inside else []
-        return [*reasoning, *((*calls.JSON_MARKERS, *self._form.markers) if self._tools else ())]
+        markers = []
+        if self._blocks or self._inside:
+            markers += [marker for block in BLOCKS for marker in block]
+        if self._tools:
+            markers += [*parse.JSON_MARKERS, *self._form.markers]
+        return markers
 
-    def push(self, text: str) -> tuple[str, str]:
-        """The reasoning and the answer that are now certain."""
+    def push(self, text: str) -> Parsed:
         self._held += text
         if self._blocks and not self._opening_settled():
-            return "", ""
+            return Parsed()
         reasoning = ""
         if self._inside:
-            length, closed = split_at(self._trimmed(), [self._inside.closing])
-            reasoning = self._take(len(self._held[:length].rstrip()))
-            if not closed:
-                return reasoning, ""
-            self._held, self._inside, self._trim = self._held.partition(self._inside.closing)[2], None, True
+            closing = self._inside.closing
+            split = split_at(self._trimmed(), [closing])
+            reasoning = self._take_words(split.length)
+            if not split.found:
+                return Parsed(reasoning=reasoning)
+            _, _, self._held = self._held.partition(closing)
+            self._inside = None
+            self._trim = True
         answer = self._answer()
         if self._calling:
             self.call_stream.push(self._held[self._streamed :])
             self._streamed = len(self._held)
-        return reasoning, answer
+        return Parsed(reasoning, answer)
 
     def _opening_settled(self) -> bool:
+        """Whether it is now clear if the reply opens with reasoning."""
         start = self._held.lstrip()
         for block in self._blocks:
             if start.startswith(block.opening):
-                self._held, self._inside, self._trim = start.removeprefix(block.opening), block, True
+                self._held = start.removeprefix(block.opening)
+                self._inside = block
+                self._trim = True
                 break
             if block.opening.startswith(start):
                 return False
@@ -69,81 +96,105 @@ class OutputParser:
         return self._held
 
     def _take(self, length: int) -> str:
-        text, self._held = self._held[:length], self._held[length:]
-        self._trim &= not text
+        text = self._held[:length]
+        self._held = self._held[length:]
+        if text:
+            self._trim = False
         return text
+
+    def _take_words(self, length: int) -> str:
+        """White space at their end stays held, since a marker may follow it."""
+        return self._take(len(self._held[:length].rstrip()))
 
     def _answer(self) -> str:
         held = self._trimmed()
         if not self._tools:
             return self._take(len(held))
-        self._calling |= not self._answering and held.lstrip().startswith(("{", "[{"))
-        if self._calling or (not self._answering and held.strip() == "["):
+        if not self._answering:
+            # A bare object, or a list of them, is a call only at the very start.
+            if held.lstrip().startswith(("{", "[{")):
+                self._calling = True
+            elif held.strip() == "[":
+                return ""
+        if self._calling:
             return ""
-        length, self._calling = split_at(held, calls.openings(self._form))
-        text = self._take(len(held[:length].rstrip()))
-        self._answering |= bool(text)
+        split = split_at(held, parse.openings(self._form))
+        self._calling = split.found
+        text = self._take_words(split.length)
+        if text:
+            self._answering = True
         return text
 
-    def flush(self) -> tuple[str, str]:
+    def flush(self) -> Parsed:
         """What only looked like a call or a marker is given back as text."""
         rest = self._trimmed()
         if self._calling:
-            found, prose = calls.split_calls(rest, self._form, self._tools)
-            self.tool_calls = self.call_stream.finish(found)
-            rest = "\n\n".join([""] * (self._answering and bool(prose)) + prose) if self.tool_calls else rest
+            calls, prose = parse.split_calls(rest, self._form, self._tools)
+            self.tool_calls = self.call_stream.finish(calls)
+            if self.tool_calls:
+                gap = "\n\n" if self._answering and prose else ""
+                rest = gap + "\n\n".join(prose)
         self._held = ""
-        return (rest.rstrip(), "") if self._inside else ("", rest)
+        return Parsed(reasoning=rest.rstrip()) if self._inside else Parsed(answer=rest)
 
 
 class ChannelParser(OutputParser):
     """gpt-oss writes a series of messages, each with a header that names its channel and any recipient."""
 
-    def __init__(self, inside: Block | None, tools: calls.Tools) -> None:
+    def __init__(self, inside: ReasoningBlock | None, tools: Tools) -> None:
         super().__init__(tools=tools, form=HARMONY)
         self._header = "analysis" if inside else None  # of the message under way
-        self._gaps: dict[bool, str] = {}  # what must come before more reasoning (True) or more answer
+        self._gaps: dict[str, str] = {}  # for each field of `Parsed` that has begun: what must come before more of it
 
     @property
     def markers(self) -> list[str]:
         return [*ANALYSIS, *HARMONY.markers]
 
-    def push(self, text: str) -> tuple[str, str]:
+    def push(self, text: str) -> Parsed:
         self._held += text
         self.call_stream.push(text)
-        found = {True: "", False: ""}
+        found: dict[str, str] = {}
         while self._header is not None or self._open_message():
-            length, closed = split_at(self._held, [ANALYSIS.closing])
-            if closed or not self._recipient():
-                self._sort(self._take(length), found)
-            if not closed:
+            split = split_at(self._held, [ANALYSIS.closing])
+            # A call is read whole.
+            if split.found or not self._recipient():
+                self._sort(self._take(split.length), found)
+            if not split.found:
                 break
-            self._held, self._header = self._held.removeprefix(ANALYSIS.closing), None
+            self._held = self._held.removeprefix(ANALYSIS.closing)
+            self._header = None
             self._gaps = dict.fromkeys(self._gaps, "\n\n")
-        return found[True], found[False]
+        return Parsed(**found)
 
-    def flush(self) -> tuple[str, str]:
-        found = {True: "", False: ""}
+    def flush(self) -> Parsed:
+        found: dict[str, str] = {}
         if self._header is not None:
             self._sort(self._take(len(self._held)), found)
         self.tool_calls = self.call_stream.finish(self.tool_calls)
-        return found[True], found[False]
+        return Parsed(**found)
 
     def _open_message(self) -> bool:
+        """False while its header is still to come."""
         header, marker, body = self._held.partition(_MESSAGE)
+        may_be_header = any(start.startswith(header.lstrip()[: len(start)]) for start in _HEADER_STARTS)
         if marker:
-            self._header, self._held = header, body
-        elif not any(start.startswith(header.lstrip()[: len(start)]) for start in ("<|", "to=")):
+            self._header = header
+            self._held = body
+        elif not may_be_header:
             self._header = "final"  # a model that does not keep to its format is still heard
         return self._header is not None
 
     def _recipient(self) -> str | None:
-        return found[1] if (found := re.search(r"to=(?:functions\.)?([^\s<]+)", self._header or "")) else None
+        found = _RECIPIENT.search(self._header or "")
+        return found[1] if found else None
 
-    def _sort(self, text: str, found: dict[bool, str]) -> None:
-        if (name := self._recipient()) and (call := calls.json_call(name, text, self._tools)):
+    def _sort(self, text: str, found: dict[str, str]) -> None:
+        """Make a call of the message's text, or add it to what is `found` of the reasoning or the answer."""
+        name = self._recipient()
+        call = parse.json_call(name, text, self._tools) if name else None
+        if call:
             self.tool_calls.append(call)
         elif text:
-            reasoning = "analysis" in (self._header or "")
-            found[reasoning] += self._gaps.get(reasoning, "") + text
-            self._gaps[reasoning] = ""
+            part = "reasoning" if "analysis" in (self._header or "") else "answer"
+            found[part] = found.get(part, "") + self._gaps.get(part, "") + text
+            self._gaps[part] = ""

@@ -8,35 +8,49 @@ from ..smc.node import Constraint
 from .tokenizer import Tokenizer
 
 
-class Block(NamedTuple):
+class ReasoningBlock(NamedTuple):
     opening: str
     closing: str
     resuming: str = ""  # what follows the block
     answering: str = ""  # and then precedes an answer in words
 
 
-ANALYSIS = Block("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>")
-BLOCKS = (Block("<think>", "</think>"), Block("[THINK]", "[/THINK]"), Block("<|channel>thought", "<channel|>"))
+THINK = ReasoningBlock("<think>", "</think>")
+BLOCKS = (THINK, ReasoningBlock("[THINK]", "[/THINK]"), ReasoningBlock("<|channel>thought", "<channel|>"))
+# gpt-oss's reasoning is a message of its own.
+ANALYSIS = ReasoningBlock(
+    opening="<|channel|>analysis<|message|>",
+    closing="<|end|>",
+    resuming="<|start|>assistant",
+    answering="<|channel|>final<|message|>",
+)
 
 
-def block_in(rendered: str) -> Block | None:
+def block_in(rendered: str) -> ReasoningBlock | None:
     if ANALYSIS.opening in rendered:
         return ANALYSIS
     return next((block for block in BLOCKS if block.opening in rendered or block.closing in rendered), None)
 
 
-def steered(rendered: str, block: Block, think: bool | None, constrained: bool) -> tuple[str, bool]:
-    """A reasoning model's prompt, amended where its template ignores the switch, and whether it ends inside a block."""
-    opened, closed = (rendered.rstrip().endswith(marker) for marker in block[:2])
+class Steered(NamedTuple):
+    text: str
+    within_block: bool
+
+
+def steered(rendered: str, block: ReasoningBlock, think: bool | None, constrained: bool) -> Steered:
+    """A reasoning model's prompt, amended where its template ignores the switch."""
+    opened = rendered.rstrip().endswith(block.opening)
+    closed = rendered.rstrip().endswith(block.closing)
     gap = "" if block.resuming else "\n"
+    opening = block.opening + gap
     if think is False and not closed:
-        return rendered + ("" if opened else block.opening + gap) + gap + block.closing + (
-            block.resuming or 2 * gap
-        ), False
+        closing = gap + block.closing + (block.resuming or "\n\n")
+        empty_block = closing if opened else opening + closing
+        return Steered(rendered + empty_block, within_block=False)
     if constrained and not opened and not closed:
         # A grammar must know whether reasoning comes first, so the choice is not left to the model.
-        return rendered + block.opening + gap, True
-    return rendered, opened
+        return Steered(rendered + opening, within_block=True)
+    return Steered(rendered, within_block=opened)
 
 
 class AfterReasoning:
@@ -45,21 +59,28 @@ class AfterReasoning:
     forced = None
 
     def __init__(self, answer: Constraint, closing: bytes, tokenizer: Tokenizer, tail: bytes = b"") -> None:
-        self._answer, self._closing, self._tokenizer, self._tail = answer, closing, tokenizer, tail
+        self._answer = answer
+        self._closing = closing
+        self._tokenizer = tokenizer
+        self._tail = tail  # the last bytes so far, which may have begun the marker
 
     @property
     def allowed(self) -> np.ndarray:
-        tokenizer, allowed = self._tokenizer, np.ones(self._tokenizer.size, bool)
+        tokenizer = self._tokenizer
+        allowed = np.ones(tokenizer.size, bool)
         allowed[list(tokenizer.ends)] = False
-        for length in range(1, len(self._closing)):
-            rest = self._closing[length:]
+        for begun in range(1, len(self._closing)):
+            if not self._tail.endswith(self._closing[:begun]):
+                continue
+            rest = self._closing[begun:]
             # Text in the token that ends the marker would escape the grammar.
-            for token in tokenizer.tokens_starting(rest) if self._tail.endswith(self._closing[:length]) else ():
-                allowed[token] = not tokenizer.piece(token)[len(rest) :].strip()
+            for token in tokenizer.tokens_starting(rest):
+                after_marker = tokenizer.piece(token)[len(rest) :]
+                allowed[token] = not after_marker.strip()
         return allowed
 
     def after(self, token: int) -> Constraint:
         text = self._tail + self._tokenizer.piece(token)
         if self._closing in text:
             return self._answer
-        return AfterReasoning(self._answer, self._closing, self._tokenizer, text[-len(self._closing) :])
+        return AfterReasoning(self._answer, self._closing, self._tokenizer, tail=text[-len(self._closing) :])

@@ -2,34 +2,47 @@
 
 import codecs
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
-from .tokenizer import Tokenizer
+from .tokenizer import Tokenizer, hidden_controls
 
 
-def split_at(text: str, markers: Iterable[str]) -> tuple[int, bool]:
-    """Where the first marker starts, and True; else where one might yet start, and False."""
-    undecided, found = len(text), []
+class Split(NamedTuple):
+    length: int  # of the text before the first marker; or if there is none, before one might yet start
+    found: bool
+
+
+def split_at(text: str, markers: Iterable[str]) -> Split:
+    starts = []
+    undecided = len(text)
     for marker in markers:
-        if (start := text.find(marker)) >= 0:
-            found.append(start)
-        start = max(0, len(text) - len(marker) + 1)
-        while 0 <= (start := text.find(marker[0], start)) < undecided:
-            if marker.startswith(text[start:]):
-                undecided = start
-            start += 1
-    return (min(found), True) if found else (undecided, False)
+        if marker in text:
+            starts.append(text.index(marker))
+        undecided = min(undecided, _unfinished_from(text, marker))
+    return Split(min(starts), found=True) if starts else Split(undecided, found=False)
+
+
+def _unfinished_from(text: str, marker: str) -> int:
+    """The earliest place from which the text's end is the marker's beginning; the end, if there is none."""
+    start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+    while start >= 0:
+        if marker.startswith(text[start:]):
+            return start
+        start = text.find(marker[0], start + 1)
+    return len(text)
 
 
 class Decoder:
     """Takes one token at a time, so the result does not depend on how many a round commits."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], shown_controls: Iterable[str] = ()) -> None:
-        self._tokenizer, self._stops, self._stop_bytes = tokenizer, stops, [stop.encode() for stop in stops]
-        shown = list(shown_controls)
-        self._hidden = {
-            token for word, token in tokenizer.controls.items() if not any(word in marker for marker in shown)
-        }
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], markers: Collection[str] = ()) -> None:
+        """A control token shows in the text only if it is part of these markers."""
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._stop_bytes = [stop.encode() for stop in stops]
+        self._longest_stop = max(map(len, self._stop_bytes), default=0)
+        self._hidden = set(hidden_controls(tokenizer, markers))
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
         self._starts: deque[int] = deque()  # where each token that is held back begins in `_held`
@@ -39,31 +52,41 @@ class Decoder:
 
     def would_stop(self, backwards: Iterable[int]) -> bool:
         """Whether a branch's last token completes a stop string. It changes nothing, so any branch may ask."""
-        tail, needed = b"", 0
-        for token in backwards if self._stop_bytes else ():
-            piece = self._tokenizer.piece(token)
-            if token in self._hidden and not needed:
-                return piece in self._stop_bytes
-            tail = tail if token in self._hidden else piece + tail
-            if len(tail) >= (needed := needed or len(piece) + max(map(len, self._stop_bytes))):
+        if not self._stops:
+            return False
+        tokens = iter(backwards)
+        last = next(tokens, None)
+        if last is None:
+            return False
+        tail = self._tokenizer.piece(last)
+        if last in self._hidden:
+            return tail in self._stop_bytes
+        needed = len(tail) + self._longest_stop
+        for token in tokens:
+            if token not in self._hidden:
+                tail = self._tokenizer.piece(token) + tail
+            if len(tail) >= needed:
                 break
         return any(stop in tail for stop in self._stop_bytes)
 
     def push(self, token: int) -> str:
         piece = self._tokenizer.piece(token)
-        self._starts.append(len(self._held))
         if token in self._hidden:
             # It shows nothing, but a client may name it as a stop string.
-            if piece.decode(errors="replace") in self._stops:
-                self._starts.pop()
-                text, self.stopped, self.stop = self.flush(), True, piece.decode(errors="replace")
+            spelling = piece.decode(errors="replace")
+            if spelling in self._stops:
+                text = self.flush()
+                self.stopped = True
+                self.stop = spelling
                 return text
             piece = b""
+        self._starts.append(len(self._held))
         self._held += self._utf8.decode(piece)
-        length, self.stopped = split_at(self._held, self._stops)
-        if self.stopped:
-            self.stop = next(stop for stop in self._stops if self._held.startswith(stop, length))
-        return self._release(length)
+        split = split_at(self._held, self._stops)
+        self.stopped = split.found
+        if split.found:
+            self.stop = next(stop for stop in self._stops if self._held.startswith(stop, split.length))
+        return self._release(split.length)
 
     def flush(self) -> str:
         """The rest. Bytes that never formed a character are dropped."""
@@ -75,7 +98,8 @@ class Decoder:
         return text
 
     def _release(self, length: int) -> str:
-        text, self._held = self._held[:length], self._held[length:]
+        text = self._held[:length]
+        self._held = self._held[length:]
         remaining = deque(start - length for start in self._starts if start >= length)
         self.released_tokens += len(self._starts) - len(remaining)
         self._starts = remaining

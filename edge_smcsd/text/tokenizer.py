@@ -1,5 +1,6 @@
 """What the text layer needs from a vocabulary."""
 
+from collections.abc import Collection
 from typing import Protocol
 
 
@@ -22,3 +23,22 @@ class Tokenizer(Protocol):
     def encode(self, text: str, controls: bool = False) -> list[int]: ...
 
     def piece(self, token: int) -> bytes: ...
+
+
+def continued(tokenizer: Tokenizer, text: str, controls: bool = False) -> list[int]:
+    """Without the space that some tokenizers put before a text."""
+    lead = "\n" if tokenizer.prefixes_space else ""
+    lead_tokens = len(tokenizer.encode(lead))
+    return tokenizer.encode(lead + text, controls)[lead_tokens:]
+
+
+def with_start(tokens: list[int], tokenizer: Tokenizer) -> list[int]:
+    """Exactly one start token if the model wants one, whether or not the text wrote it."""
+    if tokenizer.start is None or tokens[:1] == [tokenizer.start]:
+        return tokens
+    return [tokenizer.start, *tokens]
+
+
+def hidden_controls(tokenizer: Tokenizer, markers: Collection[str]) -> list[int]:
+    """The control tokens that are part of none of these markers."""
+    return [token for spelling, token in tokenizer.controls.items() if not any(spelling in one for one in markers)]

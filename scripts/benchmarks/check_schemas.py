@@ -3,18 +3,22 @@
 import json
 from collections import Counter
 from pathlib import Path
+from typing import Any, ClassVar
 
 import click
 
 from edge_smcsd.errors import InputError
-from edge_smcsd.text.constraints.grammar import Grammars
-from edge_smcsd.text.tools.grammar import schema_grammar
+from edge_smcsd.text.constraints.grammar import Grammar, Grammars
+from edge_smcsd.text.constraints.lark import schema_grammar
 
 
 class Bytes:
     """A vocabulary of single bytes."""
 
-    size, ends, controls, prefixes_space = 257, frozenset([256]), {}, False
+    size = 257
+    ends = frozenset([256])
+    controls: ClassVar[dict[str, int]] = {}
+    prefixes_space = False
 
     def piece(self, token: int) -> bytes:
         return bytes([token])
@@ -23,10 +27,19 @@ class Bytes:
         return list(text.encode())
 
 
+def outcome_of(grammar: Grammar | None, value: Any) -> str:
+    if grammar is None:
+        return "schema refused"
+    after = grammar.after_text(json.dumps(value, ensure_ascii=False).encode())
+    return "can be written" if after and after.complete else "cannot"
+
+
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 def main(folder: Path) -> None:
-    grammars, counts, leaks = Grammars(Bytes()), Counter[str](), Counter[str]()
+    grammars = Grammars(Bytes())
+    counts: Counter[str] = Counter()
+    leaks: Counter[str] = Counter()  # by the suite's file
     for path in sorted(folder.glob("*.json")):
         for group in json.loads(path.read_bytes()):
             try:
@@ -34,12 +47,12 @@ def main(folder: Path) -> None:
             except InputError:
                 grammar = None
             for case in group["tests"]:
-                after = grammar and grammar.after_text(json.dumps(case["data"], ensure_ascii=False).encode())
-                outcome = "can be written" if after and after.complete else "cannot" if grammar else "schema refused"
+                outcome = outcome_of(grammar, case["data"])
                 counts[f"{'valid' if case['valid'] else 'invalid'}: {outcome}"] += 1
-                leaks[path.stem] += outcome == "can be written" and not case["valid"]
+                if outcome == "can be written" and not case["valid"]:
+                    leaks[path.stem] += 1
     print(*(f"{count:5} {name}" for name, count in sorted(counts.items())), sep="\n")
-    print("Invalid values that can be written:", dict(+leaks))
+    print("Invalid values that can be written:", dict(leaks))
 
 
 if __name__ == "__main__":

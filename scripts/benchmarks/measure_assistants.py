@@ -3,9 +3,8 @@
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import click
 
@@ -16,63 +15,82 @@ from edge_smcsd.evaluate.samples import asking
 from edge_smcsd.evaluate.speed import read_prompts
 from edge_smcsd.settings import DEFAULT_MODEL
 
-CLIENTS, TURNS, TOKENS = 8, 3, 48
+CLIENTS = 8
+LONE_CLIENTS = 2  # that are timed one after another, against those
+TURNS = 3
+TOKENS = 48
 FIELDS = {"title": "string", "author_name": "string", "year_published": "integer", "in_print": "boolean"}
 BOOK = {"properties": {name: {"type": kind} for name, kind in FIELDS.items()}, "required": list(FIELDS)}
 BOOKS = {"type": "array", "items": BOOK, "minItems": 5}
 
 
-def timed(start: Callable[[], list[Reply]]) -> tuple[list[Reply], float]:
-    started, replies = time.perf_counter(), start()
-    assert all(reply.finish_reason for reply in replies)
-    return replies, time.perf_counter() - started
+class Timed(NamedTuple):
+    replies: list[Reply]
+    seconds: float
+
+
+def together(llm: LLM, questions: list[str], system: str, max_tokens: int) -> Timed:
+    started = time.perf_counter()
+    replies = [llm.chat(asking(question, system), max_tokens=max_tokens) for question in questions]
+    assert all(reply.finish_reason for reply in replies)  # which waits for them
+    return Timed(replies, time.perf_counter() - started)
+
+
+def mean_and_error(ratios: list[float]) -> str:
+    return f"{statistics.mean(ratios):.2f} ± {statistics.stdev(ratios) / len(ratios) ** 0.5:.2f}"
 
 
 def restart(model: str, questions: list[str], prompt_folder: Path) -> None:
-    seconds, system = [], ""
+    seconds = []
+    system = ""
     for question in questions[: 1 + TURNS]:
         with load_with(model, None, {}, prompt_folder=prompt_folder) as llm:
             system = system or background(llm, question, 3000)
-            seconds.append(timed(lambda: [llm.chat(asking(question, system), max_tokens=1)])[1])  # noqa: B023
-    print(f"First token: {seconds[0]:.2f} s cold; after a restart", *(f"{later:.2f} s" for later in seconds[1:]))
-
-
-def together(llm: LLM, questions: list[str], systems: list[str], **settings: Any) -> tuple[list[Reply], float]:
-    return timed(lambda: [llm.chat(asking(*asked), **settings) for asked in zip(questions, systems)])
+            seconds.append(together(llm, [question], system, max_tokens=1).seconds)
+    cold, *restarted = seconds
+    print(f"First token: {cold:.2f} s cold; after a restart", *(f"{later:.2f} s" for later in restarted))
 
 
 def shared_prefix(llm: LLM, questions: list[str]) -> None:
-    system = background(llm, "?", 2000)
-    replies, _ = together(llm, questions, [system] * CLIENTS, max_tokens=8)
-    read = sum(reply.stats.prompt_tokens - reply.stats.cached_tokens for reply in replies)
-    print(f"{CLIENTS} requests at once read {read} tokens, of {sum(reply.stats.prompt_tokens for reply in replies)}")
+    replies = together(llm, questions[:CLIENTS], background(llm, "?", 2000), max_tokens=8).replies
+    total = sum(reply.stats.prompt_tokens for reply in replies)
+    cached = sum(reply.stats.cached_tokens for reply in replies)
+    print(f"{CLIENTS} requests at once read {total - cached} tokens, of {total}")
+
+
+def speed_of(llm: LLM, groups: list[list[str]], system: str) -> float:
+    """Each group's questions are read before it is timed."""
+    tokens = 0
+    seconds = 0.0
+    for group in groups:
+        together(llm, group, system, max_tokens=1)
+        timed = together(llm, group, system, max_tokens=TOKENS)
+        tokens += sum(len(reply.tokens) for reply in timed.replies)
+        seconds += timed.seconds
+    return tokens / seconds
 
 
 def crowd(llm: LLM, questions: list[str]) -> None:
-    """Each turn has new questions, which are read before it is timed."""
-    system, ratios = background(llm, "?", 300, variant=1), []
-    for turn in range(TURNS):
-        asked = questions[turn * (CLIENTS + 2) :][: CLIENTS + 2]
-        speeds = []
-        for groups in ([asked[:CLIENTS]], [[one] for one in asked[CLIENTS:]]):
-            tokens = seconds = 0.0
-            for group in groups:
-                together(llm, group, [system] * CLIENTS, max_tokens=1)
-                replies, spent = together(llm, group, [system] * CLIENTS, max_tokens=TOKENS)
-                tokens, seconds = tokens + sum(len(reply.tokens) for reply in replies), seconds + spent
-            speeds.append(tokens / seconds)
-        ratios.append(speeds[0] / speeds[1])
-        print(f"{CLIENTS} clients: {speeds[0]:.1f} tokens/s; one: {speeds[1]:.1f}")
-    print(f"Their ratio: {statistics.mean(ratios):.2f} ± {statistics.stdev(ratios) / TURNS**0.5:.2f}")
+    """Each turn has new questions."""
+    system = background(llm, "?", 300, variant=1)
+    unasked = iter(questions)
+    ratios = []
+    for _ in range(TURNS):
+        crowded = speed_of(llm, [[next(unasked) for _ in range(CLIENTS)]], system)
+        alone = speed_of(llm, [[next(unasked)] for _ in range(LONE_CLIENTS)], system)
+        ratios.append(crowded / alone)
+        print(f"{CLIENTS} clients: {crowded:.1f} tokens/s; one: {alone:.1f}")
+    print(f"Their ratio: {mean_and_error(ratios)}")
 
 
 def schema(llm: LLM) -> None:
     ratios = []
     for topic in ("the sea", "war", "cooking", "physics", "music", "travel"):
         asked = asking(f"List five books about {topic}, with each one's author, year, and whether it is in print.")
-        free, held = (llm.chat(asked, schema=one, max_tokens=2 * TOKENS, cache=False).stats for one in (None, BOOKS))
+        free = llm.chat(asked, max_tokens=2 * TOKENS, cache=False).stats
+        held = llm.chat(asked, schema=BOOKS, max_tokens=2 * TOKENS, cache=False).stats
         ratios.append(held.tokens_per_second / free.tokens_per_second)
-    print(f"Under a schema: {statistics.mean(ratios):.2f} ± {statistics.stdev(ratios) / len(ratios) ** 0.5:.2f} × free")
+    print(f"Under a schema: {mean_and_error(ratios)} × free")
 
 
 @click.command(help=__doc__)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
 import click
 import httpx
@@ -19,7 +20,14 @@ from edge_smcsd import machine
 from edge_smcsd.models import resolve
 from edge_smcsd.settings import EMBEDDING_MODEL
 
-SENTENCES, AT_ONCE, TURNS = 1000, 100, 3
+SENTENCES = 1000
+AT_ONCE = 100
+TURNS = 3
+
+
+class Run(NamedTuple):
+    vectors: np.ndarray
+    seconds: float
 
 
 @contextmanager
@@ -41,19 +49,21 @@ def serving(*command: object) -> Iterator[httpx.Client]:
             server.terminate()
 
 
-def embed(client: httpx.Client, texts: list[str]) -> tuple[np.ndarray, float]:
-    started, rows = time.perf_counter(), []
+def embed(client: httpx.Client, texts: list[str]) -> Run:
+    started = time.perf_counter()
+    rows = []
     for start in range(0, len(texts), AT_ONCE):
         answer = client.post("/v1/embeddings", json={"input": texts[start : start + AT_ONCE]}).raise_for_status()
         rows += [row["embedding"] for row in answer.json()["data"]]
-    return np.array(rows), time.perf_counter() - started
+    return Run(np.array(rows), time.perf_counter() - started)
 
 
 @click.command(help=__doc__)
 @click.argument("peer", type=click.Path(exists=True))
 @click.option("-m", "--model", default=EMBEDDING_MODEL)
 def main(peer: str, model: str) -> None:
-    path, threads = resolve.pair(model, resolve.NO_DRAFT, download=True)[0].path, machine.default_threads()
+    path = resolve.pair(model, resolve.NO_DRAFT, download=True).target.path
+    threads = machine.default_threads()
     found = re.findall(r"[A-Z][a-z][\w ,]{30,200}\.", " ".join(" ".join(topics.values()).split()))
     texts = list(itertools.islice(itertools.cycle(dict.fromkeys(found)), SENTENCES))
     with (
@@ -61,10 +71,13 @@ def main(peer: str, model: str) -> None:
         serving(peer, "-m", path, "--embeddings", "-t", threads, "-np", 4, "-c", 2048) as few,
         serving(peer, "-m", path, "--embeddings", "-t", threads, "-np", 16, "-c", 8192) as many,
     ):
-        turns = [[embed(client, texts) for client in (ours, few, many)] for _ in range(TURNS)]
-    for name, runs in zip(("ours", "llama-server, 4 slots", "llama-server, 16 slots"), zip(*turns)):
-        cosine = (runs[0][0] * turns[0][0][0]).sum(1).min()
-        print(f"{name}: {statistics.median(seconds for _, seconds in runs):.2f} s; least cosine with ours {cosine:.5f}")
+        clients = {"ours": ours, "llama-server, 4 slots": few, "llama-server, 16 slots": many}
+        turns = [{name: embed(client, texts) for name, client in clients.items()} for _ in range(TURNS)]
+    first = turns[0]
+    for name in clients:
+        seconds = statistics.median(turn[name].seconds for turn in turns)
+        cosines = (first[name].vectors * first["ours"].vectors).sum(axis=1)
+        print(f"{name}: {seconds:.2f} s; least cosine with ours {cosines.min():.5f}")
 
 
 if __name__ == "__main__":

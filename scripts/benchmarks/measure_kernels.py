@@ -22,13 +22,14 @@ from edge_smcsd.text.templates.template import CHATML
 
 PROMPT_ROWS = 128
 BLOCK = 100  # a context is made of copies of this many cells
-OURS, OTHERS, SPARE = range(3)
+OURS, OTHERS, SPARE = range(3)  # sequence ids
 
 
 def seconds(model: LlamaModel, sequence: int, start: int, rows: int) -> float:
     """The tokens vary, since a mixture of experts costs by the distinct experts that they choose."""
     tokens = random.choices(range(model.vocabulary.size), k=rows)
-    batch = [Row(token, start + i, [sequence], rows < BLOCK) for i, token in enumerate(tokens)]
+    is_prompt = rows >= BLOCK
+    batch = [Row(token, start + i, [sequence], wants_logits=not is_prompt) for i, token in enumerate(tokens)]
     model.trim(sequence, start)
     started = time.perf_counter()
     model.run(batch)
@@ -46,19 +47,21 @@ def opened(path: Path, variant: str, context: int) -> LlamaModel:
     found = re.fullmatch(rf"({'|'.join(KV_TYPES)})(:off)?(?:\+(\d+))?", variant)
     if not found:
         raise click.BadParameter(f"{variant} is not TYPE[:off][+CELLS]")
-    others = int(found[3] or 0)
-    placement = Placement(context + others + 256, machine.default_threads(), found[1], kernels=not found[2])
+    kv_type, off, cells = found.groups()
+    others = int(cells or 0)
+    placement = Placement(context + others + 256, machine.default_threads(), kv_type, kernels=not off)
     model = open_model(read_header(path), placement)
     fill(model, OTHERS, others)
     return model
 
 
 def distributions(model: LlamaModel) -> np.ndarray:
-    found, template = [], Renderer(model.header.metadata.get("tokenizer.chat_template", CHATML), model.vocabulary)
+    template = Renderer(model.header.metadata.get("tokenizer.chat_template", CHATML), model.vocabulary)
+    found = []
     for text in own_prompts():
         model.trim(0, 0)
         tokens = template.encode(template.render([{"role": "user", "content": text}]))[:96]
-        rows = [Row(token, i, [0], i >= 32) for i, token in enumerate(tokens)]  # past the shared opening
+        rows = [Row(token, i, [0], wants_logits=i >= 32) for i, token in enumerate(tokens)]  # past the shared opening
         found += [softmax(logits, 1.0) for logits in model.run(rows)]
     return np.maximum(found, 1e-30)
 
@@ -90,10 +93,10 @@ def main(model: Path, rows: str, contexts: str, variants: str, repeats: int, ref
             fill(one, OURS, length)
         for count in map(int, rows.split(",")):
             tries = [[seconds(one, OURS, min(length, BLOCK), count) for one in models.values()] for _ in range(repeats)]
-            times, gains = np.median(tries, axis=0), np.median([np.divide(row[0], row) for row in tries], axis=0)
-            print(
-                f"{length:7} {count:5}", *(f"{1e3 * t:9.1f} {gain:4.2f}×" for t, gain in zip(times, gains)), flush=True
-            )
+            times = np.median(tries, axis=0)
+            gains = np.median([np.divide(one_try[0], one_try) for one_try in tries], axis=0)
+            cells = [f"{1e3 * median:9.1f} {gain:4.2f}×" for median, gain in zip(times, gains)]
+            print(f"{length:7} {count:5}", *cells, flush=True)
     if reference:
         exact = distributions(opened(reference, "f16:off", 0))
         errors = {variant: (exact * np.log(exact / distributions(one))).sum(axis=1) for variant, one in models.items()}

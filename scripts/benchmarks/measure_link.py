@@ -6,6 +6,7 @@ import socket
 import subprocess
 import threading
 import time
+from collections.abc import Callable
 
 import click
 
@@ -14,7 +15,7 @@ from edge_smcsd.evaluate.samples import Request, asking, ours, rate
 from edge_smcsd.evaluate.speed import own_prompts, race
 
 
-def in_background(task, *arguments) -> None:
+def in_background(task: Callable[..., None], *arguments: object) -> None:
     threading.Thread(target=task, args=arguments, daemon=True).start()
 
 
@@ -42,7 +43,8 @@ def proxy(port: int, round_trip: float) -> str:
 
     def accept() -> None:
         while True:
-            near, far = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+            near, _ = listener.accept()
+            far = socket.create_connection(("127.0.0.1", port))
             in_background(relay, near, far, round_trip / 2)
             in_background(relay, far, near, round_trip / 2)
 

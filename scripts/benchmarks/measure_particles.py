@@ -20,9 +20,15 @@ from edge_smcsd.planning.costs import Costs, Profile
 from edge_smcsd.progress import progress_bar
 from edge_smcsd.settings import DEFAULT_MODEL
 
-BATCH, ROW, DRAFT_STEP = 25e-3, 2e-5, 2.5e-3  # seconds
+# The projected device's seconds.
+BATCH = 25e-3
+ROW = 2e-5
+DRAFT_STEP = 2.5e-3
 SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128)
-FREE_ROWS = Profile(Costs(SIZES, tuple(BATCH + ROW * rows for rows in SIZES)), Costs((1, 2), (DRAFT_STEP, DRAFT_STEP)))
+FREE_ROWS = Profile(
+    target=Costs(rows=SIZES, seconds=tuple(BATCH + ROW * rows for rows in SIZES)),
+    draft=Costs(rows=(1, 2), seconds=(DRAFT_STEP, DRAFT_STEP)),
+)
 CONTENDERS: dict[str, dict[str, Any]] = {
     "plain": {"mode": "plain"},
     "planned": {},
@@ -52,7 +58,8 @@ def draw(results: dict[str, dict[str, dict[str, Any]]], path: Path) -> None:
     for axes, (title, rows) in zip(figure.subplots(1, 2, sharex=True, sharey=True), results.items()):
         for name, row in rows.items():
             errors = {"xerr": row["excess_surprise_se"], "yerr": row["ratio_se"]}
-            style, label = ("k*", f"planned: {row['particles']:.1f}") if name == "planned" else ("o", name)
+            style = "k*" if name == "planned" else "o"
+            label = f"planned: {row['particles']:.1f}" if name == "planned" else name
             axes.errorbar(row["excess_surprise"], row["ratio"], fmt=style, label=label, elinewidth=0.7, **errors)
         axes.set(xlabel="Excess surprise (nats a token, ± standard error)", ylabel="Speed, × plain", title=title)
         axes.grid(alpha=0.3)
@@ -68,7 +75,8 @@ def draw(results: dict[str, dict[str, dict[str, Any]]], path: Path) -> None:
 @click.option("--limit", default=11)
 @click.option("--max-tokens", default=96)
 def main(data: Path, plot: Path, model: str, limit: int, max_tokens: int) -> None:
-    prompts, results = speed.read_prompts(data, limit), {}
+    prompts = speed.read_prompts(data, limit)
+    results = {}
     with load(model) as llm:
         results[f"Measured: {machine.cpu_name()}"] = measure(llm, prompts, max_tokens, project=False)
     with load_with(model, None, {}, profile=FREE_ROWS) as llm:

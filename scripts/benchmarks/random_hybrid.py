@@ -15,18 +15,42 @@ import numpy as np
 from edge_smcsd.files import replacing
 from edge_smcsd.llama.kernels.product import random_weights
 
-VOCABULARY, LAYERS, WIDTH, INNER, HEADS, KV_HEADS, HEAD_SIZE = 248_320, 24, 2048, 6144, 8, 2, 256
-STATE, STATE_HEADS, KERNEL, INTERVAL = 128, 16, 4, 4
-ACCEPTANCE, PROMPTS, LONGEST_REPLY = 0.7, 12, 128
+VOCABULARY = 248_320
+LAYERS = 24
+WIDTH = 2048
+INNER = 6144
+HEADS = 8
+KV_HEADS = 2
+HEAD_SIZE = 256
+STATE = 128
+STATE_HEADS = 16
+KERNEL = 4
+INTERVAL = 4  # every such layer has attention
+ACCEPTANCE = 0.7
+PROMPTS = 12
+LONGEST_REPLY = 128
 BYTES = 259  # tokens: three controls, and the bytes
-FIRST_RIGHT, FIRST_WRONG, JUNK = 1000, 10_000, 20_000
+FIRST_RIGHT = 1000  # the token from which the head is often right
+FIRST_WRONG = 10_000  # and from which it never is
+JUNK = 20_000  # added to a token to make a wrong one
 KEYS = {
-    "block_count": LAYERS + 1, "nextn_predict_layers": 1, "context_length": 32768, "embedding_length": WIDTH,
-    "feed_forward_length": INNER, "attention.head_count": HEADS, "attention.head_count_kv": KV_HEADS,
-    "attention.key_length": HEAD_SIZE, "attention.value_length": HEAD_SIZE, "rope.dimension_count": 64,
-    "ssm.conv_kernel": KERNEL, "ssm.state_size": STATE, "ssm.group_count": STATE_HEADS,
-    "ssm.time_step_rank": STATE_HEADS, "ssm.inner_size": STATE * STATE_HEADS, "full_attention_interval": INTERVAL,
-}  # fmt: skip
+    "block_count": LAYERS + 1,
+    "nextn_predict_layers": 1,
+    "context_length": 32768,
+    "embedding_length": WIDTH,
+    "feed_forward_length": INNER,
+    "attention.head_count": HEADS,
+    "attention.head_count_kv": KV_HEADS,
+    "attention.key_length": HEAD_SIZE,
+    "attention.value_length": HEAD_SIZE,
+    "rope.dimension_count": 64,
+    "ssm.conv_kernel": KERNEL,
+    "ssm.state_size": STATE,
+    "ssm.group_count": STATE_HEADS,
+    "ssm.time_step_rank": STATE_HEADS,
+    "ssm.inner_size": STATE * STATE_HEADS,
+    "full_attention_interval": INTERVAL,
+}
 
 
 def text(tokens: list[int]) -> str:
@@ -35,8 +59,13 @@ def text(tokens: list[int]) -> str:
 
 def write_prompts(folder: Path, rng: np.random.Generator) -> None:
     def quoted(start: int, share: float) -> list[int]:
-        steps = range(start, start + LONGEST_REPLY)
-        return [*(token for step in steps for token in (step, JUNK + step)[: 1 + (rng.random() >= share)]), start]
+        """The count from `start`, in which only this share of the tokens is followed by the right one."""
+        tokens = []
+        for token in range(start, start + LONGEST_REPLY):
+            tokens.append(token)
+            if rng.random() >= share:
+                tokens.append(JUNK + token)
+        return [*tokens, start]
 
     starts = range(0, 2 * LONGEST_REPLY * PROMPTS, 2 * LONGEST_REPLY)
     for name, prompts in {
@@ -50,16 +79,10 @@ def write_prompts(folder: Path, rng: np.random.Generator) -> None:
 
 def write_model(writer: gguf.GGUFWriter, rng: np.random.Generator) -> None:
     def add(name: str, values: np.ndarray, kind: str = "F32") -> None:
-        stored = (
-            values
-            if values.dtype == np.uint8
-            else gguf.quantize(values.astype(np.float32), gguf.GGMLQuantizationType[kind])
-        )
-        writer.add_tensor(
-            name if name.endswith(("bias", "ssm_a")) else f"{name}.weight",
-            stored,
-            raw_dtype=gguf.GGMLQuantizationType[kind],
-        )
+        stored_type = gguf.GGMLQuantizationType[kind]
+        stored = values if values.dtype == np.uint8 else gguf.quantize(values.astype(np.float32), stored_type)
+        full_name = name if name.endswith(("bias", "ssm_a")) else f"{name}.weight"
+        writer.add_tensor(full_name, stored, raw_dtype=stored_type)
 
     def add_matrix(name: str, outputs: int, inputs: int = WIDTH, kind: str = "Q4_K") -> None:
         add(name, random_weights(rng, kind, outputs, inputs).reshape(outputs, -1), kind)
@@ -70,8 +93,9 @@ def write_model(writer: gguf.GGUFWriter, rng: np.random.Generator) -> None:
     add("token_embd", embeddings, "Q6_K")
     add("output", np.roll(embeddings, 1, axis=0), "Q6_K")
     add("output_norm", np.ones(WIDTH))
+    inner = STATE * STATE_HEADS
     for layer in range(LAYERS + 1):
-        block, inner = f"blk.{layer}", STATE * STATE_HEADS
+        block = f"blk.{layer}"
         for name in ("attn_norm", "post_attention_norm"):
             add(f"{block}.{name}", np.full(WIDTH, 1e-5))
         for name in ("gate", "up"):
@@ -116,11 +140,13 @@ def main(folder: Path) -> None:
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
         writer.add_chat_template("{% for message in messages %}{{ message.content }}{% endfor %}")
         writer.add_tokenizer_model("llama")
-        writer.add_add_space_prefix(False)
+        writer.add_add_space_prefix(value=False)
         writer.add_token_list(
             ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *text(list(range(BYTES, VOCABULARY)))]
         )
-        writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * (VOCABULARY - BYTES))
+        kinds = gguf.TokenType
+        controls = [kinds.UNKNOWN, kinds.CONTROL, kinds.CONTROL]
+        writer.add_token_types(controls + [kinds.BYTE] * 256 + [kinds.NORMAL] * (VOCABULARY - BYTES))
         write_model(writer, rng)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

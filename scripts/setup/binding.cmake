@@ -1,4 +1,11 @@
-# Read at the start of llama-cpp-python's own CMake project, to make it compile in half the time.
+# Read at the start of llama-cpp-python's own CMake project. It adds one function, and halves the time to compile.
+set(EDGE_SMCSD_ACCOUNTING "${CMAKE_CURRENT_LIST_DIR}/accounting.cpp")
+
+function(edge_smcsd_add_accounting)
+  target_sources(llama PRIVATE "${EDGE_SMCSD_ACCOUNTING}")
+endfunction()
+cmake_language(DEFER CALL edge_smcsd_add_accounting)
+
 # A plain variable hides the cached one that the binding forces on. We use nothing of common/.
 set(LLAMA_BUILD_COMMON OFF)
 

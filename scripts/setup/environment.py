@@ -44,9 +44,8 @@ def builds_folder() -> Path:
 
 def make_venv() -> None:
     if not (VENV / "bin" / "pip").exists():
-        run(
-            "make a virtual environment (on Ubuntu: sudo apt install python3-venv)", sys.executable, "-Im", "venv", VENV
-        )
+        what = "make a virtual environment (on Ubuntu: sudo apt install python3-venv)"
+        run(what, sys.executable, "-Im", "venv", VENV)
 
 
 def _compile_binding(backend: str, flags: list[str], folder: Path) -> Step:
@@ -83,39 +82,70 @@ def compiled_wheel(backend: str, flags: list[str], meanwhile: Callable[[], objec
 
 def given_wheels() -> list[Path]:
     """The binding's and ours, if a folder from scripts/build-wheels is named."""
-    if not (folder := os.environ.get("EDGE_SMCSD_WHEELS")):
+    folder = os.environ.get("EDGE_SMCSD_WHEELS")
+    if not folder:
         return []
-    patterns = (f"llama_cpp_python-{pin().split('==')[1]}-*.whl", "edge_smcsd-*.whl")
+    _, version = pin().split("==")
+    patterns = (f"llama_cpp_python-{version}-*.whl", "edge_smcsd-*.whl")
     found = [list(Path(folder).expanduser().resolve().glob(pattern)) for pattern in patterns]
     if any(len(wheels) != 1 for wheels in found):
         sys.exit(f"edge-smcsd: EDGE_SMCSD_WHEELS is {folder}, which must hold one each of {' and '.join(patterns)}")
     return [wheels[0] for wheels in found]
 
 
+def _state(flags: list[str], wheels: list[Path]) -> str:
+    """Changes whenever the environment would have to."""
+    if wheels:
+        sources: object = [(wheel, wheel.stat().st_mtime_ns) for wheel in wheels]
+    else:
+        sources = (ROOT, (ROOT / "pyproject.toml").read_bytes())
+    return f"{build_key(flags)} {hashlib.sha256(repr(sources).encode()).hexdigest()}"
+
+
+def _with_extras(project: Path, extras: str) -> str:
+    return f"{project}[{extras}]" if extras else str(project)
+
+
+def _install(binding: Sequence[Path], project: Sequence[str | Path]) -> None:
+    say("installing the Python packages")
+    # Another build has the same version, so pip must be forced.
+    run("install llama-cpp-python", *PIP, "install", "--force-reinstall", "--no-deps", *binding)
+    run("install edge-smcsd", *PIP, "install", "--no-compile", *project)
+
+
+def _install_from_source(backend: str, flags: list[str], extras: str, command: Sequence[str]) -> Path:
+    """Gives the binding's wheel."""
+    rest_is_installed = False
+
+    def while_compiling() -> None:
+        nonlocal rest_is_installed
+        say(f"compiling llama.cpp for {backend}; this takes several minutes, once")
+        rest_is_installed = _work_ahead(command)
+
+    binding = compiled_wheel(backend, flags, while_compiling)
+    if rest_is_installed and not extras:
+        _install([binding], project=[binding])  # only for the binding's own dependencies
+    else:
+        _install([binding], project=["--editable", _with_extras(ROOT, extras)])
+    return binding
+
+
 def install(extras: str = "", *command: str) -> None:
     wheels = given_wheels()
     backend = "cpu" if wheels else detect_backend()
     flags = cmake_flags(backend)
-    sources = [(wheel, wheel.stat().st_mtime_ns) for wheel in wheels] or (ROOT, (ROOT / "pyproject.toml").read_bytes())
-    state = f"{build_key(flags)} {hashlib.sha256(repr(sources).encode()).hexdigest()}"
+    state = _state(flags, wheels)
     stamp = VENV / "edge-smcsd.stamp"
-    if stamp.exists() and stamp.read_text() in [f"{state} {name}" for name in EXTRAS[EXTRAS.index(extras) :]]:
+    sufficient = [f"{state} {name}" for name in EXTRAS[EXTRAS.index(extras) :]]
+    if stamp.exists() and stamp.read_text() in sufficient:
         return
     make_venv()
     stamp.unlink(missing_ok=True)
-    installed = False  # all but the binding
-
-    def while_compiling() -> None:
-        nonlocal installed
-        say(f"compiling llama.cpp for {backend}; this takes several minutes, once")
-        installed = _work_ahead(command)
-
-    binding = wheels[0] if wheels else compiled_wheel(backend, flags, while_compiling)
-    say("installing the Python packages")
-    run("install llama-cpp-python", *PIP, "install", "--force-reinstall", "--no-deps", *(wheels or [binding]))
-    project = f"{wheels[1] if wheels else ROOT}{f'[{extras}]' if extras else ''}"
-    rest = [binding] if installed and not extras else [project] if wheels else ["--editable", project]
-    run("install edge-smcsd", *PIP, "install", "--no-compile", *rest)
+    if wheels:
+        binding, ours = wheels
+        _install(wheels, project=[_with_extras(ours, extras)])
+    else:
+        binding = _install_from_source(backend, flags, extras, command)
     if REGISTRY_NAMES[backend] not in run("load llama.cpp", *PYTHON, "-c", LIST_BACKENDS).split():
         sys.exit(f"edge-smcsd: llama.cpp was built for {backend} but lacks that backend; delete {binding} and retry")
     stamp.write_text(f"{state} {extras}")

@@ -13,6 +13,7 @@ from pathlib import Path
 LINE_SECONDS = 15  # between reports, where there is no terminal
 _BUILT = re.compile(r"\s*\[(?:(\d+)/(\d+)| *(\d+)%)\] ")  # by Ninja, or by make
 _OURS = re.compile(r"([\w.-]+): (\d+)%$")
+_CLEAR_LINE = "\r\x1b[K"
 
 _states: dict[str, str] = {}
 _showing = threading.Lock()
@@ -21,16 +22,20 @@ _shown = time.monotonic()
 
 def say(text: str) -> None:
     with _showing:
-        print("\r\x1b[K" * sys.stderr.isatty() + f"edge-smcsd: {text}", file=sys.stderr, flush=True)
+        start = _CLEAR_LINE if sys.stderr.isatty() else ""
+        print(f"{start}edge-smcsd: {text}", file=sys.stderr, flush=True)
 
 
 def _show(step: str, state: str | None) -> None:
     global _shown
     with _showing:
-        _states.pop(step, None) if state is None else _states.update({step: state})
+        if state is None:
+            _states.pop(step, None)
+        else:
+            _states[step] = state
         line = "; ".join(_states.values())
         if sys.stderr.isatty():
-            print(f"\r\x1b[K{line[:79]}", end="", file=sys.stderr, flush=True)
+            print(_CLEAR_LINE + line[:79], end="", file=sys.stderr, flush=True)
         elif line and time.monotonic() - _shown > LINE_SECONDS:
             _shown = time.monotonic()
             print(line, file=sys.stderr, flush=True)
@@ -38,15 +43,19 @@ def _show(step: str, state: str | None) -> None:
 
 def progress_in(line: str) -> str | None:
     if built := _BUILT.match(line):
-        return f"compiling {built[3] or 100 * int(built[1]) // int(built[2])}%"
-    return f"{ours[1]} {ours[2]}%" if (ours := _OURS.match(line)) else None
+        done, total, percent = built.groups()
+        return f"compiling {percent or 100 * int(done) // int(total)}%"
+    if ours := _OURS.match(line):
+        return f"{ours[1]} {ours[2]}%"
+    return None
 
 
 class Step:
     """It starts at once. Leaving its block ends it."""
 
     def __init__(self, what: str, *command: str | Path, env: dict[str, str] | None = None) -> None:
-        self._what, self._lines = what, deque[str](maxlen=40)
+        self._what = what
+        self._lines: deque[str] = deque(maxlen=40)
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         self._process = subprocess.Popen(command, env=env, text=True, errors="replace", **pipes)
         self._reader = threading.Thread(target=self._read, daemon=True)

@@ -17,6 +17,7 @@ from steps import say
 SETUP = Path(__file__).resolve().parent
 ROOT = SETUP.parents[1]
 RECIPE = SETUP / "binding.cmake"
+ACCOUNTING = SETUP / "accounting.cpp"
 AMX_RECIPE = SETUP / "amx.cmake"
 AMX_HEADER = SETUP / "amx.h"
 TEGRA = Path("/etc/nv_tegra_release")
@@ -34,9 +35,9 @@ def pin() -> str:
 
 def has_nvidia_gpu() -> bool:
     """A toolkit without a card is common in containers, so ask the driver."""
-    return (
-        bool(shutil.which("nvidia-smi")) and b"GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
-    )
+    if not shutil.which("nvidia-smi"):
+        return False
+    return b"GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
 
 
 def has_vulkan_gpu(root: Path = Path("/")) -> bool:
@@ -81,10 +82,8 @@ def cmake_flags(backend: str) -> list[str]:
                 "edge-smcsd: this machine has an NVIDIA GPU but no nvcc. Install the CUDA toolkit "
                 "(Jetson: sudo apt install nvidia-jetpack), or set EDGE_SMCSD_BACKEND=cpu."
             )
-        flags += ["-DGGML_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={nvcc}"]
-        flags.append(
-            f"-DCUDAToolkit_ROOT={Path(nvcc).resolve().parents[1]}"
-        )  # or another toolkit's libraries may be found
+        toolkit = Path(nvcc).resolve().parents[1]  # unless it is named, another one's libraries may be found
+        flags += ["-DGGML_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={nvcc}", f"-DCUDAToolkit_ROOT={toolkit}"]
     if backend == "cuda" and not has_nvidia_gpu():
         flags.append(f"-DCMAKE_CUDA_ARCHITECTURES={USUAL_ARCHITECTURES}")  # CMake cannot ask the card
     if backend == "jetson":
@@ -100,15 +99,15 @@ def cmake_flags(backend: str) -> list[str]:
 
 
 def compile_jobs(backend: str, memory: int, cores: int) -> int:
-    per_job = 3 << 30 if backend in ("cuda", "jetson", "vulkan") else 3 << 29
-    return max(1, min(cores, memory // per_job))
+    gibibytes_a_job = 3 if backend in ("cuda", "jetson", "vulkan") else 1.5
+    return max(1, min(cores, int(memory / 2**30 / gibibytes_a_job)))
 
 
 def build_key(flags: list[str]) -> str:
     """Changes whenever a compiled llama.cpp would: a native build is tied to the CPU's features."""
     cpuinfo = Path("/proc/cpuinfo")
     features = re.findall(r"^(?:flags|Features).*", cpuinfo.read_text(), re.M)[:1] if cpuinfo.exists() else []
-    recipes = [path.read_bytes() for path in (RECIPE, AMX_RECIPE, AMX_HEADER)]
+    recipes = [path.read_bytes() for path in (RECIPE, ACCOUNTING, AMX_RECIPE, AMX_HEADER)]
     compilers = [os.environ.get(name) for name in ("CC", "CXX", "CFLAGS", "CXXFLAGS")]
     inputs = (pin(), flags, recipes, compilers, platform.machine(), features)
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]

@@ -5,8 +5,10 @@ import re
 import subprocess
 import sys
 
+import click
 import pytest
 import tiny
+from click.testing import CliRunner
 from conftest import COMMAND, cli
 
 from edge_smcsd.cli.main import commands
@@ -161,3 +163,15 @@ def test_a_missing_extra_is_named_before_any_work(module, command):
 def test_doctor_reports_the_device():
     shown = cli("doctor").stdout
     assert all(word in shown for word in ("Backends", "CPU", "Kernels", "Threads", "Memory", "smollm2-small"))
+
+
+@pytest.mark.parametrize("name", commands.commands)
+def test_help_lists_each_option_once_with_the_everyday_ones_first(name):
+    command = commands.commands[name]
+    text = CliRunner().invoke(commands, [name, "--help"]).output
+    flags = [option.opts[-1] for option in command.params if isinstance(option, click.Option)]
+    listed = [line.split("  ")[1] for line in text.splitlines() if line.startswith("  -")]
+    assert all(sum(flag in re.findall(r"[\w-]+", line) for line in listed) == 1 for flag in flags)
+    if "--lag" in flags:
+        places = [text.index(word) for word in ("--model", "--temperature", "Sampling:", "Speculation:", "--lag")]
+        assert places == sorted(places)

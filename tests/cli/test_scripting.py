@@ -115,3 +115,13 @@ def test_a_running_server_is_used_with_nothing_heavy_imported_and_notices_a_chan
         path.write_bytes(tiny.write(tmp_path / "other.gguf", script=("New",), layers=1, width=32).read_bytes())
         assert cli("run", "x", env=env).stdout == "New\n"
     assert "cannot reach the server" in cli("run", "x", env=env).stderr
+
+
+def test_batch_refuses_a_conversation_that_is_too_long_with_a_server_as_without(gguf, tmp_path):
+    turns = [{"role": role, "content": "word " * 20} for role in ("user", "assistant") * 4]
+    line = json.dumps({"messages": [*turns, {"role": "user", "content": "Hi"}]})
+    path = gguf(script=SCRIPT)
+    with serving(tmp_path, "-m", path, "--ctx", 128) as server:
+        for where in (["--server", server.url], ["-m", path, "--ctx", 128]):
+            done = cli("batch", *where, "-", stdin=line)
+            assert done.returncode == 1 and "maximum context length" in json.loads(done.stdout)["error"]

@@ -11,13 +11,13 @@ from terminal import Terminal
 
 from edge_smcsd import InputError
 from edge_smcsd.cli.chat.markdown import Styler
-from edge_smcsd.cli.conversations.saved import Conversation
+from edge_smcsd.cli.conversations.saved import SavedConversation
 
 SCRIPT = ("**Hello**", " vector<int>", " [red]x", "\x1b]0;title\x07")
 
 
 def test_a_conversation_whose_settings_clash_still_opens(gguf, tmp_path):
-    Conversation(settings={"power": 2.0, "error_budget": 0.0}).save(tmp_path / "conversations/.latest.json")
+    SavedConversation(settings={"power": 2.0, "error_budget": 0.0}).save(tmp_path / "conversations/.latest.json")
     terminal = Terminal(tmp_path, "-m", gguf(script=SCRIPT), "-c")
     terminal.say("first", "drop one of them")
     terminal.say("/set power default", "power 1")
@@ -154,7 +154,7 @@ def test_conversations_are_kept_apart_and_picked(gguf, tmp_path):
     second.say("/clear", "Cleared")
     first.leave(), second.leave()
     kept = {
-        path.stem[:2] + "".join(m["content"] for m in Conversation.read(path).messages[::2])
+        path.stem[:2] + "".join(m["content"] for m in SavedConversation.read(path).messages[::2])
         for path in tmp_path.glob("conversations/*.json")
     }
     assert kept == {"20sharedone", "20sharedtwo", "wosharedone", "20"}
@@ -203,7 +203,7 @@ def test_a_version_1_conversation_opens_whole(tmp_path):
         "messages": [{"role": "user", "content": "鴞"}],
     }
     (tmp_path / "c.json").write_text(json.dumps({"version": 1, **stored}))
-    assert vars(Conversation.read(tmp_path / "c.json")) == stored | {"loading": {}}
+    assert vars(SavedConversation.read(tmp_path / "c.json")) == stored | {"loading": {}}
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"version": 2, "messages": []}', '{"version": 1, "messages": [7]}'])
@@ -212,6 +212,6 @@ def test_a_damaged_or_newer_conversation_is_refused_and_left_alone(tmp_path, tex
     path.parent.mkdir()
     path.write_text(text)
     with pytest.raises(InputError, match="latest"):
-        Conversation.read(path)
+        SavedConversation.read(path)
     assert cli("chat", "--continue", env={**os.environ, "EDGE_SMCSD_HOME": str(tmp_path)}).returncode == 2
     assert path.read_text() == text

@@ -15,7 +15,7 @@ import pytest
 from conftest import cli
 
 from edge_smcsd import ModelError
-from edge_smcsd.models import download, inventory, resolve
+from edge_smcsd.models import download, removal, resolve
 from edge_smcsd.models.finder import on_disk
 
 
@@ -79,7 +79,7 @@ def fetch(hub, root, monkeypatch):
     """In this process, noting each pause in place of making it."""
 
     def run(**more):
-        remote = download.Remote(f"{hub.url}/m.gguf", len(hub.data), hashlib.sha256(hub.data).hexdigest(), **more)
+        remote = download.RemoteFile(f"{hub.url}/m.gguf", len(hub.data), hashlib.sha256(hub.data).hexdigest(), **more)
         download.download(remote, root / "m.gguf")
         return (root / "m.gguf").read_bytes()
 
@@ -172,4 +172,4 @@ def test_a_head_on_the_hub_comes_and_goes_with_its_target_and_is_never_taken_for
     assert cli("pull", "a/b:Q8_0").stdout.endswith("/m-Q8_0.gguf\n")
     assert sorted(model.name for model in on_disk()) == ["a/b:Q8_0", "a/b:mtp-m-Q8_0"]
     assert resolve.pair("a/b", None, download=False)[0].path.name == "m-Q8_0.gguf"
-    assert inventory.remove("a/b:Q8_0") == ["Removed a/b:Q8_0.", "Removed a/b:mtp-m-Q8_0."]
+    assert removal.remove("a/b:Q8_0") == ["Removed a/b:Q8_0.", "Removed a/b:mtp-m-Q8_0."]

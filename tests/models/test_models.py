@@ -11,7 +11,7 @@ from conftest import cli, user
 
 from edge_smcsd import ModelError
 from edge_smcsd.llama.gguf.header import read_header
-from edge_smcsd.models import drafts, hub, inventory, pairs, resolve
+from edge_smcsd.models import drafts, hub, inventory, pairs, removal, resolve
 from edge_smcsd.models.finder import on_disk
 
 
@@ -158,8 +158,8 @@ def test_a_users_models_txt_is_read_however_it_was_saved(tmp_path, encoding, end
     ]
     (tmp_path / "models.txt").write_bytes(ending.join(lines).encode(encoding))
     assert pairs.read_pairs(tmp_path / "models.txt") == {
-        "mine": pairs.Pair("Mine", "café models/a.gguf", "b/c:Q8_0", "note", tmp_path),
-        "solo": pairs.Pair("solo", "it's#1.gguf", None, "", tmp_path),
+        "mine": pairs.NamedPair("Mine", "café models/a.gguf", "b/c:Q8_0", "note", tmp_path),
+        "solo": pairs.NamedPair("solo", "it's#1.gguf", None, "", tmp_path),
     }
 
 
@@ -195,8 +195,8 @@ def test_rm_keeps_what_another_pair_uses(root, gguf):
     for name in ("big", "mid", "small"):
         put(root / f"EDGE_SMCSD_HOME/models/a/{name}/m-Q4_0.gguf", gguf())
     put(root / "EDGE_SMCSD_HOME/models.txt", "one a/big:Q4_0 a/small:Q4_0\ntwo a/mid:Q4_0 a/small/m-Q4_0.gguf")
-    assert inventory.remove("one") == ["Removed a/big:Q4_0.", "a/small:Q4_0 is kept for two."]
+    assert removal.remove("one") == ["Removed a/big:Q4_0.", "a/small:Q4_0 is kept for two."]
     with pytest.raises(ModelError, match="kept for two"):
-        inventory.remove("a/small:Q4_0")
-    inventory.remove("two")
+        removal.remove("a/small:Q4_0")
+    removal.remove("two")
     assert on_disk() == []

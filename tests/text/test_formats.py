@@ -12,8 +12,8 @@ from conftest import user
 from serving import serving
 
 from edge_smcsd.text.output import ChannelParser, OutputParser
-from edge_smcsd.text.prompt import Chat
 from edge_smcsd.text.reasoning import BLOCKS
+from edge_smcsd.text.request import ChatRequest
 from edge_smcsd.text.templates.template import ChatTemplate
 from edge_smcsd.text.templates.traits import Traits, capabilities
 from edge_smcsd.text.tools import formats
@@ -188,7 +188,7 @@ def test_under_auto_a_right_call_passes_and_a_wrong_one_cannot_be_written(family
     llm, form = family(name), FAMILIES[name][0]
 
     def passes(*calls):
-        state = llm.pair.prompter.chat(Chat(user("x"), tools=TOOLS)).constraint
+        state = llm.pair.prompter.chat(ChatRequest(messages=user("x"), tools=TOOLS)).constraint
         text = form.write({"name": CALL.name, "arguments": arguments} for arguments in calls) + " Done."
         for token in llm.pair.vocabulary.encode(text, controls=True):
             if state.allowed is not None and not state.allowed[token]:

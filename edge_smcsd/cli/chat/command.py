@@ -11,34 +11,47 @@ import click
 from ...errors import InputError
 from ..commands import history
 from ..conversations import store, talk
+from ..grouping import GroupedCommand
 from ..output import print_table
 
 
 def _picked() -> Path:
     found = list(itertools.islice(store.readable(), history.LISTED))
-    if not found or not sys.stdin.isatty():
-        raise InputError(
-            "--resume needs a name when input is piped" if found else "there is no conversation to resume yet"
-        )
-    print_table(["", *history.HEADINGS], ([number, *history.row(*one)] for number, one in enumerate(found, 1)), left=6)
-    return found[click.prompt("Which", 1, type=click.IntRange(1, len(found)), err=True) - 1][0]
+    if not found:
+        raise InputError("there is no conversation to resume yet")
+    if not sys.stdin.isatty():
+        raise InputError("--resume needs a name when input is piped")
+    headings = ["", *history.HEADINGS]
+    rows = ([number, *history.row(listed)] for number, listed in enumerate(found, 1))
+    print_table(headings, rows, left=len(headings))
+    number = click.prompt("Which", default=1, type=click.IntRange(1, len(found)), err=True)
+    return found[number - 1].path
 
 
-@click.command()
+def _source(continues: bool, resume: str | None) -> Path | None:
+    """The conversation to go on with. --resume without a name is an empty one."""
+    if resume:
+        return store.find(resume)
+    if resume == "":
+        return _picked()
+    return store.last() if continues else None
+
+
+@click.command(cls=GroupedCommand)
+@talk.talk_options
 @click.option(
     "--resume", is_flag=False, flag_value="", metavar="[NAME]", help="Go on with this conversation, or pick one."
 )
 @click.option("--markdown/--no-markdown", default=True, help="Show bold text and code in colour, or the bare text.")
 @click.option("--show-particles", is_flag=True, help="Draw the particles live; runs 4 unless --particles is given.")
-@talk.talk_options
 def chat(continues: bool, resume: str | None, markdown: bool, show_particles: bool, **given: Any) -> None:
     """Talk to a model. With piped input, print one reply and leave."""
     if show_particles and given["server"]:
         raise InputError("--show-particles needs a model of its own, not --server")
-    source = store.find(resume) if resume else _picked() if resume == "" else store.last() if continues else None
-    begun = talk.Talk.begin(source, **given)
+    begun = talk.Talk.begin(_source(continues, resume), **given)
     if not sys.stdin.isatty():
-        return begun.answer_once(talk.joined([talk.piped_text().rstrip("\n")]))
+        begun.answer_once(talk.joined([talk.piped_text().rstrip("\n")]))
+        return
     from .session import Session
     from .slash import Commands
 

@@ -6,6 +6,7 @@ import sys
 import termios
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
@@ -22,13 +23,21 @@ from ..options import SETTINGS
 from ..output import printable
 
 BLOCK = '"""'
+_LOCAL_MODES = 3  # their place among a terminal's attributes
+
+
+class Typed(NamedTuple):
+    text: str
+    may_be_command: bool
 
 
 @contextlib.contextmanager
 def unechoed() -> Iterator[None]:
     """An echo would move the cursor under a line that is being redrawn. What is typed shows at the next prompt."""
     usual = termios.tcgetattr(sys.stdin)
-    termios.tcsetattr(sys.stdin, termios.TCSANOW, [*usual[:3], usual[3] & ~termios.ECHO, *usual[4:]])
+    silent = list(usual)
+    silent[_LOCAL_MODES] &= ~termios.ECHO
+    termios.tcsetattr(sys.stdin, termios.TCSANOW, silent)
     try:
         yield
     finally:
@@ -65,10 +74,14 @@ class _Commands(Completer):
     def __init__(self, commands: list[str]) -> None:
         self._commands = commands
 
+    def _choices(self, command: str) -> Iterable[str]:
+        if command == "/load":
+            return [path.stem for path in newest_first()]
+        return {"": self._commands, "/mode": MODES, "/set": SETTINGS}.get(command, ())
+
     def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
         command, _, word = document.text_before_cursor.rpartition(" ")
-        choices = {"": self._commands, "/mode": MODES, "/set": SETTINGS}.get(command, ())
-        for choice in [path.stem for path in newest_first()] if command == "/load" else choices:
+        for choice in self._choices(command):
             if choice.startswith(word):
                 yield Completion(choice, -len(word))
 
@@ -92,16 +105,21 @@ class Keyboard:
         answer = PromptSession[str](output=create_output(sys.stderr)).prompt(printable(f"{question} [y/N] "))
         return answer.strip().lower() in ("y", "yes")
 
-    def read(self) -> tuple[str, bool]:
-        """The text, and whether it may be a command. A paste of several lines arrives as one."""
+    def read(self) -> Typed:
+        """A paste of several lines arrives as one."""
         text = self._session.prompt(">>> ")
-        text = text.strip("\n").rstrip() if "\n" in text.strip() else text.strip()  # pasted code keeps its indentation
-        system = text.startswith(("/system ", "/set system "))
-        while system and text.count(BLOCK) == 1:
-            text += "\n" + self._session.prompt("... ")
+        # Pasted code keeps its indentation.
+        text = text.strip("\n").rstrip() if "\n" in text.strip() else text.strip()
+        if text.startswith(("/system ", "/set system ")):
+            while text.count(BLOCK) == 1:
+                text += self._further_line()
+            return Typed(text, may_be_command=True)
         if not text.startswith(BLOCK):
-            return text, "\n" not in text or system
+            return Typed(text, may_be_command="\n" not in text)
         text = text.removeprefix(BLOCK)
         while not text.rstrip().endswith(BLOCK):
-            text += "\n" + self._session.prompt("... ")
-        return text.rstrip().removesuffix(BLOCK).strip("\n"), False
+            text += self._further_line()
+        return Typed(text.rstrip().removesuffix(BLOCK).strip("\n"), may_be_command=False)
+
+    def _further_line(self) -> str:
+        return "\n" + self._session.prompt("... ")

@@ -10,13 +10,18 @@ _FENCE = re.compile(r"\s*(`{3,}|~{3,})\s*([\w+#-]*)[^`]*")
 _INLINE = re.compile(r"(`[^`]+`)|(?<!\S)\*\*(\w(?:[^*`]*[^*`\s])?)\*\*(?=[.,:;!?]*(?!\S))")
 
 
+_INDENTED = re.compile(r"\s+(?![-*+] |\d+\. )\S")  # and no item of a list
+_HEADING = re.compile(r"#{1,6} ")
+
+
 class Styler:
     def __init__(self, enabled: bool) -> None:
-        self._enabled, self._fence = enabled, ""
+        self._enabled = enabled
+        self._fence = ""  # that opened the block of code in which we are
         self._syntax = Syntax("", "text")
 
     def is_code(self, line: str) -> bool:
-        return not self._enabled or bool(self._fence) or bool(re.match(r"\s+(?![-*+] |\d+\. )\S", line))
+        return not self._enabled or bool(self._fence) or bool(_INDENTED.match(line))
 
     def styled(self, line: str) -> Text:
         if not self._enabled:
@@ -25,14 +30,25 @@ class Styler:
             return Text(line, "dim")
         if self._fence:
             return Text(line, spans=self._syntax.highlight(line).spans)
-        text, at = Text(style="bold" if re.match(r"#{1,6} ", line) else ""), 0
-        for found in () if self.is_code(line) else _INLINE.finditer(line):
-            text.append(line[at : found.start()]).append(found[1] or found[2], "cyan" if found[1] else "bold")
+        if self.is_code(line):
+            return Text(line)
+        text = Text(style="bold" if _HEADING.match(line) else "")
+        at = 0
+        for found in _INLINE.finditer(line):
+            code, bold = found.groups()
+            text.append(line[at : found.start()])
+            text.append(code or bold, "cyan" if code else "bold")
             at = found.end()
         return text.append(line[at:])
 
     def move_past(self, line: str) -> None:
-        if (found := _FENCE.fullmatch(line)) and not self._fence:
-            self._fence, self._syntax = found[1], Syntax("", found[2] or "text", theme="ansi_dark", tab_size=0)
-        elif found and found[1].startswith(self._fence) and not found[2]:
+        """Call it once a line is whole, since it may open or close a block of code."""
+        found = _FENCE.fullmatch(line)
+        if not found:
+            return
+        fence, language = found.groups()
+        if not self._fence:
+            self._fence = fence
+            self._syntax = Syntax("", language or "text", theme="ansi_dark", tab_size=0)
+        elif fence.startswith(self._fence) and not language:
             self._fence = ""

@@ -1,5 +1,6 @@
 """Draw a reply as it streams: its text, the prompt's progress, and the particles."""
 
+import os
 import time
 from collections import Counter
 from typing import TYPE_CHECKING
@@ -21,28 +22,40 @@ if TYPE_CHECKING:
 FRAME_SECONDS = 0.1  # drawing takes a core from the models
 LONG_PROMPT = 200
 BAR_CELLS = 12
+LABEL_CELLS = 2 * BAR_CELLS  # a branch's bar, weight and count
+MOST_BRANCHES = 12
+
+
+def _branch(text: str, above: str, weight: float, count: int) -> Text:
+    """Text that it shares with the line above is dimmed."""
+    filled = round(BAR_CELLS * weight)
+    shared = len(os.path.commonprefix([text, above]))  # noqa: RUF071 (these are no paths)
+    return Text.assemble(
+        ("█" * filled, "cyan"),
+        ("·" * (BAR_CELLS - filled), "dim"),
+        f" {weight:4.0%} ×{count:<2} ",
+        (text[:shared], "dim"),
+        text[shared:],
+        no_wrap=True,
+    )
 
 
 def particles(latest: "Snapshot", width: int) -> RenderableType:
-    """One line for each distinct branch. Text that it shares with the line above is dimmed."""
+    """One line for each distinct branch."""
     weights: dict[str, float] = {}
     for text, weight in zip(latest.texts, latest.weights):
         weights[text] = weights.get(text, 0.0) + weight
-    counts, above = Counter(latest.texts), ""
-    lines = [
-        Text(f"\nESS {latest.ess:.1f} of {len(latest.texts)}", "dim")
-        + Text("  resampling" * latest.resampling, "yellow")
-    ]
-    hidden = max(0, max(map(len, weights)) - max(10, width - 24))  # the same for all, so that they line up
-    for text in sorted(weights)[:12]:
-        shown, filled = printable(text[hidden:]).replace("\n", "↵"), round(BAR_CELLS * weights[text])
-        shared = next((i for i, (a, b) in enumerate(zip(shown, above)) if a != b), min(len(shown), len(above)))
-        bar: list[str | tuple[str, str]] = [
-            ("█" * filled, "cyan"),
-            ("·" * (BAR_CELLS - filled), "dim"),
-            f" {weights[text]:4.0%} ×{counts[text]:<2} ",
-        ]
-        lines.append(Text.assemble(*bar, (shown[:shared], "dim"), shown[shared:], no_wrap=True))
+    counts = Counter(latest.texts)
+    title = Text.assemble((f"\nESS {latest.ess:.1f} of {len(latest.texts)}", "dim"))
+    if latest.resampling:
+        title.append("  resampling", "dim yellow")
+    lines = [title]
+    room = max(10, width - LABEL_CELLS)
+    hidden = max(0, max(map(len, weights)) - room)  # the same for all, so that they line up
+    above = ""
+    for text in sorted(weights)[:MOST_BRANCHES]:
+        shown = printable(text[hidden:]).replace("\n", "↵")
+        lines.append(_branch(shown, above, weights[text], counts[text]))
         above = shown
     return Group(*lines)
 
@@ -57,37 +70,49 @@ def speed_line(stats: "Stats") -> str:
     line = f"{stats.completion_tokens} tokens, {stats.tokens_per_second:.1f} tokens/s, {stats.mode}"
     if stats.mode != "plain" and stats.rounds:
         line += f", {stats.completion_tokens / stats.rounds:.1f} a round"
-    return line + (f", approximate (KL {stats.kl_per_token:.3f})" if stats.kl_per_token else "")
+    if stats.kl_per_token:
+        line += f", approximate (KL {stats.kl_per_token:.3f})"
+    return line
 
 
 class Screen:
     """Whole lines are printed for good; only the last one is redrawn."""
 
     def __init__(self, console: Console, markdown: bool, wraps: bool) -> None:
-        self._console, self._reasoning, self._text = console, "", ""
-        self._styler, self._wraps = Styler(markdown), wraps
+        self._console = console
+        self._styler = Styler(markdown)
+        self._wraps = wraps
+        # What is not printed for good yet.
+        self._reasoning = ""
+        self._text = ""
 
     def show(self, reply: Answer) -> None:
         """Until the reply ends. After an interruption, it may be called again for the rest."""
         if not self._console.is_terminal:
             for piece in reply:
                 print(printable(piece), end="", flush=True)
-            return print()
+            print()
+            return
         with Live(console=self._console, auto_refresh=False, transient=True) as live:
             while (chunks := reply.read(FRAME_SECONDS)) is not None:
                 self._reasoning += printable("".join(chunk.reasoning for chunk in chunks))
                 self._text += printable("".join(chunk.text for chunk in chunks))
                 self._settle()
                 live.update(self._frame(reply), refresh=True)
-                time.sleep(FRAME_SECONDS if chunks else 0)
+                if chunks:
+                    time.sleep(FRAME_SECONDS)
             live.update("")
         self._settle(last=True)
 
     def _settle(self, last: bool = False) -> None:
+        """Print what can no longer change."""
         if self._reasoning and (self._text or last):
-            reasoning, self._reasoning = self._reasoning, ""
+            reasoning = self._reasoning
+            self._reasoning = ""  # first, so that Ctrl-C cannot have it printed twice
             self._console.print(Text(reasoning + "\n", "dim italic"), soft_wrap=not self._wraps)
-        *lines, self._text = (self._text + "\n" * (last and bool(self._text))).split("\n")
+        if last and self._text:
+            self._text += "\n"
+        *lines, self._text = self._text.split("\n")
         for line in lines:
             # The terminal itself wraps code, so that a copy of it has no new line breaks.
             self._console.print(self._styler.styled(line), soft_wrap=self._styler.is_code(line) or not self._wraps)
@@ -102,4 +127,5 @@ class Screen:
         if reply.latest_round:
             lines += self._console.render_lines(particles(reply.latest_round, self._console.width), pad=False)
         # What scrolls off the screen could not be redrawn.
-        return SegmentLines(lines[-max(1, self._console.height - 2) :], new_lines=True)
+        most_lines = max(1, self._console.height - 2)
+        return SegmentLines(lines[-most_lines:], new_lines=True)

@@ -7,71 +7,87 @@ from rich.text import Text
 
 from ...errors import EdgeError
 from ...settings import DEFAULTS
-from ..conversations.remote import Remote
+from ..conversations.backend import Answer, Backend
 from ..conversations.talk import Talk
 from ..output import printable
 from .keyboard import unechoed
 from .render import Screen, speed_line
 
 WATCHED_PARTICLES = 4
+_ENDINGS = {"cancelled": "stopped", "length": "cut at the length limit"}
 
 
 class Session:
     def __init__(self, talk: Talk, markdown: bool, show_particles: bool) -> None:
-        self.talk, self.markdown, self._show_particles = talk, markdown, show_particles
-        self._out, self._notes = Console(highlight=False), Console(stderr=True, highlight=False)
+        self.talk = talk
+        self._show_particles = show_particles
+        self._out = Console(highlight=False)
+        self._notes = Console(stderr=True, highlight=False)
+        self.stats: Any = None  # of the last reply
+        # What slash commands switch.
+        self.markdown = markdown
         self.schema: str | None = None
-        self.stats: Any = None
-        self.verbose = self.wraps = self.keeps_lines = True
-        self.model = self._open()
+        self.verbose = True
+        self.wraps = True
+        self.keeps_lines = True
+        self.backend = self._open()
 
-    def _open(self) -> Any:
+    def _open(self) -> Backend:
         return self.talk.open(particles=WATCHED_PARTICLES if self._show_particles else None)
 
     def close(self) -> None:
-        self.model.close()
-
-    @property
-    def name(self) -> str:
-        return str(self.model.name if isinstance(self.model, Remote) else self.model.info.name)
+        self.backend.close()
 
     def say(self, text: str | RenderableType, style: str = "dim") -> None:
         self._notes.print(Text(printable(text)) if isinstance(text, str) else text, style=style)
 
     def setting(self, name: str) -> Any:
-        return (self.model.defaults | self.talk.record.conversation.settings).get(name, DEFAULTS.get(name))
+        effective = DEFAULTS | self.backend.defaults | self.talk.record.conversation.settings
+        return effective.get(name)
 
     def reload(self, **changes: Any) -> None:
         """The old model goes first, since both may not fit. It comes back if the new one fails."""
-        talk, conversation = self.talk, self.talk.record.conversation
-        before, shaping = (talk.loading, conversation.model, conversation.loading), ("model", *conversation.loading)
-        talk.loading = conversation.use(
-            {key: value for key, value in talk.loading.items() if key not in shaping} | changes
-        )
-        self.model.close()
+        talk = self.talk
+        conversation = talk.record.conversation
+        loading_before = talk.loading
+        model_before = conversation.model
+        remembered_before = conversation.loading
+        # The conversation decides which of its own options another model keeps.
+        others = {name: value for name, value in talk.loading.items() if name not in ("model", *conversation.loading)}
+        talk.loading = conversation.use(others | changes)
+        self.backend.close()
         try:
-            self.model = self._open()
+            self.backend = self._open()
         except (EdgeError, KeyboardInterrupt):
-            talk.loading, conversation.model, conversation.loading = before
-            self.model = self._open()
+            talk.loading = loading_before
+            conversation.model = model_before
+            conversation.loading = remembered_before
+            self.backend = self._open()
             raise
 
     def answer(self, messages: list[dict[str, Any]], **overrides: Any) -> None:
         if self._show_particles:
-            given = self.setting("mode") == "paper" or self.setting("particles")
-            overrides |= {"watch": True} | ({} if given else {"particles": WATCHED_PARTICLES})
+            overrides["watch"] = True
+            if self.setting("mode") != "paper" and not self.setting("particles"):
+                overrides["particles"] = WATCHED_PARTICLES
         with unechoed():
-            reply = self.talk.ask(self.model, messages, schema=self.schema, **overrides)
-            screen = Screen(self._out, self.markdown, self.wraps)
-            while True:
-                try:
-                    screen.show(reply)
-                    break
-                except KeyboardInterrupt:
-                    reply.cancel()
-            self.talk.keep(reply)
+            reply = self.talk.ask(self.backend, messages, schema=self.schema, **overrides)
+            self._show(reply)
+            self.talk.keep(self.backend, reply)
         self.stats = reply.stats
-        ending = {"cancelled": "stopped", "length": "cut at the length limit"}.get(reply.finish_reason)
-        self.say(
-            "; ".join(filter(None, [speed_line(self.stats) if self.verbose and self.stats else "", ending])) + "\n"
-        )
+        remarks = []
+        if self.verbose and self.stats:
+            remarks.append(speed_line(self.stats))
+        if reply.finish_reason in _ENDINGS:
+            remarks.append(_ENDINGS[reply.finish_reason])
+        self.say("; ".join(remarks) + "\n")
+
+    def _show(self, reply: Answer) -> None:
+        """Ctrl-C stops the reply, and what has come is still shown."""
+        screen = Screen(self._out, self.markdown, self.wraps)
+        while True:
+            try:
+                screen.show(reply)
+                return
+            except KeyboardInterrupt:
+                reply.cancel()

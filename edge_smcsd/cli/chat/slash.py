@@ -16,16 +16,16 @@ from rich.text import Text
 from ...errors import EdgeError, InputError
 from .. import options
 from ..conversations import store, talk
-from ..conversations.saved import Conversation
+from ..conversations.saved import SavedConversation
 from . import settings
-from .keyboard import Keyboard
+from .keyboard import Keyboard, Typed
 from .session import Session
 
 KEYS = 'Ctrl-C stops a reply. Alt-Enter starts a new line, as does a block in """. Ctrl-G opens your $EDITOR.'
 _ALIASES = {"/exit": "/bye", "/quit": "/bye", "/?": "/help"}
 
 
-class Command(NamedTuple):
+class SlashCommand(NamedTuple):
     takes: str
     help: str
     run: Callable[[str], None]
@@ -33,56 +33,54 @@ class Command(NamedTuple):
 
 class Commands:
     def __init__(self, session: Session) -> None:
-        self._session, self._talk, self._say = session, session.talk, session.say
-        self._attached: list[str] = []
+        self._session = session
+        self._talk = session.talk
+        self._say = session.say
+        self._attached: list[str] = []  # files for the next message
         self._commands = {
-            "/help": Command("", "this list", self._help),
-            "/system": Command(
+            "/help": SlashCommand("", "this list", self._help),
+            "/system": SlashCommand(
                 "[TEXT]", 'show or set the system prompt; "none" removes it', partial(settings.system, session)
             ),
-            "/mode": Command(
+            "/mode": SlashCommand(
                 "[MODE]",
                 "show or set the mode: smc, exact, paper or plain",
                 lambda mode: settings.change(session, f"mode {mode}"),
             ),
-            "/set": Command(
+            "/set": SlashCommand(
                 "[NAME VALUE]", 'show or change a setting; "default" resets it', partial(settings.change, session)
             ),
-            "/show": Command(
+            "/show": SlashCommand(
                 "[WHAT]", "the model's info, system, parameters or template", partial(settings.show, session)
             ),
-            "/model": Command("[NAME]", "show the model, or go on with another", self._model),
-            "/file": Command("PATH", "add a text file to the next message", self._file),
-            "/retry": Command("", "answer the last message again", self._retry),
-            "/edit": Command("", "change the last message in your $EDITOR, and answer it again", self._edit),
-            "/undo": Command("", "take back the last message and its reply", self._undo),
-            "/history": Command("", "this conversation so far", self._history),
-            "/clear": Command("", "start a new conversation; the old one is kept", self._clear),
-            "/save": Command("NAME", "keep a copy of this conversation under a name", self._save),
-            "/load": Command("NAME", "go on from one, with the present model", self._load),
-            "/markdown": Command("[on|off]", "show bold text and code in colour, or the bare text", self._markdown),
-            "/stats": Command("", "the last reply's figures", self._stats),
-            "/bye": Command("", "leave, as Ctrl-D does", _leave),
+            "/model": SlashCommand("[NAME]", "show the model, or go on with another", self._model),
+            "/file": SlashCommand("PATH", "add a text file to the next message", self._file),
+            "/retry": SlashCommand("", "answer the last message again", self._retry),
+            "/edit": SlashCommand("", "change the last message in your $EDITOR, and answer it again", self._edit),
+            "/undo": SlashCommand("", "take back the last message and its reply", self._undo),
+            "/history": SlashCommand("", "this conversation so far", self._history),
+            "/clear": SlashCommand("", "start a new conversation; the old one is kept", self._clear),
+            "/save": SlashCommand("NAME", "keep a copy of this conversation under a name", self._save),
+            "/load": SlashCommand("NAME", "go on from one, with the present model", self._load),
+            "/markdown": SlashCommand(
+                "[on|off]", "show bold text and code in colour, or the bare text", self._markdown
+            ),
+            "/stats": SlashCommand("", "the last reply's figures", self._stats),
+            "/bye": SlashCommand("", "leave, as Ctrl-D does", _leave),
         }
         self._keyboard = Keyboard(self._commands, lambda: self._talk.record.keeps and session.keeps_lines)
 
     @property
-    def _conversation(self) -> Conversation:
+    def _conversation(self) -> SavedConversation:
         return self._talk.record.conversation
 
     def run(self) -> None:
-        self._say(
-            f"{self._session.name}, mode {self._session.setting('mode')}. /help lists the commands; Ctrl-D leaves."
-        )
+        mode = self._session.setting("mode")
+        self._say(f"{self._session.backend.name}, mode {mode}. /help lists the commands; Ctrl-D leaves.")
         self._recap()
         while True:
             try:
-                text, may_be_command = self._keyboard.read()
-                before = repr(self._conversation)
-                if not (may_be_command and self._obeyed(text)):
-                    self._send(text)
-                elif self._conversation.messages and repr(self._conversation) != before:
-                    self._talk.record.save()
+                self._take(self._keyboard.read())
             except EOFError:
                 return
             except KeyboardInterrupt:
@@ -90,23 +88,36 @@ class Commands:
             except EdgeError as error:
                 self._say(str(error), "red")
 
+    def _take(self, typed: Typed) -> None:
+        before = repr(self._conversation)
+        was_command = typed.may_be_command and self._obeyed(typed.text)
+        if not was_command:
+            self._send(typed.text)
+        elif self._conversation.messages and repr(self._conversation) != before:
+            self._talk.record.save()
+
     def _send(self, text: str) -> None:
         if text.strip():
-            content, self._attached = talk.joined([*self._attached, text]), []
+            content = talk.joined([*self._attached, text])
+            self._attached = []
             self._session.answer([*self._conversation.messages, {"role": "user", "content": content}])
 
     def _obeyed(self, text: str) -> bool:
         """False for a message, which may begin with a path."""
-        if not (found := re.fullmatch(r"(/[\w?]*)(?:\s+(.*))?", text, re.S)):
+        found = re.fullmatch(r"(/[\w?]*)(?:\s+(.*))?", text, re.S)
+        if not found:
             return False
-        name, argument = _ALIASES.get(found[1].lower(), found[1].lower()), found[2] or ""
+        word, argument = found.groups(default="")
+        name = _ALIASES.get(word.lower(), word.lower())
         if name in self._commands:
             self._commands[name].run(argument)
             return True
-        close = difflib.get_close_matches(name, self._commands, 1, 0.75 if argument else 0.6)
-        if argument and (os.path.exists(found[1]) or not close):
+        # With more words after it, a word must be closer to count as a mistyped command.
+        close = difflib.get_close_matches(name, self._commands, n=1, cutoff=0.75 if argument else 0.6)
+        if argument and (os.path.exists(word) or not close):
             return False
-        raise InputError(f"Unknown command {name}; {f'did you mean {close[0]}? ' if close else ''}/help lists them.")
+        hint = f"did you mean {close[0]}? " if close else ""
+        raise InputError(f"Unknown command {name}; {hint}/help lists them.")
 
     def _help(self, _: str) -> None:
         grid = Table.grid(padding=(0, 2))
@@ -122,12 +133,13 @@ class Commands:
     def _model(self, text: str) -> None:
         if text:
             self._session.reload(model=_unquoted(text))
-        self._say(f"Model: {self._session.name}")
+        self._say(f"Model: {self._session.backend.name}")
 
     def _file(self, text: str) -> None:
         if not text:
             raise InputError("Give a path: /file PATH")
-        self._attached.append(talk.attachment(path := Path(_unquoted(text))))
+        path = Path(_unquoted(text))
+        self._attached.append(talk.attachment(path))
         self._say(f"{path.name} goes with your next message.")
 
     def _last_asked(self) -> int:
@@ -146,9 +158,10 @@ class Commands:
             text = click.edit(messages[last]["content"] if messages else "", extension=".md")
         except (click.ClickException, UnicodeError) as error:
             raise InputError(str(error)) from None
-        if not (text or "").strip():
-            return self._say("Nothing was changed.")
-        self._session.answer([*messages[:last], {"role": "user", "content": str(text).rstrip("\n")}])
+        if text is None or not text.strip():
+            self._say("Nothing was changed.")
+            return
+        self._session.answer([*messages[:last], {"role": "user", "content": text.rstrip("\n")}])
 
     def _undo(self, _: str) -> None:
         del self._conversation.messages[self._last_asked() :]
@@ -158,16 +171,17 @@ class Commands:
     def _history(self, _: str) -> None:
         self._say(self._conversation.transcript() or "There is no message yet.", "none")
 
-    def _go_on_with(self, record: store.Record, conversation: Conversation) -> None:
+    def _go_on_with(self, record: store.Record, conversation: SavedConversation) -> None:
         present = self._conversation
         record.conversation = dataclasses.replace(conversation, model=present.model, loading=present.loading)
-        self._talk.record, self._talk.dropped, self._attached = record, 0, []
+        self._talk.record = record
+        self._talk.dropped = 0
+        self._attached = []
 
     def _clear(self, _: str) -> None:
         if self._conversation.messages:
-            self._go_on_with(
-                store.Record(self._talk.record.keeps), dataclasses.replace(self._conversation, messages=[])
-            )
+            emptied = dataclasses.replace(self._conversation, messages=[])
+            self._go_on_with(store.Record(self._talk.record.keeps), emptied)
         self._attached = []
         self._talk.record.save()
         self._say("Cleared the conversation.")
@@ -175,19 +189,24 @@ class Commands:
     def _save(self, name: str) -> None:
         if not name:
             raise InputError("Give a name: /save NAME")
-        if os.path.exists(path := store.path_of(name)):
-            try:
-                earlier = Conversation.read(path).messages
-            except InputError:
-                raise InputError(
-                    f"{path} exists and is not a conversation that we can read; choose another name."
-                ) from None
-            # Nothing is lost if this conversation only goes on from that one.
-            other = earlier != self._conversation.messages[: len(earlier)]
-            if other and not self._keyboard.confirms(f"Another conversation is called {name}. Overwrite it?"):
-                return self._say("Not saved.")
+        path = store.path_of(name)
+        question = f"Another conversation is called {name}. Overwrite it?"
+        if self._would_lose(path) and not self._keyboard.confirms(question):
+            self._say("Not saved.")
+            return
         self._conversation.save(path)
         self._say(f"Saved to {path}")
+
+    def _would_lose(self, path: Path) -> bool:
+        """Nothing is lost if this conversation only goes on from the one that is there."""
+        if not os.path.exists(path):
+            return False
+        try:
+            earlier = SavedConversation.read(path).messages
+        except InputError:
+            problem = f"{path} exists and is not a conversation that we can read"
+            raise InputError(f"{problem}; choose another name.") from None
+        return earlier != self._conversation.messages[: len(earlier)]
 
     def _load(self, name: str) -> None:
         record = store.Record(self._talk.record.keeps, store.find(name))
@@ -204,14 +223,21 @@ class Commands:
     def _stats(self, _: str) -> None:
         if not self._session.stats:
             raise InputError("There is no reply yet.")
-        figures = vars(self._session.stats).items()
-        self._say("\n".join(f"{name:<18} {round(v, 3) if isinstance(v, float) else v}" for name, v in figures))
+        lines = []
+        for name, value in vars(self._session.stats).items():
+            lines.append(f"{name:<18} {round(value, 3) if isinstance(value, float) else value}")
+        self._say("\n".join(lines))
 
 
 def _unquoted(text: str) -> str:
-    """As a terminal writes a file that is dropped on it."""
-    bare = text[1:-1] if text[0] == text[-1] and text[0] in "'\"" else re.sub(r"\\(\W)", r"\1", text)
-    return os.path.expanduser(text if os.path.exists(text) else bare)
+    """As a terminal writes a file that is dropped on it: in quotes, or with backslashes."""
+    if os.path.exists(text):
+        bare = text
+    elif text[0] == text[-1] and text[0] in "'\"":
+        bare = text[1:-1]
+    else:
+        bare = re.sub(r"\\(\W)", r"\1", text)
+    return os.path.expanduser(bare)
 
 
 def _leave(_: str) -> None:

@@ -26,31 +26,36 @@ def _finding(result: dict[str, Any]) -> str:
     )
 
 
+def _print_checks(checks: dict[str, Any]) -> None:
+    rows = []
+    for name, result in checks.items():
+        rows.append([TITLES[name], "passed" if result["passed"] else "FAILED", _finding(result)])
+    print_table(["Check", "Result", "Found"], rows, left=3)
+
+
+def _print_costs(costs: dict[str, Any]) -> None:
+    rows = []
+    for name in ("target", "draft"):
+        if table := costs[name]:
+            rows.append([name, *(f"{1e3 * seconds:.1f}" for seconds in table["seconds"])])
+    print_table(["Milliseconds by rows", *map(str, costs["target"]["rows"])], rows)
+
+
+def _print_speeds(speeds: dict[str, Any]) -> None:
+    plain = speeds["plain"]["tokens_per_second"]
+    rows = []
+    for name, result in speeds.items():
+        speed = result["tokens_per_second"]
+        rows.append([name, result["tokens"], f"{speed:.1f}", f"{speed / plain:.2f}" if plain else ""])
+    print_table(["Mode/particles", "Tokens", "Tokens/s", "× plain"], rows)
+
+
 def _print(report: dict[str, Any]) -> None:
-    checks = (
-        [TITLES[name], "passed" if one["passed"] else "FAILED", _finding(one)] for name, one in report["checks"].items()
-    )
-    print_table(["Check", "Result", "Found"], checks, left=3)
+    _print_checks(report["checks"])
     print()
-    tables = {name: report["costs"][name] for name in ("target", "draft") if report["costs"][name]}
-    print_table(
-        ["Milliseconds by rows", *map(str, tables["target"]["rows"])],
-        ([name, *(f"{1e3 * seconds:.1f}" for seconds in table["seconds"])] for name, table in tables.items()),
-    )
+    _print_costs(report["costs"])
     print()
-    speeds = {name: row["tokens_per_second"] for name, row in report["speeds"].items()}
-    print_table(
-        ["Mode/particles", "Tokens", "Tokens/s", "× plain"],
-        (
-            [
-                name,
-                report["speeds"][name]["tokens"],
-                f"{speed:.1f}",
-                f"{speed / speeds['plain']:.2f}" if speeds["plain"] else "",
-            ]
-            for name, speed in speeds.items()
-        ),
-    )
+    _print_speeds(report["speeds"])
     if report["passed"]:
         print("\nThis device passed. So few tokens give only rough speeds; `edge-smcsd bench` gives better ones.")
 
@@ -59,6 +64,9 @@ def check_device(loading: dict[str, Any], as_json: bool) -> None:
     from ...evaluate.device import check
 
     report = check(loading)
-    (print_json if as_json else _print)(report)
+    if as_json:
+        print_json(report)
+    else:
+        _print(report)
     if failed := [name for name, one in report["checks"].items() if not one["passed"]]:
         raise EdgeError(f"this device failed the check of {' and '.join(failed)}; attach the --json report to a bug")

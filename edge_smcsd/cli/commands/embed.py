@@ -25,7 +25,8 @@ AT_ONCE = 256  # texts
 @click.option("--threads", type=int, help="CPU threads.")
 def embed(texts: tuple[str, ...], dimensions: int | None, truncate: bool, **loading: Any) -> None:
     """Print a vector in JSON for each argument or, with none, for each piped line."""
-    if not (lines := texts or piped_text().removesuffix("\n").split("\n"))[1:] and not lines[0]:
+    lines = list(texts) or piped_text().removesuffix("\n").split("\n")
+    if lines == [""]:
         raise InputError("there is no text: give one as an argument, or pipe lines in")
     from ... import load
 

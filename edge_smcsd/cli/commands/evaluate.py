@@ -8,10 +8,33 @@ import click
 from ...errors import InputError
 from ...settings import MODES
 from .. import options
+from ..grouping import GroupedCommand
 from ..output import note, print_json, print_table, with_error
 
 
-@click.command("eval")
+def _modes(text: str) -> list[str]:
+    modes = list(dict.fromkeys(mode.strip() for mode in text.split(",")))
+    for mode in modes:
+        if mode not in (*MODES, "draft"):
+            raise InputError(f"each of --modes must be one of {', '.join(MODES)}, draft, not {mode!r:.40}")
+    return modes
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    difference = ""
+    if row["interval"]:
+        lowest, highest = row["interval"]
+        difference = f"{row['difference']:+.1%} ({lowest:+.1%} to {highest:+.1%})"
+    return [
+        f"{row['correct']}/{row['total']}",
+        f"{row['accuracy']:.1%}",
+        difference,
+        f"{row['tokens_per_second']:.1f}",
+        with_error(row["excess_surprise"], row["excess_surprise_se"], "+.3f"),
+    ]
+
+
+@click.command("eval", cls=GroupedCommand)
 @click.argument("task", type=click.Choice(["gsm8k", "humaneval", "ifeval"]))
 @click.option("--data", type=click.Path(path_type=Path), help="The problems, as JSON Lines. [default: downloaded once]")
 @click.option("--limit", type=click.IntRange(1), help="Only the first N problems.")
@@ -26,9 +49,7 @@ def evaluate(task: str, data: Path | None, limit: int | None, modes: str | None,
     They run one at a time unless --parallel is given, which ends sooner and lowers each reply's own speed.
     """
     loading, settings = options.split(given)
-    chosen = list(dict.fromkeys(mode.strip() for mode in (modes or settings.get("mode") or "exact,smc").split(",")))
-    if unknown := [mode for mode in chosen if mode not in (*MODES, "draft")]:
-        raise InputError(f"each of --modes must be one of {', '.join(MODES)}, draft, not {unknown[0]!r:.40}")
+    chosen = _modes(modes or settings.get("mode") or "exact,smc")
     if task == "ifeval":
         options.require("langdetect", "eval ifeval")
     from ... import load
@@ -47,18 +68,7 @@ def evaluate(task: str, data: Path | None, limit: int | None, modes: str | None,
     with load(**loading) as llm, progress_bar(task) as progress:
         report = Evaluation(TASKS[task], llm, loading, settings).run(problems, chosen, progress)
     if as_json:
-        return print_json(report)
-    print_table(
-        ["Mode", "Correct", "Accuracy", f"Against {chosen[0]} (95%)", "Tokens/s", "Excess surprise"],
-        (
-            [
-                mode,
-                f"{row['correct']}/{row['total']}",
-                f"{row['accuracy']:.1%}",
-                "{:+.1%} ({:+.1%} to {:+.1%})".format(row["difference"], *row["interval"]) if row["interval"] else "",
-                f"{row['tokens_per_second']:.1f}",
-                with_error(row["excess_surprise"], row["excess_surprise_se"], "+.3f"),
-            ]
-            for mode, row in report["modes"].items()
-        ),
-    )
+        print_json(report)
+        return
+    headings = ["Mode", "Correct", "Accuracy", f"Against {chosen[0]} (95%)", "Tokens/s", "Excess surprise"]
+    print_table(headings, ([mode, *_cells(row)] for mode, row in report["modes"].items()))

@@ -8,21 +8,23 @@ from pathlib import Path
 import click
 
 from ..conversations import store
-from ..conversations.saved import VERSION, Conversation
+from ..conversations.saved import VERSION, SavedConversation
 from ..output import print_json, print_table, printable
 
 LISTED = 20
 HEADINGS = ("Name", "Last used", "Model", "Messages", "Begins")
 
 
-def row(path: Path, conversation: Conversation) -> list[object]:
+def row(listed: store.Listed) -> list[object]:
+    path, conversation = listed
     when = time.strftime("%Y-%m-%d %H:%M", time.localtime(path.stat().st_mtime))
-    opening = " ".join(conversation.messages[0]["content"][:200].split())[:40]
-    return [path.stem, when, Path(conversation.model or "").name, len(conversation.messages), opening]
+    first_words = conversation.messages[0]["content"][:200].split()
+    model = Path(conversation.model or "").name
+    return [path.stem, when, model, len(conversation.messages), " ".join(first_words)[:40]]
 
 
-def _list(found: Iterable[tuple[Path, Conversation]]) -> None:
-    print_table(HEADINGS, itertools.starmap(row, found), left=len(HEADINGS))
+def _list(found: Iterable[store.Listed]) -> None:
+    print_table(HEADINGS, map(row, found), left=len(HEADINGS))
 
 
 @click.group(invoke_without_command=True)
@@ -45,25 +47,25 @@ def list_conversations(limit: int) -> None:
 def search(words: tuple[str, ...]) -> None:
     """List those that hold all the WORDS."""
 
-    def holds(conversation: Conversation) -> bool:
+    def holds(conversation: SavedConversation) -> bool:
         text = "\n".join(message["content"] for message in conversation.messages).casefold()
         return all(word.casefold() in text for word in words)
 
-    _list(found for found in store.readable() if holds(found[1]))
+    _list(listed for listed in store.readable() if holds(listed.conversation))
 
 
 @history.command()
 @click.argument("name", default="last")
 def show(name: str) -> None:
     """Print one, in Markdown."""
-    print(printable(Conversation.read(store.find(name)).transcript()))
+    print(printable(SavedConversation.read(store.find(name)).transcript()))
 
 
 @history.command()
 @click.argument("name", default="last")
 def export(name: str) -> None:
     """Print one as JSON, with its model and settings; `chat --resume FILE` opens that."""
-    print_json({"version": VERSION, **vars(Conversation.read(store.find(name)))})
+    print_json({"version": VERSION, **vars(SavedConversation.read(store.find(name)))})
 
 
 @history.command("rm")
@@ -71,8 +73,9 @@ def export(name: str) -> None:
 def delete(names: tuple[str, ...]) -> None:
     """Delete them."""
     paths = dict.fromkeys(map(store.find, names))
-    for path in (path for path in paths if path.parent != store.folder()):
-        Conversation.read(path)  # or a mistyped path would cost some other file
+    for path in paths:
+        if path.parent != store.folder():
+            SavedConversation.read(path)  # or a mistyped path would cost some other file
     for path in paths:
         path.unlink()
         print(printable(f"Deleted {path.stem}."))

@@ -1,45 +1,70 @@
 """`list`, `pull`, `rm` and `cache`."""
 
+from typing import TYPE_CHECKING
+
 import click
 
 from ...files import size_text
 from ...settings import DEFAULT_MODEL
 from ..output import note, print_json, print_table, printable
 
+if TYPE_CHECKING:
+    from ...models.inventory import Entry
+    from ...models.pairs import NamedPair
+
+
+def _absent_pairs(entries: "list[Entry]", skipped: list[str]) -> "list[NamedPair]":
+    """Those that could be pulled. Notes on the others are added to `skipped`."""
+    from ...models import resolve
+    from ...models.finder import on_disk
+    from ...models.pairs import all_pairs
+
+    disk = on_disk()
+    present = {entry.name for entry in entries if entry.owner == "pair"}
+    absent = []
+    for pair in all_pairs().values():
+        if pair.name in present:
+            continue
+        if problem := resolve.fault(pair, resolve.members(pair), disk):
+            skipped.append(problem)
+        else:
+            absent.append(pair)
+    return absent
+
+
+def _print_as_json(entries: "list[Entry]", absent: "list[NamedPair]") -> None:
+    described: list[dict[str, object]] = []
+    for entry in entries:
+        paths = [str(header.path) for header in entry.headers]
+        described.append(
+            {"name": entry.name, "owner": entry.owner, "on_disk": True, "size": entry.size, "files": paths}
+        )
+    described += [{"name": pair.name, "owner": "pair", "on_disk": False, "size": None, "files": []} for pair in absent]
+    print_json(described)
+
+
+def _print_as_table(entries: "list[Entry]", absent: "list[NamedPair]") -> None:
+    rows = []
+    for entry in entries:
+        quantizations = " + ".join(header.quantization for header in entry.headers)
+        rows.append([entry.name, entry.owner, quantizations, size_text(entry.size)])
+    rows += [[pair.name, "pair, not pulled", "", pair.note] for pair in absent]
+    print_table(["Name", "Owner", "Quantization", "Size"], rows, left=4)
+
 
 @click.command("list")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON list.")
 def list_models(as_json: bool) -> None:
     """Show our pairs, and every GGUF that Ollama, LM Studio, llama.cpp and the Hugging Face cache hold."""
-    from ...models import resolve
-    from ...models.finder import on_disk
     from ...models.inventory import inventory
-    from ...models.pairs import all_pairs
 
     skipped: list[str] = []
-    entries, disk, absent = inventory(skipped), on_disk(), []
-    here = {entry.name for entry in entries if entry.owner == "pair"}
-    for pair in (pair for pair in all_pairs().values() if pair.name not in here):
-        problem = resolve.fault(pair, resolve.members(pair), disk)
-        skipped.append(problem) if problem else absent.append(pair)
+    entries = inventory(skipped)
+    absent = _absent_pairs(entries, skipped)
     if as_json:
-        described: list[dict[str, object]] = [
-            {
-                "name": e.name,
-                "owner": e.owner,
-                "on_disk": True,
-                "size": e.size,
-                "files": [str(h.path) for h in e.headers],
-            }
-            for e in entries
-        ]
-        print_json(
-            described + [{"name": p.name, "owner": "pair", "on_disk": False, "size": None, "files": []} for p in absent]
-        )
+        _print_as_json(entries, absent)
     else:
-        rows = [[e.name, e.owner, " + ".join(h.quantization for h in e.headers), size_text(e.size)] for e in entries]
-        rows += [[pair.name, "pair, not pulled", "", pair.note] for pair in absent]
-        print_table(["Name", "Owner", "Quantization", "Size"], rows, left=4)
+        _print_as_table(entries, absent)
     for text in skipped:
         note(f"Skipped: {text}")
 
@@ -58,9 +83,9 @@ def pull(name: str) -> None:
 @click.argument("name")
 def remove(name: str) -> None:
     """Delete the files that edge-smcsd downloaded for NAME, except those that another pair uses."""
-    from ...models import inventory
+    from ...models import removal
 
-    print(printable("\n".join(inventory.remove(name))))
+    print(printable("\n".join(removal.remove(name))))
 
 
 @click.command()
@@ -72,4 +97,6 @@ def cache(clear: bool) -> None:
     size = size_text(sum(file.size for file in disk.stored()))
     if clear:
         disk.clear()
-    print(printable(f"Deleted {size} from {disk.folder()}." if clear else f"{size} in {disk.folder()}"))
+        print(printable(f"Deleted {size} from {disk.folder()}."))
+    else:
+        print(printable(f"{size} in {disk.folder()}"))

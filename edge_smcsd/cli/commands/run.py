@@ -8,10 +8,12 @@ import click
 from ...errors import InputError
 from .. import options
 from ..conversations import store, talk
+from ..grouping import GroupedCommand
 
 
-@click.command()
+@click.command(cls=GroupedCommand)
 @click.argument("prompt", nargs=-1)
+@talk.talk_options
 @click.option(
     "-f", "--file", "attached", multiple=True, type=click.Path(path_type=Path), help="Add a text file; may be repeated."
 )
@@ -21,8 +23,8 @@ from ..conversations import store, talk
     "--schema", "--format", metavar="FILE|JSON", help="Hold the reply to a JSON Schema; 'json' allows any object."
 )
 @click.option("--raw", is_flag=True, help="Continue the text as it is, without the chat template.")
-@talk.talk_options
 def run(
+    *,
     prompt: tuple[str, ...],
     attached: tuple[Path, ...],
     no_stdin: bool,
@@ -38,4 +40,5 @@ def run(
     begun = talk.Talk.begin(store.last() if continues else None, **given)
     wanted = options.read_schema(schema) if schema else None
     piped = "" if no_stdin else talk.piped_text().rstrip("\n")
-    begun.answer_once(talk.joined([*map(talk.attachment, attached), piped, " ".join(prompt)]), wanted, raw, as_json)
+    text = talk.joined([*map(talk.attachment, attached), piped, " ".join(prompt)])
+    begun.answer_once(text, schema=wanted, raw=raw, as_json=as_json)

@@ -9,10 +9,21 @@ import click
 from ...errors import InputError
 from ...settings import DEFAULTS
 from .. import options
+from ..grouping import GroupedCommand
 from ..output import note
 
 
-@click.command()
+def _aliases(given: tuple[str, ...]) -> dict[str, str]:
+    aliases = {}
+    for text in given:
+        alias, _, name = text.partition("=")
+        if not alias or not name:
+            raise InputError("--alias takes ALIAS=NAME")
+        aliases[alias] = name
+    return aliases
+
+
+@click.command(cls=GroupedCommand)
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", default=11435, type=click.IntRange(0, 65535), show_default=True, help="Ollama's own is 11434.")
 @click.option("--api-key", envvar="EDGE_SMCSD_API_KEY", show_envvar=True, help="Require this key.")
@@ -26,6 +37,7 @@ from ..output import note
 @click.option("--allow-pull", is_flag=True, help="Let /api/pull download the models that models.txt names.")
 @options.model_options
 def serve(
+    *,
     host: str,
     port: int,
     api_key: str | None,
@@ -39,12 +51,10 @@ def serve(
 ) -> None:
     """Serve every model on the disk through OpenAI's, Anthropic's and Ollama's routes."""
     loading, settings = options.split(given)
-    aliases = dict(text.partition("=")[::2] for text in alias)
-    if not all(aliases) or not all(aliases.values()):
-        raise InputError("--alias takes ALIAS=NAME")
+    aliases = _aliases(alias)
     if api_key is not None and not api_key.strip():
         raise InputError("--api-key is empty")
-    if idle_unload is not None and not idle_unload >= 0:
+    if idle_unload is not None and not idle_unload >= 0:  # or is NaN
         raise InputError(f"--idle-unload must be a number of at least 0, not {idle_unload}")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     from ...server import app
@@ -57,4 +67,5 @@ def serve(
         note(f"Warning: anyone who can reach {host} can use this server; set --api-key or EDGE_SMCSD_API_KEY.")
     capacity = (DEFAULTS | loading)["parallel"] + queue
     service = Service(ModelRegistry(loading, aliases, idle_unload), settings, capacity, allow_pull)
-    app.run(service, Access(loopback, api_key, allow_origin, allow_host), bound)
+    access = Access(loopback=loopback, api_key=api_key, origins=allow_origin, hosts=allow_host)
+    app.run(service, access, bound)

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from .. import options
+from ..grouping import GroupedCommand
 from ..output import print_json, print_table
 
 if TYPE_CHECKING:
     from ...api.llm import LLM
+    from ...planning.costs import Profile
 
 TEXTS = {"chat": 0.68, "maths": 0.78, "code": 0.88}  # typical shares of drafted tokens that are accepted
 CONTEXTS = (200, 1000, 4000)
@@ -46,7 +48,24 @@ def _compare_drafts(loading: dict[str, Any], target: Any) -> dict[str, float]:
     return dict(sorted(speeds.items(), key=lambda item: -item[1]))
 
 
-@click.command()
+def _print_costs(profile: "Profile") -> None:
+    rows = []
+    for name, costs in {"target": profile.target, "draft": profile.draft}.items():
+        if costs:
+            batches = [f"{1e3 * seconds:.1f}" for seconds in costs.seconds]
+            rows.append([name, *batches, f"{1e6 * costs.fetch:.1f}, {1e6 * costs.attention:.1f}"])
+    print_table(["Rows", *map(str, profile.target.rows), "+ per 1,000 of context: once, a row"], rows)
+
+
+def _print_plans(plans: list[dict[str, Any]]) -> None:
+    rows = []
+    for plan in plans:
+        shape = [plan["particles"], plan["depth"] or "plain"]
+        rows.append([plan["text"], plan["context"], *shape, f"{plan['tokens']:.1f}", f"{plan['gain']:.2f}×"])
+    print_table(["Text", "Context", "Particles", "Depth", "Tokens a round", "Against plain"], rows)
+
+
+@click.command(cls=GroupedCommand)
 @click.option("--drafts", is_flag=True, help="Also time a few replies with each compatible draft on the disk.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @options.loading_options
@@ -56,28 +75,18 @@ def tune(drafts: bool, as_json: bool, **given: Any) -> None:
     from ... import load
 
     with load(**loading, remeasure=True) as llm:
-        profile, plans, info = llm.profile, _plans(llm), llm.info
+        plans = _plans(llm)
+    info = llm.info
     speeds = _compare_drafts(loading, info.target) if drafts else {}
     if as_json:
-        report = {**dataclasses.asdict(profile), "kernels": info.kernels, "plans": plans, "drafts": speeds}
-        return print_json({"steady": report.pop("static_shapes"), **report})
+        tables = dataclasses.asdict(llm.profile)
+        steady = tables.pop("static_shapes")  # its released name
+        print_json({"steady": steady, **tables, "kernels": info.kernels, "plans": plans, "drafts": speeds})
+        return
     print(f"Milliseconds a batch, by rows ({info.threads} threads; kernels: {info.kernels})")
-    tables = {name: costs for name, costs in (("target", profile.target), ("draft", profile.draft)) if costs}
-    print_table(
-        ["Rows", *map(str, profile.target.rows), "+ per 1,000 of context: once, a row"],
-        (
-            [name, *(f"{1e3 * s:.1f}" for s in costs.seconds), f"{1e6 * costs.fetch:.1f}, {1e6 * costs.attention:.1f}"]
-            for name, costs in tables.items()
-        ),
-    )
+    _print_costs(llm.profile)
     print("\nThe plan, as projected from these tables; each reply adapts it round by round")
-    print_table(
-        ["Text", "Context", "Particles", "Depth", "Tokens a round", "Against plain"],
-        (
-            [p["text"], p["context"], p["particles"], p["depth"] or "plain", f"{p['tokens']:.1f}", f"{p['gain']:.2f}×"]
-            for p in plans
-        ),
-    )
+    _print_plans(plans)
     if speeds:
         print()
         print_table(["--draft", "Tokens/s"], ([name, f"{speed:.1f}"] for name, speed in speeds.items()))

@@ -1,35 +1,61 @@
 """What `run`, `chat` and `batch` talk to: a model that they load, or a running server."""
 
-from typing import TYPE_CHECKING, Any, TypeAlias
-
-import click
-
-from ...errors import InputError
-from ..options import Command
-from .remote import Remote, RemoteReply
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from ... import LLM, Reply
-
-Model: TypeAlias = "LLM | Remote"
-Answer: TypeAlias = "Reply | RemoteReply"
+    from ...api.loaded import Info
+    from ...api.reply import Snapshot
 
 
-def server_option(command: Command) -> Command:
-    text = "Ask a running `edge-smcsd serve`, and load nothing."
-    return click.option("--server", metavar="HOST:PORT", envvar="EDGE_SMCSD_SERVER", show_envvar=True, help=text)(
-        command
-    )
+class Piece(Protocol):
+    @property
+    def text(self) -> str: ...
+
+    @property
+    def reasoning(self) -> str: ...
 
 
-def check_remote(server: str | None, loading: dict[str, Any]) -> None:
-    if server and (local := sorted(loading.keys() - {"model", "system", "ctx"})):
-        raise InputError(f"--{local[0].replace('_', '-')} is the server's to choose; drop it, or give --server ''")
+class Answer(Piece, Protocol):
+    """As much of a `Reply` as the commands use."""
+
+    @property
+    def progress(self) -> tuple[int, int]: ...
+
+    @property
+    def latest_round(self) -> "Snapshot | None": ...
+
+    @property
+    def tokens(self) -> list[int] | None: ...
+
+    @property
+    def finish_reason(self) -> str: ...
+
+    @property
+    def stats(self) -> Any: ...
+
+    def read(self, timeout: float | None = None) -> Sequence[Piece] | None: ...
+
+    def cancel(self) -> None: ...
+
+    def __iter__(self) -> Iterator[str]: ...
 
 
-def open_model(server: str | None, loading: dict[str, Any]) -> Model:
-    if server:
-        return Remote(server, loading.get("model"), loading.get("ctx"))
-    from ... import load
+class Backend(Protocol):
+    name: str
+    defaults: dict[str, Any]  # of its replies' settings, as far as they are known
 
-    return load(**loading)
+    @property
+    def info(self) -> "Info | None":
+        """None if only a server knows."""
+
+    @property
+    def dropped_messages(self) -> int | None:
+        """The old ones that the last `chat` left out. None until that is known: a server tells at the reply's end."""
+
+    def chat(self, messages: list[dict[str, Any]], *, system: str | None, trim: bool, **settings: Any) -> Answer:
+        """With `trim` the oldest turns give way to a full context. Without it, that is an error."""
+
+    def complete(self, prompt: str, **settings: Any) -> Answer: ...
+
+    def close(self) -> None: ...

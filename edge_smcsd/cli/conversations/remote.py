@@ -1,4 +1,4 @@
-"""A running server in place of a loaded model. It imports nothing heavy, since its point is a quick start."""
+"""A running server, as a `Backend`. It imports nothing heavy, since its point is a quick start."""
 
 import contextlib
 import http.client
@@ -16,33 +16,40 @@ from ...errors import EdgeError, InputError, ModelError
 from ...settings import OLLAMA_OPTIONS
 
 CONNECT_SECONDS = 10
+USUAL_PORT = 11435
+_OLLAMA_NAMES = {ours: theirs for theirs, ours in OLLAMA_OPTIONS.items()}
 
 
-class Piece(NamedTuple):
+class _Piece(NamedTuple):
     text: str
     reasoning: str
 
 
 class RemoteReply:
-    """As much of a `Reply` as the commands use. It has no `tokens`, and no `stats` if it was cancelled."""
+    """It has no `tokens`, and no `stats` if it was cancelled."""
 
-    progress, latest_round, tokens = (0, 0), None, None
+    progress = (0, 0)
+    latest_round = None
+    tokens = None
 
     def __init__(self, response: http.client.HTTPResponse, link: socket.socket) -> None:
-        self._link, self._pieces, self._unread = link, list[Piece](), queue.SimpleQueue[Piece | None]()
-        self._ending: dict[str, Any] = {}
-        self._cancelled = self._over = False
+        self._link = link
+        self._pieces: list[_Piece] = []
+        self._unread: queue.SimpleQueue[_Piece | None] = queue.SimpleQueue()  # None ends it
+        self._ending: dict[str, Any] = {}  # the last line, once it has come
+        self._cancelled = False
+        self._all_read = False
         self._reader = threading.Thread(target=self._receive, args=(response,), daemon=True)
         self._reader.start()
 
     def _receive(self, response: http.client.HTTPResponse) -> None:
         with contextlib.suppress(OSError, ValueError, http.client.HTTPException), self._link, response:
             for event in map(json.loads, response):
-                message = event.get("message") or event
-                self._pieces.append(
-                    Piece(message.get("content") or event.get("response", ""), message.get("thinking", ""))
-                )
-                self._unread.put(self._pieces[-1])
+                message = event.get("message") or event  # /api/generate has none
+                text = message.get("content") or event.get("response", "")
+                piece = _Piece(text=text, reasoning=message.get("thinking", ""))
+                self._pieces.append(piece)
+                self._unread.put(piece)
                 self._ending = event if event.get("done") or "error" in event else {}
         self._unread.put(None)
 
@@ -52,18 +59,24 @@ class RemoteReply:
             self._link.shutdown(socket.SHUT_RDWR)
 
     def _finished(self) -> dict[str, Any]:
+        """Waits for the end, and raises the reply's error."""
         self._reader.join()
-        if "error" in self._ending or not (self._ending or self._cancelled):
-            raise ModelError(self._ending.get("error", "the server broke the reply off"))
+        if "error" in self._ending:
+            raise ModelError(self._ending["error"])
+        if not self._ending and not self._cancelled:
+            raise ModelError("the server broke the reply off")
         return self._ending
 
-    def read(self, timeout: float | None = None) -> list[Piece] | None:
-        pieces = list[Piece]()
+    def read(self, timeout: float | None = None) -> list[_Piece] | None:
+        pieces: list[_Piece] = []
         with contextlib.suppress(queue.Empty):
-            while not self._over and (piece := self._unread.get(timeout=0 if pieces else timeout)):
-                pieces.append(piece)
-            self._over = True
-        if self._over and not pieces:
+            while not self._all_read:
+                piece = self._unread.get(timeout=0 if pieces else timeout)
+                if piece is None:
+                    self._all_read = True
+                else:
+                    pieces.append(piece)
+        if self._all_read and not pieces:
             self._finished()
             return None
         return pieces
@@ -72,17 +85,15 @@ class RemoteReply:
         while (pieces := self.read()) is not None:
             yield "".join(piece.text for piece in pieces)
 
-    def _whole(self, part: str) -> str:
-        self._finished()
-        return "".join(getattr(piece, part) for piece in self._pieces)
-
     @property
     def text(self) -> str:
-        return self._whole("text")
+        self._finished()
+        return "".join(piece.text for piece in self._pieces)
 
     @property
     def reasoning(self) -> str:
-        return self._whole("reasoning")
+        self._finished()
+        return "".join(piece.reasoning for piece in self._pieces)
 
     @property
     def finish_reason(self) -> str:
@@ -90,58 +101,92 @@ class RemoteReply:
 
     @property
     def stats(self) -> Any:
-        return SimpleNamespace(**stats) if (stats := self._finished().get("stats")) else None
+        stats = self._finished().get("stats")
+        return SimpleNamespace(**stats) if stats else None
 
     @property
-    def dropped_messages(self) -> int:
-        return int(self._finished().get("dropped_messages", 0))
+    def dropped_messages(self) -> int | None:
+        """It does not wait."""
+        return int(self._ending.get("dropped_messages", 0)) if self._ending else None
 
 
-class Remote:
-    def __init__(self, address: str, model: str | None, ctx: int | None) -> None:
-        self._address, self._ctx, self.defaults = address, ctx, dict[str, Any]()
-        # The server knows a file by its name.
-        self._model = os.path.basename(model).removesuffix(".gguf") if model and os.path.isabs(model) else model
-        self.name = f"{self._model or 'The model'} at {address}"
-        try:
-            self._url = url = urlsplit(address if "//" in address else f"http://{address}")
-            self._port = url.port or (None if "//" in address else 11435)
-            if url.scheme not in ("http", "https") or not url.hostname:
-                raise ValueError
-        except ValueError:
-            raise InputError(f"--server takes an address such as 127.0.0.1:11435, not {address!r:.80}") from None
+class _Address(NamedTuple):
+    secure: bool
+    host: str
+    port: int | None  # None: the scheme's own
+    path: str
 
-    def _ask(self, route: str, body: dict[str, Any], settings: dict[str, Any]) -> RemoteReply:
-        theirs = {ours: name for name, ours in OLLAMA_OPTIONS.items()}
-        options = {theirs.get(name, name): value for name, value in settings.items() if value is not None}
-        body |= {"model": self._model, "format": options.pop("schema", None), "think": options.pop("think", None)}
-        body["options"] = options | {"num_ctx": self._ctx}
-        kind = http.client.HTTPSConnection if self._url.scheme == "https" else http.client.HTTPConnection
-        headers = {"Content-Type": "application/json", "X-Api-Key": os.environ.get("EDGE_SMCSD_API_KEY", "")}
-        try:
-            connection = kind(self._url.hostname or "", self._port, timeout=CONNECT_SECONDS)
-            connection.request(
-                "POST", self._url.path.rstrip("/").removesuffix("/v1") + route, json.dumps(body), headers
-            )
-            (link := connection.sock).settimeout(None)  # it may have to load a model, or read for minutes
-            if (response := connection.getresponse()).status == 200:
-                return RemoteReply(response, link)
-            problem = str(json.loads(response.read())["error"])
-        except (OSError, http.client.HTTPException) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise EdgeError(
-                f"cannot reach the server at {self._address} ({cause}); `edge-smcsd serve` starts one"
-            ) from None
-        except (ValueError, LookupError, TypeError):
-            raise EdgeError(f"{self._address} does not answer as edge-smcsd does") from None
-        raise (InputError if response.status in (400, 413) else ModelError)(problem)
+    @classmethod
+    def parse(cls, text: str) -> "_Address":
+        """HOST[:PORT], or a URL such as other clients are given."""
+        is_url = "//" in text
+        with contextlib.suppress(ValueError):
+            url = urlsplit(text if is_url else f"http://{text}")
+            port = url.port or (None if is_url else USUAL_PORT)
+            if url.scheme in ("http", "https") and url.hostname:
+                path = url.path.rstrip("/").removesuffix("/v1")
+                return cls(secure=url.scheme == "https", host=url.hostname, port=port, path=path)
+        raise InputError(f"--server takes an address such as 127.0.0.1:{USUAL_PORT}, not {text!r:.80}")
 
-    def chat(self, messages: list[dict[str, Any]], system: str | None = None, **settings: Any) -> RemoteReply:
+
+class RemoteBackend:
+    """It speaks Ollama's routes, which can trim a conversation."""
+
+    info = None
+
+    def __init__(self, server: str, model: str | None, ctx: int | None) -> None:
+        if model and os.path.isabs(model):
+            model = os.path.basename(model).removesuffix(".gguf")  # the server knows a file by its name
+        self.name = f"{model or 'The model'} at {server}"
+        self.defaults: dict[str, Any] = {}
+        self._server = server
+        self._address = _Address.parse(server)
+        self._model = model
+        self._ctx = ctx
+        self._last_chat: RemoteReply | None = None
+
+    @property
+    def dropped_messages(self) -> int | None:
+        return self._last_chat.dropped_messages if self._last_chat else None
+
+    def chat(self, messages: list[dict[str, Any]], *, system: str | None, trim: bool, **settings: Any) -> RemoteReply:
         opening = [{"role": "system", "content": system}] if system else []
-        return self._ask("/api/chat", {"messages": opening + messages}, settings)
+        self._last_chat = self._ask("/api/chat", {"messages": opening + messages, "truncate": trim}, settings)
+        return self._last_chat
 
     def complete(self, prompt: str, **settings: Any) -> RemoteReply:
         return self._ask("/api/generate", {"prompt": prompt, "raw": True}, settings)
 
     def close(self) -> None:
-        pass
+        """Each reply has its own connection."""
+
+    def _ask(self, route: str, body: dict[str, Any], settings: dict[str, Any]) -> RemoteReply:
+        options = {_OLLAMA_NAMES.get(name, name): value for name, value in settings.items() if value is not None}
+        body["model"] = self._model
+        body["format"] = options.pop("schema", None)
+        body["think"] = options.pop("think", None)
+        body["options"] = options | {"num_ctx": self._ctx}
+        try:
+            response, link = self._post(route, body)
+            if response.status == 200:
+                return RemoteReply(response, link)
+            problem = str(json.loads(response.read())["error"])
+        except (OSError, http.client.HTTPException) as error:
+            cause = getattr(error, "strerror", None) or error
+            advice = "`edge-smcsd serve` starts one"
+            raise EdgeError(f"cannot reach the server at {self._server} ({cause}); {advice}") from None
+        except (ValueError, LookupError, TypeError):
+            raise EdgeError(f"{self._server} does not answer as edge-smcsd does") from None
+        if response.status in (400, 413):
+            raise InputError(problem)
+        raise ModelError(problem)
+
+    def _post(self, route: str, body: dict[str, Any]) -> tuple[http.client.HTTPResponse, socket.socket]:
+        address = self._address
+        kind = http.client.HTTPSConnection if address.secure else http.client.HTTPConnection
+        connection = kind(address.host, address.port, timeout=CONNECT_SECONDS)
+        headers = {"Content-Type": "application/json", "X-Api-Key": os.environ.get("EDGE_SMCSD_API_KEY", "")}
+        connection.request("POST", address.path + route, json.dumps(body), headers)
+        link = connection.sock
+        link.settimeout(None)  # it may have to load a model, or read for minutes
+        return connection.getresponse(), link

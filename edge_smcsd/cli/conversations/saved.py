@@ -1,7 +1,7 @@
 """A conversation, and the versioned file that keeps it."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ from ...text.messages import normal_messages
 
 VERSION = 1
 REMEMBERED = ("draft", "ctx", "kv_type", "chat_template")  # the loading options that shape its replies
+_MAY_BE_FILES = ("model", "draft", "chat_template")
 
 
 @dataclass
-class Conversation:
+class SavedConversation:
     model: str | None = None
     system: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
@@ -23,33 +24,36 @@ class Conversation:
 
     def use(self, loading: dict[str, Any]) -> dict[str, Any]:
         """Take these options over, and give them with the conversation's own. Those of another model are forgotten."""
-        names = ("model", "draft", "chat_template")
-        given = loading | {key: os.path.abspath(loading[key]) for key in names if os.path.isfile(loading.get(key, ""))}
-        kept = self.loading if given.get("model", self.model) == self.model else {}
-        self.model, self.system = given.get("model", self.model), given.pop("system", self.system)
-        self.loading = {key: value for key, value in (kept | given).items() if key in REMEMBERED}
-        return ({"model": self.model} if self.model else {}) | self.loading | given
+        given = dict(loading)
+        for name in _MAY_BE_FILES:
+            if os.path.isfile(given.get(name, "")):
+                given[name] = os.path.abspath(given[name])  # it may be resumed in another folder
+        model = given.get("model", self.model)
+        kept = self.loading if model == self.model else {}
+        self.model = model
+        self.system = given.pop("system", self.system)
+        self.loading = {name: value for name, value in (kept | given).items() if name in REMEMBERED}
+        named = {"model": model} if model else {}
+        return named | self.loading | given
 
     def save(self, path: Path) -> None:
         try:
-            files.write_versioned(path, VERSION, vars(self), 0o600)
+            files.write_versioned(path, VERSION, vars(self), mode=0o600)
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from None
 
     @classmethod
-    def read(cls, path: Path) -> "Conversation":
+    def read(cls, path: Path) -> "SavedConversation":
+        from . import stored_form
+
         content = files.read_json(path)
         if not isinstance(content, dict) or not isinstance(content.get("version"), int) or "messages" not in content:
             raise InputError(f"{path} is not a saved conversation")
         if content["version"] != VERSION:
             raise InputError(f"{path} is of version {content['version']}, and this edge-smcsd reads version {VERSION}")
-        kinds = {"model": str, "system": str, "settings": dict, "messages": list, "loading": dict}
-        given = {name: content[name] for name in kinds if content.get(name) is not None}
+        given = {one.name: content[one.name] for one in fields(cls) if content.get(one.name) is not None}
         try:
-            if wrong := [name for name, value in given.items() if not isinstance(value, kinds[name])]:
-                raise InputError(f"{wrong[0]} has a value of the wrong kind")
-            if not isinstance(given.get("loading", {}).get("draft", ""), str):
-                raise InputError("the draft has a value of the wrong kind")
+            stored_form.check(given)
             if given.get("messages"):
                 given["messages"] = normal_messages(given["messages"], limited=False)
         except InputError as error:

@@ -1,19 +1,34 @@
 """The folder of conversations. Each chat has a name of its own; those that users name change only on /save."""
 
-import contextlib
 import re
 import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from ... import files
 from ...errors import InputError
 from ..output import note
-from .saved import Conversation
+from .saved import SavedConversation
 
 _OWN_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
-_RELEASED_LAST = ".latest"  # the one chat that 84360ed kept unasked
+_EARLIER_LAST = ".latest"  # before chats had names of their own, only the last one was kept, under this one
+
+
+class _Stamp(NamedTuple):
+    """Changes whenever a file is written."""
+
+    modified: int
+    inode: int
+
+
+_ABSENT = _Stamp(0, 0)
+
+
+class Listed(NamedTuple):
+    path: Path
+    conversation: SavedConversation
 
 
 def folder() -> Path:
@@ -22,35 +37,51 @@ def folder() -> Path:
 
 def path_of(name: str) -> Path:
     """A bare name lives in our folder; anything that looks like a path is one."""
-    return Path(name).expanduser() if "/" in name or name.endswith(".json") else folder() / f"{name}.json"
+    if "/" in name or name.endswith(".json"):
+        return Path(name).expanduser()
+    return folder() / f"{name}.json"
 
 
-def _stamp(path: Path) -> tuple[int, int]:
-    with contextlib.suppress(OSError):
-        return (status := path.stat()).st_mtime_ns, status.st_ino
-    return 0, 0
+def _fresh_path() -> Path:
+    return path_of(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+
+
+def _has_own_name(path: Path) -> bool:
+    """One that we gave, and not the user."""
+    return bool(_OWN_NAME.fullmatch(path.stem))
+
+
+def _stamp(path: Path) -> _Stamp:
+    try:
+        status = path.stat()
+    except OSError:
+        return _ABSENT
+    return _Stamp(modified=status.st_mtime_ns, inode=status.st_ino)
 
 
 def newest_first() -> list[Path]:
     return sorted(folder().glob("*.json"), key=_stamp, reverse=True)
 
 
-def readable() -> Iterator[tuple[Path, Conversation]]:
+def readable() -> Iterator[Listed]:
     """Newest first, without the empty ones."""
     for path in newest_first():
         try:
-            if (conversation := Conversation.read(path)).messages:
-                yield path, conversation
+            conversation = SavedConversation.read(path)
         except InputError as error:
             note(f"Skipped: {error}")
+            continue
+        if conversation.messages:
+            yield Listed(path, conversation)
 
 
 def last() -> Path:
+    """A copy that /save made counts only if there is no chat."""
     paths = newest_first()
-    chats = [path for path in paths if _OWN_NAME.fullmatch(path.stem) or path.stem == _RELEASED_LAST]
     if not paths:
         raise InputError("there is no conversation to continue yet")
-    return (chats or paths)[0]
+    chats = [path for path in paths if _has_own_name(path) or path.stem == _EARLIER_LAST]
+    return chats[0] if chats else paths[0]
 
 
 def find(name: str) -> Path:
@@ -59,12 +90,11 @@ def find(name: str) -> Path:
         return path_of(name)
     if name == "last":
         return last()
-    ending = [path for path in newest_first() if _OWN_NAME.fullmatch(path.stem) and path.stem.endswith(f"-{name}")]
-    if len(ending) != 1:
-        raise InputError(
-            f"{len(ending) or 'no'} conversations are called {name!r:.80}; `edge-smcsd history` lists them"
-        )
-    return ending[0]
+    matches = [path for path in newest_first() if _has_own_name(path) and path.stem.endswith(f"-{name}")]
+    if len(matches) != 1:
+        count = len(matches) or "no"
+        raise InputError(f"{count} conversations are called {name!r:.80}; `edge-smcsd history` lists them")
+    return matches[0]
 
 
 class Record:
@@ -72,9 +102,12 @@ class Record:
 
     def __init__(self, keeps: bool, source: Path | None = None) -> None:
         self.keeps = keeps
-        self._path = source if source and source.parent == folder() and _OWN_NAME.fullmatch(source.stem) else None
-        self._stamp = self._path and _stamp(self._path)
-        self.conversation = Conversation.read(source) if source else Conversation()
+        self._path: Path | None = None
+        self._stamp = _ABSENT  # of the file as we last saw it
+        if source and source.parent == folder() and _has_own_name(source):
+            self._path = source
+            self._stamp = _stamp(source)
+        self.conversation = SavedConversation.read(source) if source else SavedConversation()
 
     def save(self) -> None:
         if not self.keeps:
@@ -84,11 +117,9 @@ class Record:
         try:
             folder().mkdir(0o700, parents=True, exist_ok=True)
             with FileLock(folder() / ".lock"):
-                while not self._path or _stamp(self._path) != self._stamp:
-                    self._path, self._stamp = (
-                        path_of(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"),
-                        (0, 0),
-                    )
+                while self._path is None or _stamp(self._path) != self._stamp:
+                    self._path = _fresh_path()
+                    self._stamp = _ABSENT
                 self.conversation.save(self._path)
                 self._stamp = _stamp(self._path)
         except (OSError, InputError) as error:

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +14,29 @@ from ... import files
 from ...errors import EdgeError, InputError
 from ...progress import progress_bar
 from ...settings import DEFAULT_MODEL
-from ...text.trimming import trimmed
 from .. import options
 from ..output import note, print_json, printable
-from . import backend
-from .backend import Answer, Model
-from .remote import Remote, RemoteReply
+from . import opening
+from .backend import Answer, Backend
 from .store import Record
 
 PATIENCE_SECONDS = 1.0  # before the reading of a prompt is shown
 
 
+_CONTINUE = click.option(
+    "-c", "--continue", "continues", is_flag=True, help="Go on with the last conversation, its model and its settings."
+)
+_NO_SAVE = click.option(
+    "--no-save",
+    is_flag=True,
+    envvar="EDGE_SMCSD_NO_SAVE",
+    show_envvar=True,
+    help="Keep nothing: no conversation, no typed lines and no prompts on the disk.",
+)
+
+
 def talk_options(command: options.Command) -> options.Command:
-    text = "Go on with the last conversation, its model and its settings."
-    command = click.option("-c", "--continue", "continues", is_flag=True, help=text)(command)
-    text = "Keep nothing: no conversation, no typed lines and no prompts on the disk."
-    command = click.option("--no-save", is_flag=True, envvar="EDGE_SMCSD_NO_SAVE", show_envvar=True, help=text)(command)
-    return backend.server_option(options.model_options(command))
+    return options.decorated(command, [options.model_options, _CONTINUE, _NO_SAVE, opening.server_option])
 
 
 def attachment(path: Path) -> str:
@@ -39,11 +44,14 @@ def attachment(path: Path) -> str:
 
 
 def piped_text() -> str:
-    return "" if sys.stdin is None or sys.stdin.isatty() else files.read_stream(sys.stdin.buffer, "the piped input")
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    return files.read_stream(sys.stdin.buffer, "the piped input")
 
 
 def joined(parts: Iterable[str]) -> str:
-    if not (prompt := "\n\n".join(filter(None, parts))):
+    prompt = "\n\n".join(filter(None, parts))
+    if not prompt:
         raise InputError("there is no prompt: give one as an argument, or pipe it in")
     return prompt
 
@@ -57,84 +65,98 @@ class Talk:
 
     @classmethod
     def begin(cls, source: Path | None, no_save: bool, server: str | None, **given: Any) -> "Talk":
+        """The options that are given replace those of the conversation in `source`."""
         loading, settings = options.split(given)
-        backend.check_remote(server, loading)
-        conversation = (record := Record(not no_save, source)).conversation
+        opening.check_remote(server, loading)
+        record = Record(keeps=not no_save, source=source)
+        conversation = record.conversation
         conversation.settings = options.checked(conversation.settings | settings)
-        conversation.model = conversation.model or (None if server else DEFAULT_MODEL)
-        return cls(record, conversation.use(loading) | ({"disk_cache": 0} if no_save else {}), server)
+        if not conversation.model and not server:
+            conversation.model = DEFAULT_MODEL
+        loading = conversation.use(loading)
+        if no_save:
+            loading["disk_cache"] = 0
+        return cls(record=record, loading=loading, server=server)
 
-    def open(self, **expected: Any) -> Model:
-        return backend.open_model(
-            self.server, options.for_one_user(self.loading, expected | self.record.conversation.settings)
-        )
+    def open(self, **expected: Any) -> Backend:
+        """`expected` are settings that its replies will have, unless the conversation has its own."""
+        settings = expected | self.record.conversation.settings
+        return opening.open_backend(self.server, options.for_one_user(self.loading, settings))
 
-    def ask(self, model: Model, messages: list[dict[str, Any]], **overrides: Any) -> Answer:
+    def ask(self, backend: Backend, messages: list[dict[str, Any]], **overrides: Any) -> Answer:
         """The question is kept at once, and `keep` adds the reply."""
         conversation = self.record.conversation
-        settings = {**conversation.settings, **overrides, "system": conversation.system}
-        if isinstance(model, Remote):
-            reply: Answer = model.chat(messages, **settings)
-        else:
-            kept = trimmed(messages, partial(model.prompt_length, system=conversation.system), model.info.ctx)
-            reply = model.chat(kept, **settings)
-            self._forget(len(messages) - len(kept))
+        reply = backend.chat(messages, system=conversation.system, trim=True, **conversation.settings | overrides)
+        self._note_dropped(backend)
         conversation.messages = messages
         self.record.save()
         return reply
 
-    def keep(self, reply: Answer) -> None:
+    def keep(self, backend: Backend, reply: Answer) -> None:
         self.record.conversation.messages.append({"role": "assistant", "content": reply.text})
         self.record.save()
-        if isinstance(reply, RemoteReply):
-            self._forget(reply.dropped_messages)
+        self._note_dropped(backend)
 
-    def _forget(self, messages: int) -> None:
-        if messages > self.dropped:
-            lost = f"the model no longer sees the {messages} oldest messages"
+    def _note_dropped(self, backend: Backend) -> None:
+        dropped = backend.dropped_messages
+        if dropped is None:
+            return
+        if dropped > self.dropped:
+            lost = f"the model no longer sees the {dropped} oldest messages"
             note(f"The context is full: {lost}. The system prompt stays.")
-        self.dropped = messages
+        self.dropped = dropped
 
     def answer_once(self, text: str, schema: Any = None, raw: bool = False, as_json: bool = False) -> None:
         conversation = self.record.conversation
-        with closing(self.open()) as model:
+        with closing(self.open()) as backend:
             if raw:
-                reply = model.complete(
-                    text, schema=schema, **{k: v for k, v in conversation.settings.items() if k != "think"}
-                )
+                settings = {name: value for name, value in conversation.settings.items() if name != "think"}
+                reply = backend.complete(text, schema=schema, **settings)
             else:
-                reply = self.ask(model, [*conversation.messages, {"role": "user", "content": text}], schema=schema)
+                reply = self.ask(backend, [*conversation.messages, {"role": "user", "content": text}], schema=schema)
             try:
                 _print(reply, as_json)
             finally:
                 reply.cancel()
                 if not raw:
-                    self.keep(reply)
+                    self.keep(backend, reply)
             if reply.finish_reason == "length":
-                limit = conversation.settings.get("max_tokens")
-                cause = (
-                    "at --max-tokens"
-                    if limit == reply.stats.completion_tokens
-                    else "because the context is full; raise --ctx"
-                )
-                if schema is not None:
-                    raise EdgeError(f"the JSON is unfinished: the reply was cut {cause}")
-                note(f"The reply was cut {cause}.")
+                self._report_cut(reply, is_json=schema is not None)
+
+    def _report_cut(self, reply: Answer, is_json: bool) -> None:
+        at_limit = reply.stats.completion_tokens == self.record.conversation.settings.get("max_tokens")
+        cause = "at --max-tokens" if at_limit else "because the context is full; raise --ctx"
+        if is_json:
+            raise EdgeError(f"the JSON is unfinished: the reply was cut {cause}")
+        note(f"The reply was cut {cause}.")
 
 
 def described(reply: Answer) -> dict[str, Any]:
-    results = {"text": reply.text, "reasoning": reply.reasoning, "tokens": reply.tokens}
-    return {**results, "finish_reason": reply.finish_reason, "stats": vars(reply.stats)}
+    return {
+        "text": reply.text,
+        "reasoning": reply.reasoning,
+        "tokens": reply.tokens,
+        "finish_reason": reply.finish_reason,
+        "stats": vars(reply.stats),
+    }
 
 
-def _print(reply: Answer, as_json: bool) -> None:
+def _first_text(reply: Answer) -> str:
+    """A long prompt's progress is shown meanwhile."""
     chunks = reply.read(PATIENCE_SECONDS)
-    if chunks == [] and reply.progress[0] < reply.progress[1] - 1:
+    done, total = reply.progress
+    if chunks == [] and done < total - 1:  # its last token is read in the first round
         with progress_bar("Reading the prompt") as progress:
             while (chunks := reply.read(0.2)) == []:
                 progress(*reply.progress)
+    return "".join(chunk.text for chunk in chunks or ())
+
+
+def _print(reply: Answer, as_json: bool) -> None:
+    first = _first_text(reply)
     if as_json:
-        return print_json(described(reply))
-    for piece in itertools.chain((chunk.text for chunk in chunks or ()), reply):
+        print_json(described(reply))
+        return
+    for piece in itertools.chain([first], reply):
         print(printable(piece), end="", flush=True)
     print(flush=True)

@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +13,13 @@ from .. import build, runtime
 VECTOR_FEATURES = ("AVX2", "AVX512", "AVX512_VNNI", "AVX_VNNI", "DOTPROD", "MATMUL_INT8")  # those that buy speed
 VULKAN_VENDORS = {"0x1002", "0x8086"}  # AMD and Intel
 _ROOMIEST_MODES = ("MAXN_SUPER", "MAXN")
+_CMAKE_OPTIONS: dict[str | None, tuple[str, ...]] = {
+    "cuda": ("-DGGML_CUDA=ON",),
+    "jetson": ("-DGGML_CUDA=ON", "-DCMAKE_CUDA_ARCHITECTURES=native"),
+    "metal": ("-DGGML_METAL=ON",),
+    "vulkan": ("-DGGML_VULKAN=ON",),
+    None: (),
+}
 
 
 class Problem(NamedTuple):
@@ -44,15 +50,27 @@ def _render_vendors() -> set[str]:
     return {machine.read_system_file(Path("/sys/class/drm", node.name, "device/vendor")) for node in nodes}
 
 
-def gather() -> Facts:
-    hardware = "metal" if sys.platform == "darwin" else "cuda" if "GPU" in _output("nvidia-smi", "-L") else None
+def _gpu_hardware() -> str | None:
     if Path("/etc/nv_tegra_release").exists():
-        hardware = "jetson"
-    if not hardware and VULKAN_VENDORS & _render_vendors():
-        hardware = "vulkan"
-    power = _output("nvpmodel", "-q"), machine.read_system_file(Path("/etc/nvpmodel.conf"))
+        return "jetson"
+    if sys.platform == "darwin":
+        return "metal"
+    if "GPU" in _output("nvidia-smi", "-L"):
+        return "cuda"
+    if VULKAN_VENDORS & _render_vendors():
+        return "vulkan"
+    return None
+
+
+def gather() -> Facts:
     return Facts(
-        runtime.backends(), runtime.system_info(), machine.cpu_features(), hardware, bool(runtime.gpus()), *power
+        backends=runtime.backends(),
+        build=runtime.system_info(),
+        cpu_features=machine.cpu_features(),
+        gpu_hardware=_gpu_hardware(),
+        sees_gpu=bool(runtime.gpus()),
+        power_mode=_output("nvpmodel", "-q"),
+        power_modes=machine.read_system_file(Path("/etc/nvpmodel.conf")),
     )
 
 
@@ -61,32 +79,49 @@ def vector_features(facts: Facts) -> list[str]:
     return [name for name in VECTOR_FEATURES if build.FEATURES[name] in facts.cpu_features]
 
 
-def traps(facts: Facts) -> Iterator[Problem]:
-    cuda = "-DGGML_CUDA=ON"
-    gpu_flags = {"cuda": cuda, "jetson": f"{cuda} -DCMAKE_CUDA_ARCHITECTURES=native", "metal": "-DGGML_METAL=ON"}
-    flags = (gpu_flags | {"vulkan": "-DGGML_VULKAN=ON"}).get(facts.gpu_hardware or "", "")
-    if flags and not facts.sees_gpu:
-        if "CUDA" in facts.backends:
-            problem = "llama.cpp has CUDA but sees no GPU: it is hidden, or the driver is too old."
-            yield Problem(problem, "unset CUDA_VISIBLE_DEVICES; nvidia-smi")
-        elif "Vulkan" in facts.backends:
-            problem = "llama.cpp has Vulkan but sees no GPU: its driver is missing, or you may not use the device."
-            yield Problem(problem, "sudo apt install mesa-vulkan-drivers; sudo usermod -aG render $USER")
-        else:
-            sdk = "sudo apt install glslc libvulkan-dev spirv-headers && " * (facts.gpu_hardware == "vulkan")
-            problem = "This machine has a GPU, but llama.cpp was built for the CPU only."
-            yield Problem(problem, sdk + build.rebuild_command(*flags.split()))
-    built = build.features_in(facts.build)
-    unused = [name for name in vector_features(facts) if name not in built]
-    if unused := [name for name in unused if not (name == "AVX_VNNI" and "AVX512_VNNI" in built)]:
-        command = build.rebuild_command(*flags.split(), "-DGGML_NATIVE=ON")
-        yield Problem(f"llama.cpp was built without this CPU's {', '.join(unused)}.", command)
-    modes = {
-        name: number for number, name in re.findall(r"^<\s*POWER_MODEL ID=(\d+) NAME=(\S+)", facts.power_modes, re.M)
-    }
+def _unused_gpu(facts: Facts) -> Problem | None:
+    if facts.gpu_hardware is None or facts.sees_gpu:
+        return None
+    if "CUDA" in facts.backends:
+        text = "llama.cpp has CUDA but sees no GPU: it is hidden, or the driver is too old."
+        return Problem(text, "unset CUDA_VISIBLE_DEVICES; nvidia-smi")
+    if "Vulkan" in facts.backends:
+        text = "llama.cpp has Vulkan but sees no GPU: its driver is missing, or you may not use the device."
+        return Problem(text, "sudo apt install mesa-vulkan-drivers; sudo usermod -aG render $USER")
+    command = build.rebuild_command(*_CMAKE_OPTIONS[facts.gpu_hardware])
+    if facts.gpu_hardware == "vulkan":
+        command = f"sudo apt install glslc libvulkan-dev spirv-headers && {command}"
+    return Problem("This machine has a GPU, but llama.cpp was built for the CPU only.", command)
+
+
+def _unused_features(facts: Facts) -> Problem | None:
+    used = build.features_in(facts.build)
+    if "AVX512_VNNI" in used:
+        used.append("AVX_VNNI")  # the narrower form would add nothing
+    unused = [name for name in vector_features(facts) if name not in used]
+    if not unused:
+        return None
+    command = build.rebuild_command(*_CMAKE_OPTIONS[facts.gpu_hardware], "-DGGML_NATIVE=ON")
+    return Problem(f"llama.cpp was built without this CPU's {', '.join(unused)}.", command)
+
+
+def _watts(mode: str) -> int:
+    found = re.search(r"(\d+)W", mode)
+    return int(found[1]) if found else 0
+
+
+def _low_power(facts: Facts) -> Problem | None:
+    declared = re.findall(r"^<\s*POWER_MODEL ID=(\d+) NAME=(\S+)", facts.power_modes, re.M)
+    numbers = {name: number for number, name in declared}
     current = re.search(r"Power Mode:\s*(\S+)", facts.power_mode)
-    by_watts = sorted(modes, key=lambda name: -int((re.findall(r"(\d+)W", name) or [0])[0]))
-    best = next((name for name in (*_ROOMIEST_MODES, *by_watts) if name in modes), None)
-    if current and best and current[1] != best:
-        command = f"sudo nvpmodel -m {modes[best]} && sudo jetson_clocks"
-        yield Problem(f"This Jetson is in power mode {current[1]}, not {best}.", command)
+    if not current or not numbers:
+        return None
+    best = next((name for name in _ROOMIEST_MODES if name in numbers), max(numbers, key=_watts))
+    if current[1] == best:
+        return None
+    command = f"sudo nvpmodel -m {numbers[best]} && sudo jetson_clocks"
+    return Problem(f"This Jetson is in power mode {current[1]}, not {best}.", command)
+
+
+def traps(facts: Facts) -> list[Problem]:
+    return list(filter(None, [_unused_gpu(facts), _unused_features(facts), _low_power(facts)]))

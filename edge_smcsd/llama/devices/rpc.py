@@ -23,27 +23,32 @@ def _add(endpoint: str) -> list[runtime.Device]:
     return [runtime.describe_device(device(worker, i)) for i in range(count)]
 
 
-def worker_devices(endpoints: list[str]) -> list[runtime.Device]:
-    parsed = [re.fullmatch(r"([\w.-]+):(\d{1,5})", endpoint) for endpoint in endpoints]
-    for endpoint, parts in zip(endpoints, parsed):
-        if not parts or not 0 < int(parts[2]) < 65536:
-            raise InputError(f"rpc takes HOST:PORT, not {endpoint!r}", "rpc")
-    if "RPC" not in runtime.backends():
-        raise ModelError("this llama.cpp was built without RPC; scripts/run builds it with -DGGML_RPC=ON")
-    devices = []
-    for parts in filter(None, parsed):
-        try:
-            socket.create_connection((parts[1], int(parts[2])), CONNECT_SECONDS).close()
-        except (OSError, UnicodeError) as error:
-            raise ModelError(
-                f"cannot reach the RPC worker {parts[0]} ({error}); start it with scripts/worker"
-            ) from None
-        # llama.cpp waits for ever on a silent peer and aborts on a confused one, so a child shakes hands first.
-        if not (survives(__name__, parts[0], timeout=2 * CONNECT_SECONDS) and (found := _add(parts[0]))):
-            raise ModelError(f"{parts[0]} does not answer as a free RPC worker of this llama.cpp version")
-        devices += found
+def _address(endpoint: str) -> tuple[str, int]:
+    found = re.fullmatch(r"([\w.-]+):(\d{1,5})", endpoint)
+    if not found or not 0 < int(found[2]) < 65536:
+        raise InputError(f"rpc takes HOST:PORT, not {endpoint!r}", "rpc")
+    return found[1], int(found[2])
+
+
+def _devices_at(endpoint: str, address: tuple[str, int]) -> list[runtime.Device]:
+    try:
+        socket.create_connection(address, CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise ModelError(f"cannot reach the RPC worker {endpoint} ({error}); start it with scripts/worker") from None
+    # llama.cpp waits for ever on a silent peer and aborts on a confused one, so a child shakes hands first.
+    answers = survives(__name__, endpoint, timeout=2 * CONNECT_SECONDS)
+    devices = _add(endpoint) if answers else []
+    if not devices:
+        raise ModelError(f"{endpoint} does not answer as a free RPC worker of this llama.cpp version")
     return devices
 
 
+def worker_devices(endpoints: list[str]) -> list[runtime.Device]:
+    addresses = list(map(_address, endpoints))
+    if "RPC" not in runtime.backends():
+        raise ModelError("this llama.cpp was built without RPC; scripts/run builds it with -DGGML_RPC=ON")
+    return [device for endpoint, address in zip(endpoints, addresses) for device in _devices_at(endpoint, address)]
+
+
 if __name__ == "__main__":
-    sys.exit(not _add(sys.argv[1]))
+    sys.exit(0 if _add(sys.argv[1]) else 1)

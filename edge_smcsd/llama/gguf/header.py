@@ -17,12 +17,18 @@ from .. import runtime
 from ..runtime import function
 from .parts import parts_of
 
-MTP, ASSISTANT, EAGLE, DFLASH = "mtp", "gemma4-assistant", "eagle3", "dflash"  # the last three are architectures
+# The kinds of draft head. The last three are architectures.
+MTP = "mtp"
+ASSISTANT = "gemma4-assistant"
+EAGLE = "eagle3"
+DFLASH = "dflash"
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"  # in a tensor's name
 EMBEDDER = "an embedding model"
-_STRING, _ARRAY = 8, 9
+# GGUF's types of value, with NumPy's names for the numbers.
+_STRING = 8
+_ARRAY = 9
+_NUMBERS = {0: "u1", 1: "i1", 2: "u2", 3: "i2", 4: "u4", 5: "i4", 6: "f4", 7: "?", 10: "u8", 11: "i8", 12: "f8"}
 _RANKING = 4  # a type of pooling
-_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "u1 i1 u2 i2 u4 i4 f4 ? u8 i8 f8".split()))  # noqa: SIM905
 _LONGEST_KEPT_ARRAY = 1024  # per-layer settings are kept, vocabularies are not
 
 
@@ -53,8 +59,11 @@ class Header:
 
     @property
     def quantization(self) -> str:
-        names = {value: key for key, value in vars(runtime.api).items() if re.match("LLAMA_FTYPE_(MOSTLY|ALL)_", key)}
-        return names.get(self.metadata.get("general.file_type"), "___unknown").split("_", 3)[3]
+        names = {}
+        for constant, value in vars(runtime.api).items():
+            if found := re.fullmatch("LLAMA_FTYPE_(?:MOSTLY|ALL)_(.*)", constant):
+                names[value] = found[1]
+        return names.get(self.metadata.get("general.file_type"), "unknown")
 
     @property
     def layers(self) -> int:
@@ -115,13 +124,14 @@ def _opened(path: Path) -> Iterator[int]:
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
     if magic != b"GGUF":
-        raise ModelError(f"{path} is not a GGUF file" + (" (it looks like a web page)" if magic[:1] == b"<" else ""))
+        hint = " (it looks like a web page)" if magic.startswith(b"<") else ""
+        raise ModelError(f"{path} is not a GGUF file{hint}")
     runtime.forget_errors()
-    handle = function("gguf_init_from_file", c_void_p, c_char_p, _ReadParams)(bytes(path), _ReadParams(True, None))
+    read = function("gguf_init_from_file", c_void_p, c_char_p, _ReadParams)
+    handle = read(bytes(path), _ReadParams(no_alloc=True))
     if not handle:
-        raise ModelError(
-            f"{path} is truncated, damaged or of a kind that llama.cpp cannot read: {runtime.first_error()}"
-        )
+        problem = f"{path} is truncated, damaged or of a kind that llama.cpp cannot read"
+        raise ModelError(f"{problem}: {runtime.first_error()}")
     try:
         yield handle
     finally:
@@ -140,33 +150,45 @@ def _numbers(address: int, kind: int, count: int) -> list[Any]:
 def _metadata(handle: int) -> Iterator[tuple[str, Any]]:
     # Each getter aborts on another type than its own.
     for i in range(_get("n_kv", c_int64, handle)):
-        key, kind = _get("key", c_char_p, handle, i).decode(errors="replace"), _get("kv_type", c_int, handle, i)
+        key = _get("key", c_char_p, handle, i).decode(errors="replace")
+        kind = _get("kv_type", c_int, handle, i)
         if kind == _STRING:
             yield key, _get("val_str", c_char_p, handle, i).decode(errors="replace")
         elif kind != _ARRAY:
             yield key, _numbers(_get("val_data", c_void_p, handle, i), kind, 1)[0]
-        elif (kind := _get("arr_type", c_int, handle, i)) in _NUMBERS:
+        else:
+            item_kind = _get("arr_type", c_int, handle, i)
             count = _get("arr_n", c_size_t, handle, i)
-            if 0 < count <= _LONGEST_KEPT_ARRAY:
-                yield key, _numbers(_get("arr_data", c_void_p, handle, i), kind, count)
+            if item_kind in _NUMBERS and 0 < count <= _LONGEST_KEPT_ARRAY:
+                yield key, _numbers(_get("arr_data", c_void_p, handle, i), item_kind, count)
 
 
-def _token_list(handle: int) -> tuple[int, int]:
-    key = function("gguf_find_key", c_int64, c_void_p, c_char_p)(handle, b"tokenizer.ggml.tokens")
-    if key < 0 or _get("kv_type", c_int, handle, key) != _ARRAY or _get("arr_type", c_int, handle, key) != _STRING:
-        return key, 0
-    return key, _get("arr_n", c_size_t, handle, key)
+def _tokens_index(handle: int) -> int:
+    return int(function("gguf_find_key", c_int64, c_void_p, c_char_p)(handle, b"tokenizer.ggml.tokens"))
+
+
+def _count_tokens(handle: int) -> int:
+    index = _tokens_index(handle)
+    is_array = index >= 0 and _get("kv_type", c_int, handle, index) == _ARRAY
+    if not is_array or _get("arr_type", c_int, handle, index) != _STRING:
+        return 0
+    return int(_get("arr_n", c_size_t, handle, index))
 
 
 def _count_parameters(handle: int, path: Path) -> int:
-    parameters = end = 0
+    """Raises if a tensor reaches past the file's end."""
+    parameters = 0
+    end = 0
+    data_start = _get("data_offset", c_size_t, handle)
     for i in range(_get("n_tensors", c_int64, handle)):
-        size, kind = _get("tensor_size", c_size_t, handle, i), _get("tensor_type", c_int, handle, i)
-        end = max(end, _get("data_offset", c_size_t, handle) + _get("tensor_offset", c_size_t, handle, i) + size)
+        size = _get("tensor_size", c_size_t, handle, i)
+        kind = _get("tensor_type", c_int, handle, i)
+        end = max(end, data_start + _get("tensor_offset", c_size_t, handle, i) + size)
         blocks = size // function("ggml_type_size", c_size_t, c_int)(kind)
         parameters += blocks * function("ggml_blck_size", c_int64, c_int)(kind)
-    if (size := path.stat().st_size) < end:
-        raise ModelError(f"{path} is truncated: {size_text(size)} of {size_text(end)}; download it again")
+    file_size = path.stat().st_size
+    if file_size < end:
+        raise ModelError(f"{path} is truncated: {size_text(file_size)} of {size_text(end)}; download it again")
     return parameters
 
 
@@ -177,20 +199,30 @@ def _tensor_names(handle: int) -> set[str]:
 
 def read_header(path: Path) -> Header:
     parts = parts_of(path)
-    if len(parts) > 1 and (missing := next((part for part in parts if not part.exists()), None)):
-        raise ModelError(f"{path} is a split model, and its part {missing.name} is missing")
+    missing = [part for part in parts if not part.exists()]
+    if len(parts) > 1 and missing:
+        raise ModelError(f"{path} is a split model, and its part {missing[0].name} is missing")
     with _opened(parts[0]) as handle:
-        metadata, vocabulary_size = dict(_metadata(handle)), _token_list(handle)[1]
-        parameters, tensors = _count_parameters(handle, parts[0]), _tensor_names(handle)
+        metadata = dict(_metadata(handle))
+        vocabulary_size = _count_tokens(handle)
+        parameters = _count_parameters(handle, parts[0])
+        tensors = _tensor_names(handle)
     for part in parts[1:]:
         with _opened(part) as handle:
-            parameters, tensors = parameters + _count_parameters(handle, part), tensors | _tensor_names(handle)
-    size = sum(part.stat().st_size for part in parts)
-    return Header(parts[0], metadata, size, parameters, vocabulary_size, frozenset(tensors))
+            parameters += _count_parameters(handle, part)
+            tensors |= _tensor_names(handle)
+    return Header(
+        path=parts[0],
+        metadata=metadata,
+        size=sum(part.stat().st_size for part in parts),
+        parameters=parameters,
+        vocabulary_size=vocabulary_size,
+        tensors=frozenset(tensors),
+    )
 
 
 def token_texts(header: Header) -> list[bytes]:
     with _opened(header.path) as handle:
-        key, count = _token_list(handle)
+        index = _tokens_index(handle)
         text = function("gguf_get_arr_str", c_char_p, c_void_p, c_int64, c_size_t)
-        return [text(handle, key, token) for token in range(count)]
+        return [text(handle, index, token) for token in range(_count_tokens(handle))]

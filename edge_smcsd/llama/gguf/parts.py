@@ -11,4 +11,6 @@ def parts_of(path: Path) -> list[Path]:
     split = SPLIT_NAME.fullmatch(path.name)
     if not split:
         return [path]
-    return [path.with_name(f"{split[1]}-{part:05}-of-{split[3]}.gguf") for part in range(1, max(1, int(split[3])) + 1)]
+    stem, _, total = split.groups()
+    count = max(1, int(total))
+    return [path.with_name(f"{stem}-{part:05}-of-{total}.gguf") for part in range(1, count + 1)]

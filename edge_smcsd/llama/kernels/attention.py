@@ -1,5 +1,6 @@
 """One attention operation on ggml's CPU backend, laid out as llama.cpp lays it out, and the same in float64."""
 
+import math
 from ctypes import c_float, c_int, c_void_p
 from dataclasses import dataclass
 
@@ -28,11 +29,13 @@ class Attention:
 
     def run(self, threads: int = 1, repeats: int = 1) -> Result:
         """On our kernels if they are accepting, and otherwise on llama.cpp's."""
-        size, value_size = self.keys.shape[-1], self.values.shape[-1]
+        size = self.keys.shape[-1]
+        value_size = self.values.shape[-1]
+        keys, values = self._stored()
         with Graph() as graph:
-            inputs = [graph.input(F32, self.queries)]
-            inputs += [graph.input(*stored, width) for stored, width in zip(self._stored(), (size, value_size))]
-            sources = [graph.apply("permute", tensor, *map(c_int, (0, 2, 1, 3))) for tensor in inputs]
+            inputs = [graph.input(F32, self.queries), graph.input(*keys, size), graph.input(*values, value_size)]
+            heads_first = [c_int(axis) for axis in (0, 2, 1, 3)]
+            sources = [graph.apply("permute", tensor, *heads_first) for tensor in inputs]
             sources.append(graph.input(F16, self.mask[:, None].astype(np.float16)))
             numbers = map(c_float, (size**-0.5, self.alibi, self.cap))
             if self.lists is None:
@@ -40,9 +43,8 @@ class Attention:
             else:
                 output = graph.apply("flash_attn_ext_rows", *sources, graph.input(I32, self.lists), *numbers)
             if self.sinks is not None:
-                function("ggml_flash_attn_ext_add_sinks", None, c_void_p, c_void_p)(
-                    output, graph.input(F32, self.sinks)
-                )
+                add_sinks = function("ggml_flash_attn_ext_add_sinks", None, c_void_p, c_void_p)
+                add_sinks(output, graph.input(F32, self.sinks))
             result = graph.run(output, (*self.queries.shape[:-1], value_size), threads, repeats)
         assert result
         return result
@@ -53,6 +55,7 @@ class Attention:
         slices, rows, heads, size = self.queries.shape
         lists = np.arange(self.mask.shape[-1])[None] if self.lists is None else self.lists
         queries = self.queries.reshape(slices, rows, keys.shape[1], -1, size) / np.float64(size**0.5)
+        # Slice, row, KV head, query head within its group, dimension, column.
         scores = np.einsum("srkgd,sckd->srkgc", queries, keys[lists], optimize=True)
         if self.cap:
             scores = self.cap * np.tanh(scores / self.cap)
@@ -65,14 +68,15 @@ class Attention:
 
 
 def random_chain(
-    rng: np.random.Generator, rows: int, cells: int, heads: int, kv_heads: int, size: int, value_size: int = 0
+    rng: np.random.Generator, rows: int, cells: int, heads: int, kv_heads: int, size: int, *, value_size: int = 0
 ) -> Attention:
     """The last `rows` tokens of one sequence of `cells`."""
-    columns = np.arange(-(-cells // 256) * 256, dtype=np.int32)
+    columns = np.arange(math.ceil(cells / 256) * 256, dtype=np.int32)
+    positions = np.arange(cells - rows, cells)
     return Attention(
-        2 * rng.standard_normal((1, rows, heads, size), np.float32),
-        rng.standard_normal((len(columns), kv_heads, size), np.float32),
-        rng.standard_normal((len(columns), kv_heads, value_size or size), np.float32),
-        np.where(columns <= np.arange(cells - rows, cells)[None, :, None], 0.0, -np.inf),
-        np.where(columns < cells, columns, -1)[None],
+        queries=2 * rng.standard_normal((1, rows, heads, size), np.float32),
+        keys=rng.standard_normal((len(columns), kv_heads, size), np.float32),
+        values=rng.standard_normal((len(columns), kv_heads, value_size or size), np.float32),
+        mask=np.where(columns <= positions[None, :, None], 0.0, -np.inf),
+        lists=np.where(columns < cells, columns, -1)[None],
     )

@@ -67,7 +67,8 @@ def check(findings: list[Finding], plugin: Plugin | None) -> Iterator[Finding]:
     for operation, kinds in FORMATS_OF.items():
         for kind in kinds:
             ways = _llamas_ways(operation, kind, findings)
-            for case in [Case(buffers.OURS, operation, kind)] if plugin else ways:
+            cases = [Case(buffers.OURS, operation, kind)] if plugin else list(ways)
+            for case in cases:
                 if case in settled:
                     continue
                 yield Finding(case, "crashed")

@@ -43,13 +43,17 @@ class Kernels:
         return f"few-row {self.instruction_set}"
 
 
+def _forced_set() -> str | None:
+    return os.environ.get("EDGE_SMCSD_ISA")
+
+
 def choose_instruction_set() -> str:
     if runtime.VERSION != WRITTEN_FOR or os.environ.get("LLAMA_CPP_LIB_PATH"):
         raise Unavailable(f"ours need the llama.cpp of llama-cpp-python {WRITTEN_FOR}")
     supported = supported_sets(machine.cpu_features())
     if not supported:
         raise Unavailable("ours need x86-64 with AVX2, or ARM with dot products")
-    forced = os.environ.get("EDGE_SMCSD_ISA")
+    forced = _forced_set()
     if forced and forced not in supported:
         raise Unavailable(f"EDGE_SMCSD_ISA is {forced}, and this CPU offers {', '.join(supported)}")
     return forced or best_available(supported)
@@ -59,7 +63,7 @@ def _plug_in(instruction_set: str) -> Kernels:
     library, verdict = verdicts.of_ours(instruction_set)
     if verdict.problem:
         raise Failed(f"ours {verdict.problem} in their check")
-    if verdict.gain < LEAST_GAIN and not os.environ.get("EDGE_SMCSD_ISA"):
+    if verdict.gain < LEAST_GAIN and not _forced_set():
         raise Unavailable(f"ours gain nothing here: {verdict.gain:.2f}x; delete {verdicts.folder()} to retry")
     plugin = Plugin(library)
     for failure in verdict.failures:

@@ -13,7 +13,8 @@ from .graph import F32, I32, Graph, Result
 from .plugin import Operation
 from .product import FORMATS, multiply, random_weights
 
-OUTPUTS, WIDTH = 512, 2048
+OUTPUTS = 512
+WIDTH = 2048
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ def _products(kind: str, rng: np.random.Generator) -> Iterator[Exercise]:
 
 
 def _expert_products(kind: str, rng: np.random.Generator) -> Iterator[Exercise]:
-    tokens, experts, used = 9, 4, 2
+    tokens = 9
+    experts = 4
+    used = 2
     weights = random_weights(rng, kind, OUTPUTS, WIDTH)
     inputs = rng.standard_normal((tokens, 1, WIDTH), np.float32)
     chosen = np.argsort(rng.random((tokens, experts)))[:, :used]
@@ -61,7 +64,9 @@ def _attentions(kind: str, rng: np.random.Generator) -> Iterator[Exercise]:
 
 def _recurrences(_kind: str, rng: np.random.Generator) -> Iterator[Exercise]:
     """The gated delta rule, on a state that is read from a cache. Only its outputs are compared."""
-    tokens, heads, size = 3, 2, 64
+    tokens = 3
+    heads = 2
+    size = 64
 
     def random(*shape: int) -> np.ndarray:
         return rng.uniform(-0.3, 0.3, shape).astype(np.float32)

@@ -10,7 +10,10 @@ import numpy as np
 
 from ..runtime import function, plain_buffer_type
 
-F32, F16, I32 = 0, 1, 26
+# ggml's types.
+F32 = 0
+F16 = 1
+I32 = 26
 
 
 class _ContextParams(ctypes.Structure):
@@ -38,7 +41,8 @@ class Graph(ExitStack):
         buffer_type = buffer_type or plain_buffer_type()
         if buffer_type not in self._contexts:
             start = function("ggml_init", c_void_p, _ContextParams)
-            self._contexts[buffer_type] = self._owned(start(_ContextParams(1 << 20, None, True)), "ggml_free")
+            context = start(_ContextParams(size=1 << 20, no_alloc=True))
+            self._contexts[buffer_type] = self._owned(context, "ggml_free")
         return self._contexts[buffer_type]
 
     def input(self, kind: int, stored: np.ndarray, width: int = 0, buffer_type: int | None = None) -> int:

@@ -12,11 +12,13 @@ from .. import runtime
 
 def _host() -> ctypes.Array[ctypes.c_void_p]:
     """As `Host` in interface.h."""
-    library, registry = runtime.cpu_library(), runtime.registry("CPU")
-    functions = library.ggml_barrier, library._Z39ggml_backend_cpu_get_extra_buffer_typesv
-    first_device = runtime.function("ggml_backend_reg_dev_get", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
-    addresses = (ctypes.cast(one, ctypes.c_void_p) for one in functions)
-    return (ctypes.c_void_p * 5)(*addresses, registry, first_device(registry, 0), runtime.plain_buffer_type())
+    library = runtime.cpu_library()
+    barrier = ctypes.cast(library.ggml_barrier, ctypes.c_void_p)
+    extra_buffer_types = ctypes.cast(library._Z39ggml_backend_cpu_get_extra_buffer_typesv, ctypes.c_void_p)
+    registry = runtime.registry("CPU")
+    device_at = runtime.function("ggml_backend_reg_dev_get", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+    device = device_at(registry, 0)
+    return (ctypes.c_void_p * 5)(barrier, extra_buffer_types, registry, device, runtime.plain_buffer_type())
 
 
 class Operation(IntEnum):

@@ -20,14 +20,13 @@ def vet_head(target: Header, head: Header) -> None:
 
 
 def _run(target_header: Header, head_header: Header) -> None:
-    target = open_model(
-        target_header, Placement(64, machine.default_threads(), kernels=False, mapped=True), not head_header.sidecar
-    )
+    placement = Placement(window=64, threads=machine.default_threads(), kernels=False, mapped=True)
+    target = open_model(target_header, placement, mtp=not head_header.sidecar)
     head = open_head(head_header, target)
-    target.run([Row(0, 0, [0], True)])
+    target.run([Row(token=0, position=0, sequences=[0], wants_logits=True)])
     assert target.states is not None
     for wanted in (False, True):
-        head.run([Row(0, head.held(0), [0], wanted, target.states[0])])
+        head.run([Row(token=0, position=head.held(0), sequences=[0], wants_logits=wanted, state=target.states[0])])
 
 
 if __name__ == "__main__":

@@ -6,12 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ... import files
 from ...errors import ModelError
-from .. import build, child, runtime
+from .. import child, runtime
+from ..gguf.record import VettingRecord
 from ..runtime import api
 
-VERSION = 3  # of the verdicts
+SECONDS = 300
 
 
 def vet(path: Path) -> None:
@@ -19,26 +19,13 @@ def vet(path: Path) -> None:
     try_out(__name__, [path], str(path), "the file is damaged or unsupported")
 
 
-class Pass:
-    """The record that some files have passed a test, with this build of llama.cpp."""
-
-    def __init__(self, test: str, paths: list[Path]) -> None:
-        key = (test, [files.identity(path) for path in paths], build.fingerprint())
-        self._memo = files.Memo(files.cache_folder() / "vetted", key, VERSION)
-
-    def __bool__(self) -> bool:
-        return bool(self._memo.read())
-
-    def grant(self) -> None:
-        self._memo.write({"passed": True})
-
-
 def try_out(module: str, paths: list[Path], subject: str, diagnosis: str) -> None:
     """Raise unless a module ends well on these files. That is remembered."""
-    if passed := Pass(module, paths):
+    record = VettingRecord(module, paths)
+    if record.passed:
         return
     try:
-        done = child.run_module(module, *(str(path.absolute()) for path in paths), timeout=300)
+        done = child.run_module(module, *(str(path.absolute()) for path in paths), timeout=SECONDS)
     except subprocess.TimeoutExpired:
         raise ModelError(f"llama.cpp hangs on {subject}; {diagnosis}") from None
     if crash := child.crash_of(done):
@@ -47,12 +34,14 @@ def try_out(module: str, paths: list[Path], subject: str, diagnosis: str) -> Non
         raise ModelError(f"llama.cpp cannot load {subject}: {child.last_words(done)}")
     if done.returncode:
         raise ModelError(f"cannot check {subject}: {child.failure_of(done)}")
-    passed.grant()
+    record.mark_passed()
 
 
 def _open_without_weights(path: str) -> None:
     params = api.llama_model_default_params()
-    params.n_gpu_layers, params.no_alloc, params.load_mode = 0, True, api.LLAMA_LOAD_MODE_NONE
+    params.n_gpu_layers = 0
+    params.no_alloc = True
+    params.load_mode = api.LLAMA_LOAD_MODE_NONE
     no_devices = (ctypes.c_void_p * 1)()  # or a driver's crash would be blamed on the file
     params.devices = ctypes.cast(no_devices, ctypes.c_void_p)
     model = api.llama_model_load_from_file(os.fsencode(path), params)

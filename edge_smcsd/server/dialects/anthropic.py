@@ -21,7 +21,15 @@ from ..wire import Body, Dialect, Json, Refusal, as_parts, json_response, named_
 SIGNATURE = "unsigned"  # clients send reasoning back only if it has one
 # Claude Code opens its system prompt with a stamp that changes with each request, and would defeat the prompt cache.
 _STAMP = re.compile(r"\Ax-anthropic-billing-header:(?:\s*\w+=[^;\n]*;)*\s*")
-_ERRORS = {401: "authentication", 403: "permission", 404: "not_found", 503: "overloaded", 500: "api"}
+_ERRORS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_PART_TYPES = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
 _STOPS = {"length": "max_tokens", "tool_calls": "tool_use"}
 router = APIRouter(prefix="/v1/messages")
 
@@ -49,29 +57,38 @@ class Message(Body):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Part], BeforeValidator(as_parts)] = []
 
+    def _parts(self, kind: str) -> list[Part]:
+        return [part for part in self.content if part.type == kind]
+
     def ours(self) -> Iterator[Json]:
-        parts: dict[str, list[Part]] = {kind: [] for kind in ("text", "thinking", "tool_use", "tool_result")}
+        """Each tool's result is a message of its own, and comes before the words beside it."""
         for part in self.content:
-            if part.type not in (*parts, "redacted_thinking"):
+            if part.type not in _PART_TYPES:
                 raise InputError(f"messages: {part.type!r:.40} blocks are not supported", "messages")
-            parts.get(part.type, []).append(part)
-        for part in parts["tool_result"]:
+        results = self._parts("tool_result")
+        for part in results:
             yield {"role": "tool", "tool_call_id": part.tool_use_id, "content": part.result}
-        if parts["text"] or not parts["tool_result"]:
-            calls = [
-                {"id": one.id, "function": {"name": one.name, "arguments": one.input}} for one in parts["tool_use"]
-            ]
-            text, thought = (
-                "\n".join(one.text for one in parts["text"]),
-                "".join(one.thinking for one in parts["thinking"]),
-            )
-            yield {"role": self.role, "content": text, "reasoning_content": thought, "tool_calls": calls}
+        if results and not self._parts("text"):
+            return
+        yield {
+            "role": self.role,
+            "content": "\n".join(part.text for part in self._parts("text")),
+            "reasoning_content": "".join(part.thinking for part in self._parts("thinking")),
+            "tool_calls": [
+                {"id": part.id, "function": {"name": part.name, "arguments": part.input}}
+                for part in self._parts("tool_use")
+            ],
+        }
 
 
 class Tool(Body):
     name: str = ""
     description: str = ""
     input_schema: Json | None = None  # Anthropic's own tools have none
+
+    @property
+    def ours(self) -> Json:
+        return {"function": {"name": self.name, "description": self.description, "parameters": self.input_schema}}
 
 
 class ToolChoice(Body):
@@ -81,7 +98,9 @@ class ToolChoice(Body):
 
     @property
     def ours(self) -> str | Json:
-        return {"function": {"name": self.name}} if self.type == "tool" else self.type.replace("any", "required")
+        if self.type == "tool":
+            return {"function": {"name": self.name}}
+        return "required" if self.type == "any" else self.type
 
 
 class Thinking(Body):
@@ -112,24 +131,25 @@ class Messages(Body):
     def prompt(self, defaults: Json) -> Json:
         """Reasoning is off unless asked for: clients look for the answer in the first block."""
         system = "\n\n".join(filter(None, (_STAMP.sub("", part.text) for part in self.system)))
-        offered = [tool for tool in self.tools if tool.input_schema is not None]
-        functions = [{"name": t.name, "description": t.description, "parameters": t.input_schema} for t in offered]
-        turns = [message for given in self.messages for message in given.ours()]
+        messages = [message for given in self.messages for message in given.ours()]
+        if system and messages:
+            messages.insert(0, {"role": "system", "content": system})
         return {
-            "messages": [{"role": "system", "content": system}] * bool(system and turns) + turns,
-            "tools": [{"function": function} for function in functions],
+            "messages": messages,
+            "tools": [tool.ours for tool in self.tools if tool.input_schema is not None],
             "think": self.thinking.type != "disabled" if self.thinking else defaults.get("think", False),
             "chat_template_kwargs": traits.effort(self.output_config.effort),
         }
 
     def start(self, llm: LLM, defaults: Json) -> Iterator[Reply]:
+        arguments = defaults | self.own_settings() | self.prompt(defaults)
         wanted = self.output_config.format or self.output_format
-        asked: Json = {"tool_choice": self.tool_choice.ours, "schema": wanted and wanted.inline}
-        asked |= {} if self.stop_sequences is None else {"stop": self.stop_sequences}
+        arguments["schema"] = wanted.inline if wanted else None
+        arguments["tool_choice"] = self.tool_choice.ours
+        if self.stop_sequences is not None:
+            arguments["stop"] = self.stop_sequences
         try:
-            yield llm.chat(
-                **defaults | self.own_settings() | self.prompt(defaults) | asked, continue_final_message=True
-            )
+            yield llm.chat(**arguments, continue_final_message=True)
         except ContextError as error:
             # By these words Claude Code knows to shorten its conversation.
             raise ContextError(f"prompt is too long: {error.tokens} tokens > {error.window - 1} maximum") from None
@@ -137,15 +157,20 @@ class Messages(Body):
 
 def _content(block: Block, whole: bool) -> Json:
     if block.kind == "call":
-        return {
-            "type": "tool_use",
-            "id": block.id,
-            "name": block.name,
-            "input": json.loads(block.text) if whole else {},
-        }
+        arguments = json.loads(block.text) if whole else {}
+        return {"type": "tool_use", "id": block.id, "name": block.name, "input": arguments}
     if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": SIGNATURE * whole}
+        return {"type": "thinking", "thinking": block.text, "signature": SIGNATURE if whole else ""}
     return {"type": "text", "text": block.text}
+
+
+def _delta(block: Block) -> Json:
+    piece = block.pieces[-1]
+    if block.kind == "call":
+        return {"type": "input_json_delta", "partial_json": piece}
+    if block.kind == "reasoning":
+        return {"type": "thinking_delta", "thinking": piece}
+    return {"type": "text_delta", "text": piece}
 
 
 def _stop(reply: Reply) -> Json:
@@ -156,8 +181,12 @@ def _stop(reply: Reply) -> Json:
 
 def _usage(reply: Reply) -> Json:
     stats = reply.stats
-    read = {"input_tokens": stats.prompt_tokens - stats.cached_tokens, "cache_read_input_tokens": stats.cached_tokens}
-    return {**read, "cache_creation_input_tokens": 0, "output_tokens": stats.completion_tokens}
+    return {
+        "input_tokens": stats.prompt_tokens - stats.cached_tokens,
+        "cache_read_input_tokens": stats.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": stats.completion_tokens,
+    }
 
 
 def _event(kind: str, **fields: Any) -> str:
@@ -167,19 +196,15 @@ def _event(kind: str, **fields: Any) -> str:
 async def _events(exchange: Exchange, head: Json, several_calls: bool) -> AsyncIterator[str]:
     reply = exchange.replies[0]
     empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-    yield _event(
-        "message_start", message=head | empty | {"usage": {"input_tokens": reply.progress[1], "output_tokens": 0}}
-    )
+    _, prompt_tokens = reply.progress
+    empty["usage"] = {"input_tokens": prompt_tokens, "output_tokens": 0}
+    yield _event("message_start", message=head | empty)
     async for event in block_events(exchange, several_calls):
         match event:
             case "open", block:
                 yield _event("content_block_start", index=block.index, content_block=_content(block, whole=False))
             case "piece", block:
-                kinds = {"call": ("input_json", "partial_json"), "reasoning": ("thinking",) * 2, "text": ("text",) * 2}
-                kind, key = kinds[block.kind]
-                yield _event(
-                    "content_block_delta", index=block.index, delta={"type": f"{kind}_delta", key: block.pieces[-1]}
-                )
+                yield _event("content_block_delta", index=block.index, delta=_delta(block))
             case "close", block:
                 if block.kind == "reasoning":
                     signed = {"type": "signature_delta", "signature": SIGNATURE}
@@ -202,7 +227,8 @@ async def messages(request: Request) -> Response:
         "role": "assistant",
         "model": body.model or exchange.model,
     }
-    reply, several_calls = exchange.replies[0], not body.tool_choice.disable_parallel_tool_use
+    reply = exchange.replies[0]
+    several_calls = not body.tool_choice.disable_parallel_tool_use
     if body.stream:
         return Stream(exchange, _events(exchange, head, several_calls), DIALECT)
 
@@ -229,9 +255,15 @@ async def count_tokens(request: Request) -> Response:
 
 
 def _error(refusal: Refusal) -> Json:
-    kind = "request_too_large" if refusal.status == 413 else f"{_ERRORS.get(refusal.status, 'invalid_request')}_error"
+    kind = _ERRORS.get(refusal.status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
 
 
-_FIELDS = {"schema": "output_config.format", "stop": "stop_sequences"}
-DIALECT = Dialect(router, ("/v1/messages",), _FIELDS, _error, "text/event-stream", named_event)
+DIALECT = Dialect(
+    router=router,
+    paths=("/v1/messages",),
+    fields={"schema": "output_config.format", "stop": "stop_sequences"},
+    error=_error,
+    stream_type="text/event-stream",
+    frame=named_event,
+)

@@ -46,10 +46,15 @@ class ResponseFormat(Body):
     inline: Json | None = Field(default=None, alias="schema")
 
     def wanted(self) -> Any:
-        if self.type == "json_schema" and not isinstance(self.json_schema.get("schema"), dict):
+        """As `LLM.chat` takes a schema."""
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return self.inline or "json"
+        schema = self.json_schema.get("schema")
+        if not isinstance(schema, dict):
             raise InputError("response_format.json_schema.schema must be an object", "response_format")
-        schemas = {"json_object": self.inline or "json", "json_schema": self.json_schema.get("schema")}
-        return schemas.get(self.type)
+        return schema
 
 
 class Common(Body):
@@ -65,15 +70,19 @@ class Common(Body):
         """The arguments of each of the `n` replies."""
         renamed = {"max_tokens": self.max_completion_tokens, "repeat_penalty": self.repetition_penalty}
         given = pick(Settings, self.model_extra or {}) | pick(Settings, renamed)
-        if given.get("top_k") == -1:
+        if given.get("top_k") == -1:  # as vLLM switches it off
             given["top_k"] = 0
         settings = {**defaults, **parse(Settings, given), "schema": self.response_format.wanted()}
-        seed = settings.pop("seed", -1)
+        seed = settings.pop("seed", -1)  # which stands for none, as in llama-server
         for i in range(self.n):
             yield settings if seed == -1 else {**settings, "seed": seed + i}
 
 
-class Chat(Common):
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+class ChatBody(Common):
     messages: list[Any]
     tools: list[Any] | None = None
     tool_choice: str | Json | None = None
@@ -92,39 +101,49 @@ class Chat(Common):
     def start(self, llm: LLM, defaults: Json) -> Iterator[Reply]:
         self.refuse(functions=self.functions, audio=self.audio, modalities="audio" in self.modalities)
         self.refuse(web_search_options=self.web_search_options is not None)
-        effort = self.reasoning_effort and self.reasoning_effort not in ("none", "minimal")
-        switches = (self.think, *map(self.chat_template_kwargs.get, traits.SWITCHES), effort, defaults.get("think"))
-        think = next((switch for switch in switches if switch is not None), None)
-        asked: Json = {"think": think, "logprobs": self.top_logprobs if self.logprobs else None}
-        asked |= {name: getattr(self, name) for name in ("tools", "tool_choice", "continue_final_message")}
-        asked["chat_template_kwargs"] = traits.effort(self.reasoning_effort) | self.chat_template_kwargs
+        asked: Json = {
+            "tools": self.tools,
+            "tool_choice": self.tool_choice,
+            "think": self._think(defaults),
+            "chat_template_kwargs": traits.effort(self.reasoning_effort) | self.chat_template_kwargs,
+            "continue_final_message": self.continue_final_message,
+            "logprobs": self.top_logprobs if self.logprobs else None,
+        }
         return (llm.chat(self.messages, **settings | asked) for settings in self.choices(defaults))
 
-    def _calls(self, reply: Reply) -> list[Json]:
-        calls = reply.tool_calls[: None if self.parallel_tool_calls else 1]
-        functions = ({"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)} for call in calls)
-        return [{"id": call.id, "type": "function", "function": function} for call, function in zip(calls, functions)]
+    def _think(self, defaults: Json) -> Any:
+        """Clients say it in three ways. The most direct one counts, and the server's own wish comes last."""
+        by_effort = None if self.reasoning_effort is None else self.reasoning_effort not in ("none", "minimal")
+        switches = (self.think, *map(self.chat_template_kwargs.get, traits.SWITCHES), by_effort, defaults.get("think"))
+        return next((switch for switch in switches if switch is not None), None)
 
-    def _choice(self, logprobs: list[Logprob], **fields: Any) -> Json:
-        return {**fields, "logprobs": {"content": list(map(describe_logprob, logprobs))} if self.logprobs else None}
+    def _logprobs(self, entries: list[Logprob]) -> Json | None:
+        return {"content": list(map(describe_logprob, entries))} if self.logprobs else None
 
     def whole(self, index: int, reply: Reply) -> Json:
-        calls = self._calls(reply)
-        message = {"role": "assistant", "content": reply.text or (None if calls else "")}
-        extras = {key: value for key, value in (("reasoning_content", reply.reasoning), ("tool_calls", calls)) if value}
-        return self._choice(reply.logprobs, message=message | extras)
+        message: Json = {"role": "assistant", "content": reply.text}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            calls = reply.tool_calls if self.parallel_tool_calls else reply.tool_calls[:1]
+            message["content"] = reply.text or None
+            message["tool_calls"] = [
+                _call(call.id, call.name, json.dumps(call.arguments, ensure_ascii=False)) for call in calls
+            ]
+        return {"message": message, "logprobs": self._logprobs(reply.logprobs)}
 
     def opening(self, index: int) -> list[Json]:
         return [{"delta": {"role": "assistant", "content": ""}}]
 
     def pieces(self, chunk: Chunk, offset: int) -> Iterator[Json]:
         if chunk.text or chunk.reasoning or chunk.logprobs:
-            delta = {"content": chunk.text} | ({"reasoning_content": chunk.reasoning} if chunk.reasoning else {})
-            yield self._choice(chunk.logprobs, delta=delta)
+            delta = {"content": chunk.text}
+            if chunk.reasoning:
+                delta["reasoning_content"] = chunk.reasoning
+            yield {"delta": delta, "logprobs": self._logprobs(chunk.logprobs)}
         for call in chunk.calls:
-            if self.parallel_tool_calls or not call.number:
-                opening = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": ""}}
-                piece = opening if call.first else {"function": {"arguments": call.arguments}}
+            if self.parallel_tool_calls or call.number == 0:
+                piece = _call(call.id, call.name, "") if call.first else {"function": {"arguments": call.arguments}}
                 yield {"delta": {"tool_calls": [{"index": call.number, **piece}]}}
 
     @property
@@ -132,7 +151,7 @@ class Chat(Common):
         return {"delta": {}}
 
 
-class Completion(Common):
+class CompletionBody(Common):
     prompt: str | list[str]
     suffix: str | None = None
     logprobs: int | None = Field(None, ge=0, le=20)
@@ -151,21 +170,30 @@ class Completion(Common):
             arguments = {name: value for name, value in settings.items() if name != "think"}
             yield llm.complete(prompt, suffix=self.suffix, logprobs=self.logprobs, **arguments)
 
+    def _prompt_of(self, index: int) -> str:
+        return self.prompts[index // self.n]
+
     def whole(self, index: int, reply: Reply) -> Json:
-        return next(self.pieces(Chunk(self.prompts[index // self.n] * self.echo + reply.text, "", reply.logprobs), 0))
+        echoed = self._prompt_of(index) if self.echo else ""
+        return {"text": echoed + reply.text, "logprobs": self._logprobs(reply.logprobs, offset=0)}
 
     def opening(self, index: int) -> list[Json]:
-        return [{"text": self.prompts[index // self.n]}] * self.echo
+        return [{"text": self._prompt_of(index)}] if self.echo else []
 
     def pieces(self, chunk: Chunk, offset: int) -> Iterator[Json]:
-        tokens = [_text(entry) for entry in chunk.logprobs]
-        logprobs = {
+        yield {"text": chunk.text, "logprobs": self._logprobs(chunk.logprobs, offset)}
+
+    def _logprobs(self, entries: list[Logprob], offset: int) -> Json | None:
+        if self.logprobs is None:
+            return None
+        tokens = list(map(_text, entries))
+        *starts, _end = itertools.accumulate(map(len, tokens), initial=offset)
+        return {
             "tokens": tokens,
-            "token_logprobs": [entry.logprob for entry in chunk.logprobs],
-            "top_logprobs": [{_text(other): other.logprob for other in entry.top} for entry in chunk.logprobs],
-            "text_offset": list(itertools.accumulate(map(len, tokens), initial=offset))[:-1],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [{_text(other): other.logprob for other in entry.top} for entry in entries],
+            "text_offset": starts,
         }
-        yield {"text": chunk.text, "logprobs": None if self.logprobs is None else logprobs}
 
     @property
     def closing(self) -> Json:
@@ -177,17 +205,23 @@ def _text(entry: Logprob) -> str:
 
 
 def _totals(body: Common, replies: list[Reply]) -> Json:
-    prompts = [reply.stats for reply in replies[:: body.n]]
-    prompt, completion = sum(stats.prompt_tokens for stats in prompts), sum(len(reply.tokens) for reply in replies)
-    usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-    return {**usage, "prompt_tokens_details": {"cached_tokens": sum(stats.cached_tokens for stats in prompts)}}
+    """A prompt counts once, however many choices it has."""
+    first_choices = replies[:: body.n]
+    prompt_tokens = sum(reply.stats.prompt_tokens for reply in first_choices)
+    completion_tokens = sum(len(reply.tokens) for reply in replies)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(reply.stats.cached_tokens for reply in first_choices)},
+    }
 
 
 def _event(value: Any) -> str:
     return f"data: {encode(value)}\n\n"
 
 
-async def _events(body: Chat | Completion, exchange: Exchange, head: Json) -> AsyncIterator[str]:
+async def _events(body: ChatBody | CompletionBody, exchange: Exchange, head: Json) -> AsyncIterator[str]:
     def event(index: int, choice: Json, **extras: Any) -> str:
         choice = {"index": index, "logprobs": None, "finish_reason": None, **choice}
         return _event({**head, "choices": [choice], **extras})
@@ -197,21 +231,20 @@ async def _events(body: Chat | Completion, exchange: Exchange, head: Json) -> As
             yield event(index, choice)
         offset = 0
         async for chunk in exchange.chunks(reply):
-            if not chunk:
+            if chunk is None:
                 yield ": waiting\n\n"
                 continue
             for choice in body.pieces(chunk, offset):
                 yield event(index, choice)
             offset += len(chunk.text)
-        yield event(
-            index, {**body.closing, "finish_reason": reply.finish_reason}, stats=dataclasses.asdict(reply.stats)
-        )
+        last = {**body.closing, "finish_reason": reply.finish_reason}
+        yield event(index, last, stats=dataclasses.asdict(reply.stats))
     if body.stream_options.include_usage:
         yield _event({**head, "choices": [], "usage": _totals(body, exchange.replies)})
     yield "data: [DONE]\n\n"
 
 
-async def _answer(request: Request, body: Chat | Completion, prefix: str, kind: str) -> Response:
+async def _answer(request: Request, body: ChatBody | CompletionBody, prefix: str, kind: str) -> Response:
     service: Service = request.app.state.service
     exchange = await service.open(request, body.model, lambda llm: body.start(llm, service.defaults))
     model = body.model or exchange.model
@@ -220,8 +253,12 @@ async def _answer(request: Request, body: Chat | Completion, prefix: str, kind: 
         return Stream(exchange, _events(body, exchange, head), DIALECT)
 
     def build() -> Response:
-        replies, stats = exchange.replies, dataclasses.asdict(exchange.replies[0].stats)
-        choices = [{"index": i, **body.whole(i, r), "finish_reason": r.finish_reason} for i, r in enumerate(replies)]
+        replies = exchange.replies
+        choices = [
+            {"index": index, **body.whole(index, reply), "finish_reason": reply.finish_reason}
+            for index, reply in enumerate(replies)
+        ]
+        stats = dataclasses.asdict(replies[0].stats)
         return json_response({**head, "choices": choices, "usage": _totals(body, replies), "stats": stats})
 
     return await exchange.whole(build)
@@ -229,16 +266,16 @@ async def _answer(request: Request, body: Chat | Completion, prefix: str, kind: 
 
 @router.post("/chat/completions")
 async def chat_completions(request: Request) -> Response:
-    body = await read_body(request, Chat)
+    body = await read_body(request, ChatBody)
     return await _answer(request, body, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
 
 
 @router.post("/completions")
 async def completions(request: Request) -> Response:
-    return await _answer(request, await read_body(request, Completion), "cmpl", "text_completion")
+    return await _answer(request, await read_body(request, CompletionBody), "cmpl", "text_completion")
 
 
-class Embedding(Body):
+class EmbeddingBody(Body):
     model: str | None = None
     input: str | list[Any]
     encoding_format: Literal["float", "base64"] = "float"
@@ -250,13 +287,15 @@ class Embedding(Body):
             if not 0 < len(self.input) <= MOST_INPUTS:
                 raise InputError(f"input must hold 1 to {MOST_INPUTS} texts", "input")
             if isinstance(self.input[0], int | list):  # they would be another model's
-                raise InputError(
-                    "input must be text, not tokens; LangChain needs check_embedding_ctx_length=False", "input"
-                )
+                advice = "LangChain needs check_embedding_ctx_length=False"
+                raise InputError(f"input must be text, not tokens; {advice}", "input")
         vectors, tokens = llm.embed(self.input, dimensions=self.dimensions, truncate=self.truncate)
-        packed = (base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors)
-        rows = enumerate(packed if self.encoding_format == "base64" else as_floats(vectors))
-        data = [{"object": "embedding", "index": index, "embedding": row} for index, row in rows]
+        rows: list[Any]
+        if self.encoding_format == "base64":
+            rows = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
+        else:
+            rows = as_floats(vectors)
+        data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {"object": "list", "data": data, "model": self.model or llm.info.name, "usage": usage}
 
@@ -264,7 +303,7 @@ class Embedding(Body):
 @router.post("/embeddings")
 async def embeddings(request: Request) -> Response:
     service: Service = request.app.state.service
-    body = await read_body(request, Embedding)
+    body = await read_body(request, EmbeddingBody)
     return await service.compute(request, body.model, body.answer)
 
 
@@ -283,5 +322,11 @@ def model(request: Request, name: str) -> Response:
     return json_response(_describe(name, request.app.state.service.registry.find(name)))
 
 
-# Its errors are the usual ones, so it claims every path that no other dialect does.
-DIALECT = Dialect(router, ("",), {"schema": "response_format"}, openai_error, "text/event-stream", _event)
+DIALECT = Dialect(
+    router=router,
+    paths=("",),  # its errors are the usual ones, so it claims every path that no other dialect does
+    fields={"schema": "response_format"},
+    error=openai_error,
+    stream_type="text/event-stream",
+    frame=_event,
+)

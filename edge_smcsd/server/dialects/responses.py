@@ -6,7 +6,7 @@ import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator, Field
@@ -30,6 +30,13 @@ def _as_items(given: Any) -> Any:
 
 def _qualified(namespace: str, name: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+def _assistants_turn(messages: list[Json]) -> Json:
+    """The last message if it is the assistant's, or else a new one."""
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
+    return messages[-1]
 
 
 class Part(Body):
@@ -59,25 +66,23 @@ class Item(Body):
 
     def join(self, messages: list[Json]) -> None:
         """The reasoning, words and calls of one turn are separate items, and one message to a template."""
+        if self.type == "item_reference":
+            raise InputError("nothing is stored here, so input must hold whole items, not references", "input")
         if self.type in ("function_call_output", "custom_tool_call_output"):
             # A tool may return a picture unasked, and refusing it would end the conversation.
             result = "\n".join(f"[{part.type} left out]" if part.text is None else part.text for part in self.output)
-            return messages.append({"role": "tool", "tool_call_id": self.call_id, "content": result})
-        if self.type in ("message", "agent_message") and self.role != "assistant":
-            return messages.append({"role": self.role, "content": self.text})
-        if self.type == "item_reference":
-            raise InputError("nothing is stored here, so input must hold whole items, not references", "input")
-        if self.type not in ("message", "reasoning", "function_call", "custom_tool_call"):
-            return None  # the record of a tool that only OpenAI runs
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
-        if self.type in ("message", "reasoning"):
+            messages.append({"role": "tool", "tool_call_id": self.call_id, "content": result})
+        elif self.type in ("message", "agent_message") and self.role != "assistant":
+            messages.append({"role": self.role, "content": self.text})
+        elif self.type in ("message", "reasoning"):
+            turn = _assistants_turn(messages)
             key = "content" if self.type == "message" else "reasoning_content"
-            messages[-1][key] = "\n\n".join(filter(None, [messages[-1][key], self.text]))
-        else:
+            turn[key] = "\n\n".join(filter(None, [turn[key], self.text]))
+        elif self.type in ("function_call", "custom_tool_call"):
             arguments = self.arguments if self.type == "function_call" else {"input": self.input}
             function = {"name": _qualified(self.namespace, self.name), "arguments": arguments}
-            messages[-1]["tool_calls"].append({"id": self.call_id, "function": function})
+            _assistants_turn(messages)["tool_calls"].append({"id": self.call_id, "function": function})
+        # Any other is the record of a tool that only OpenAI runs.
 
 
 class Function(Body):
@@ -91,9 +96,34 @@ class Tool(Function):
     tools: list[Function] = []  # of a namespace
 
 
+class Offered(NamedTuple):
+    namespace: str
+    function: Function
+
+    @property
+    def name(self) -> str:
+        """As the model sees it."""
+        return _qualified(self.namespace, self.function.name)
+
+    @property
+    def ours(self) -> Json:
+        parameters = _FREE_TEXT if self.function.type == "custom" else self.function.parameters
+        return {"function": {"name": self.name, "description": self.function.description, "parameters": parameters}}
+
+
 class Format(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     inline: Json | None = Field(default=None, alias="schema")
+
+    def wanted(self) -> Any:
+        """As `LLM.chat` takes a schema."""
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return "json"
+        if self.inline is None:
+            raise InputError("text.format.schema must be an object", "text.format")
+        return self.inline
 
 
 class Text(Body):
@@ -121,12 +151,11 @@ class Asked(Body):
     prompt: Any = None
 
     @property
-    def functions(self) -> dict[str, tuple[str, Function]]:
-        """With their namespaces, by the names that the model sees. Tools that only OpenAI runs are left out."""
-        every = [(tool.name, inner) for tool in self.tools for inner in tool.tools] + [
-            ("", tool) for tool in self.tools
-        ]
-        return {_qualified(space, one.name): (space, one) for space, one in every if one.type in ("function", "custom")}
+    def functions(self) -> dict[str, Offered]:
+        """By the names that the model sees. Tools that only OpenAI runs are left out."""
+        offered = [Offered(tool.name, inner) for tool in self.tools for inner in tool.tools]
+        offered += [Offered("", tool) for tool in self.tools]
+        return {one.name: one for one in offered if one.function.type in ("function", "custom")}
 
     def start(self, llm: LLM, defaults: Json) -> Iterator[Reply]:
         if self.previous_response_id or self.conversation:
@@ -136,32 +165,26 @@ class Asked(Body):
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in self.input:
             item.join(messages)
-        tools = [
-            {
-                "function": {
-                    "name": name,
-                    "description": one.description,
-                    "parameters": _FREE_TEXT if one.type == "custom" else one.parameters,
-                }
-            }
-            for name, (_, one) in self.functions.items()
-        ]
-        form, effort, choice = self.text.format, self.reasoning.effort, self.tool_choice
-        if form.type == "json_schema" and form.inline is None:
-            raise InputError("text.format.schema must be an object", "text.format")
-        if isinstance(choice, dict):
-            choice = {"function": {"name": choice.get("name")}}
-        asked: Json = {"tools": tools, "tool_choice": choice, "chat_template_kwargs": traits.effort(effort)}
-        asked["schema"] = {"json_object": "json", "json_schema": form.inline}.get(form.type)
-        asked |= {"max_tokens": self.max_output_tokens} if self.max_output_tokens else {}
-        asked |= {"think": effort not in ("none", "minimal")} if effort else {}
+        choice = self.tool_choice
+        effort = self.reasoning.effort
+        asked: Json = {
+            "tools": [offered.ours for offered in self.functions.values()],
+            "tool_choice": {"function": {"name": choice.get("name")}} if isinstance(choice, dict) else choice,
+            "schema": self.text.format.wanted(),
+            "chat_template_kwargs": traits.effort(effort),
+        }
+        if self.max_output_tokens:
+            asked["max_tokens"] = self.max_output_tokens
+        if effort:
+            asked["think"] = effort not in ("none", "minimal")
         yield llm.chat(messages, **defaults | self.own_settings() | asked)
 
 
 def _part(block: Block) -> Json:
-    return {"type": _STREAMS[block.kind], "text": block.text} | (
-        {"annotations": [], "logprobs": []} if block.kind == "text" else {}
-    )
+    part: Json = {"type": _STREAMS[block.kind], "text": block.text}
+    if block.kind == "text":
+        part |= {"annotations": [], "logprobs": []}
+    return part
 
 
 def _item(body: Asked, block: Block, status: str) -> Json:
@@ -172,64 +195,68 @@ def _item(body: Asked, block: Block, status: str) -> Json:
         return {"type": "message", "id": f"msg_{block.id}", "status": status, "role": "assistant", "content": content}
     namespace, function = body.functions[block.name]
     call = {"id": f"fc_{block.id}", "status": status, "call_id": block.id, "name": function.name}
-    call |= {"namespace": namespace} if namespace else {}
+    if namespace:
+        call["namespace"] = namespace
     if function.type == "custom":
-        return {
-            "type": "custom_tool_call",
-            **call,
-            "input": str(json.loads(block.text).get("input", "")) if status == "completed" else "",
-        }
+        text = str(json.loads(block.text).get("input", "")) if status == "completed" else ""
+        return {"type": "custom_tool_call", **call, "input": text}
     return {"type": "function_call", **call, "arguments": block.text}
 
 
 def _ending(reply: Reply) -> Json:
-    stats, cut = reply.stats, reply.finish_reason == "length"
-    usage = {
+    stats = reply.stats
+    ending: Json = {"status": "completed"}
+    if reply.finish_reason == "length":
+        ending = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+    ending["usage"] = {
         "input_tokens": stats.prompt_tokens,
         "input_tokens_details": {"cached_tokens": stats.cached_tokens, "cache_write_tokens": 0},
         "output_tokens": stats.completion_tokens,
         "output_tokens_details": {"reasoning_tokens": stats.reasoning_tokens},
         "total_tokens": stats.prompt_tokens + stats.completion_tokens,
     }
-    status = (
-        {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        if cut
-        else {"status": "completed"}
-    )
-    return {**status, "usage": usage, "stats": dataclasses.asdict(stats)}
+    ending["stats"] = dataclasses.asdict(stats)
+    return ending
 
 
-def _status(block: Block) -> str:
+def _final_status(block: Block) -> str:
+    """A call that was cut has half its arguments."""
+    if block.kind != "call":
+        return "completed"
     try:
-        return "completed" if block.kind != "call" or isinstance(json.loads(block.text), dict) else "incomplete"
+        arguments = json.loads(block.text)
     except (ValueError, RecursionError):
         return "incomplete"
+    return "completed" if isinstance(arguments, dict) else "incomplete"
 
 
 def _block_events(body: Asked, phase: str, block: Block) -> Iterator[tuple[str, Json]]:
-    place = {"output_index": block.index}
-    item = _item(
-        body,
-        block if phase == "close" else dataclasses.replace(block, pieces=[]),
-        _status(block) if phase == "close" else "in_progress",
-    )
-    within: Json = {**place, "item_id": item["id"]}
-    within |= {} if block.kind == "call" else {"content_index": 0}
-    logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
+    """Each event's kind, and its fields. Text and reasoning lie in a part within their item, and arguments do not."""
+    if phase == "close":
+        item = _item(body, block, _final_status(block))
+    else:
+        item = _item(body, dataclasses.replace(block, pieces=[]), "in_progress")
+    has_part = block.kind != "call"
     streamed = item["type"] != "custom_tool_call"  # its input comes whole, with the item
+    whole_item = {"output_index": block.index, "item": item}
+    within: Json = {"output_index": block.index, "item_id": item["id"]}
+    if has_part:
+        within["content_index"] = 0
+    logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
+
     if phase == "open":
-        yield "output_item.added", {**place, "item": item}
-        if block.kind != "call":
+        yield "output_item.added", whole_item
+        if has_part:
             yield "content_part.added", {**within, "part": _part(block)}
     elif phase == "piece" and streamed:
         yield f"{_STREAMS[block.kind]}.delta", {**within, **logprobs, "delta": block.pieces[-1]}
     elif phase == "close":
         if streamed:
-            whole = {"arguments": block.text, "name": item["name"]} if block.kind == "call" else {"text": block.text}
+            whole = {"text": block.text} if has_part else {"arguments": block.text, "name": item["name"]}
             yield f"{_STREAMS[block.kind]}.done", {**within, **logprobs, **whole}
-        if block.kind != "call":
+        if has_part:
             yield "content_part.done", {**within, "part": _part(block)}
-        yield "output_item.done", {**place, "item": item}
+        yield "output_item.done", whole_item
 
 
 async def _events(body: Asked, exchange: Exchange, response: Json) -> AsyncIterator[str]:
@@ -242,10 +269,12 @@ async def _events(body: Asked, exchange: Exchange, response: Json) -> AsyncItera
     yield event("in_progress", {"response": response})
     try:
         async for found in block_events(exchange, body.parallel_tool_calls):
-            if not found:
+            if found is None:
                 yield ": waiting\n\n"
-            for kind, fields in _block_events(body, *found) if found else ():
-                response["output"] += [fields["item"]] if kind == "output_item.done" else []
+                continue
+            for kind, fields in _block_events(body, found.phase, found.block):
+                if kind == "output_item.done":
+                    response["output"].append(fields["item"])
                 yield event(kind, fields)
         response |= _ending(exchange.replies[0])
     except (EdgeError, Refusal) as error:
@@ -260,19 +289,37 @@ async def respond(request: Request) -> Response:
     service: Service = request.app.state.service
     body = await read_body(request, Asked)
     exchange = await service.open(request, body.model, lambda llm: body.start(llm, service.defaults))
-    response: Json = {"id": f"resp_{secrets.token_hex(12)}", "object": "response", "created_at": int(time.time())}
-    response |= {"model": body.model or exchange.model, "status": "in_progress", "output": [], "store": False}
-    response |= {"error": None, "incomplete_details": None, "usage": None, "tools": [], "tool_choice": "auto"}
-    response["parallel_tool_calls"] = body.parallel_tool_calls
+    response: Json = {
+        "id": f"resp_{secrets.token_hex(12)}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": body.model or exchange.model,
+        "status": "in_progress",
+        "output": [],
+        "store": False,
+        "error": None,
+        "incomplete_details": None,
+        "usage": None,
+        "tools": [],
+        "tool_choice": "auto",
+        "parallel_tool_calls": body.parallel_tool_calls,
+    }
     if body.stream:
         return Stream(exchange, _events(body, exchange, response), DIALECT)
 
-    def build(reply: Reply) -> Json:
-        blocks = whole_blocks(reply, body.parallel_tool_calls)
-        return {**response, "output": [_item(body, block, "completed") for block in blocks], **_ending(reply)}
+    def build() -> Response:
+        reply = exchange.replies[0]
+        output = [_item(body, block, "completed") for block in whole_blocks(reply, body.parallel_tool_calls)]
+        return json_response({**response, "output": output, **_ending(reply)})
 
-    return await exchange.whole(lambda: json_response(build(exchange.replies[0])))
+    return await exchange.whole(build)
 
 
-_FIELDS = {"schema": "text.format", "messages": "input"}
-DIALECT = Dialect(router, ("/v1/responses",), _FIELDS, openai_error, "text/event-stream", named_event)
+DIALECT = Dialect(
+    router=router,
+    paths=("/v1/responses",),
+    fields={"schema": "text.format", "messages": "input"},
+    error=openai_error,
+    stream_type="text/event-stream",
+    frame=named_event,
+)

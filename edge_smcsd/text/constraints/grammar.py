@@ -3,14 +3,13 @@
 import functools
 import re
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from ..templates.markers import continued
-from ..tokenizer import Tokenizer
+from ..tokenizer import Tokenizer, continued, hidden_controls
 from .schema import unusable
 
 STACK_BYTES = 256 << 20  # the compiler recurses through a schema, and an overflow would end the process
@@ -25,12 +24,30 @@ class _Spelling:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        pieces = (b"" if token in tokenizer.ends else tokenizer.piece(token) for token in range(tokenizer.size))
-        self.tokens = [*(piece * (_SPECIAL not in piece) for piece in pieces), _SPECIAL + b"end"]
-        self.eos_token_id, self._tokenizer = tokenizer.size, tokenizer
+        self._tokenizer = tokenizer
+        # It knows one end token, and a model may have several. So it gets one of its own, past the vocabulary.
+        self.tokens = [*map(self._text_of, range(tokenizer.size)), _SPECIAL + b"end"]
+        self.eos_token_id = tokenizer.size
+
+    def _text_of(self, token: int) -> bytes:
+        if token in self._tokenizer.ends:
+            return b""
+        piece = self._tokenizer.piece(token)
+        return b"" if _SPECIAL in piece else piece
 
     def __call__(self, text: str) -> list[int]:
         return continued(self._tokenizer, "" + text, controls=True)  # bytes must raise: that is how it asks for str
+
+
+def _on_a_deep_stack(task: Callable[[], Any]) -> Any:
+    with ThreadPoolExecutor(1) as thread:
+        with _stack_size:  # it is set for the whole process
+            usual = threading.stack_size(STACK_BYTES)
+            try:
+                running = thread.submit(task)
+            finally:
+                threading.stack_size(usual)
+        return running.result()
 
 
 class Grammars:
@@ -53,31 +70,35 @@ class Grammars:
             max_items_in_row=MOST_ITEMS, step_max_items=50 * MOST_ITEMS, verbose_errors=False
         )
         # With forcing, a fixed text would allow only one way to split it, and a model may know it by another.
-        source, spelled = f'%llguidance {{"no_forcing": true}}\n{lark}', self.spelled
-        with ThreadPoolExecutor(1) as deep:
-            with _stack_size:
-                usual = threading.stack_size(STACK_BYTES)
-                try:
-                    compiling = deep.submit(llguidance.LLMatcher, spelled, source, log_level=0, limits=limits)
-                finally:
-                    threading.stack_size(usual)
-            matcher = compiling.result()
-        hidden = [token for word, token in self.tokenizer.controls.items() if not any(word in one for one in markers)]
-        grammar = Grammar(self, matcher, [token for token in hidden if token < self.tokenizer.size], field)
-        if not (grammar.after_text(b"  ") or grammar).allowed.any():
+        source = f'%llguidance {{"no_forcing": true}}\n{lark}'
+        make_matcher = functools.partial(llguidance.LLMatcher, self.spelled, source, log_level=0, limits=limits)
+        hidden = [token for token in hidden_controls(self.tokenizer, markers) if token < self.tokenizer.size]
+        grammar = Grammar(self, _on_a_deep_stack(make_matcher), hidden, field)
+        past_white_space = grammar.after_text(b"  ") or grammar
+        if not past_white_space.allowed.any():
             raise unusable("it refers to itself before any text, or no token of this model can begin it", field)
         return grammar
 
 
+def _cause(report: str) -> str:
+    """llguidance's error in one line, without its listing of the grammar or its carets."""
+    message = re.split(r"\n *\d+ \| ", report)[0]
+    message = message.split("compile JSON schema: ")[-1]
+    message = re.sub(r"\n *\^+\n", " ", message)
+    return " ".join(message.split())
+
+
 class Grammar:
     def __init__(self, grammars: Grammars, matcher: Any, hidden: list[int], field: str) -> None:
-        self._grammars, self._matcher, self._hidden, self._field = grammars, matcher, hidden, field
+        self._grammars = grammars
+        self._matcher = matcher
+        self._hidden = hidden
+        self._field = field  # of the request, for errors
         self._check()
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            cause = re.split(r"\n *\d+ \| ", self._matcher.get_error())[0].split("compile JSON schema: ")[-1]
-            raise unusable(" ".join(re.sub(r"\n *\^+\n", " ", cause).split()), self._field)
+            raise unusable(_cause(self._matcher.get_error()), self._field)
 
     @functools.cached_property
     def complete(self) -> bool:
@@ -86,7 +107,8 @@ class Grammar:
     @functools.cached_property
     def allowed(self) -> np.ndarray:
         """It is kept, so the draft and the target share one mask."""
-        tokenizer, complete = self._grammars.tokenizer, self.complete
+        tokenizer = self._grammars.tokenizer
+        complete = self.complete  # first, since a matcher that finds no extension then answers nothing
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if "NoExtension" not in self._matcher.get_error():
             self._check()
@@ -97,8 +119,12 @@ class Grammar:
 
     @functools.cached_property
     def forced(self) -> int | None:
+        """Where only one text may follow: its usual first token."""
         text = self._matcher.deep_copy().compute_ff_bytes()
-        return next(iter(self._grammars.spelled.tokenize_partial(text)[0]), None) if text else None
+        if not text:
+            return None
+        tokens, _undecided = self._grammars.spelled.tokenize_partial(text)
+        return tokens[0] if tokens else None
 
     def _following(self, tokens: list[int]) -> "Grammar | None":
         matcher = self._matcher.deep_copy()
@@ -113,6 +139,7 @@ class Grammar:
     def after(self, token: int) -> "Grammar":
         if token in self._grammars.tokenizer.ends:
             return self
-        if not (following := self._following([token])):
+        following = self._following([token])
+        if following is None:
             raise unusable("it grew too complex during the reply", self._field)
         return following

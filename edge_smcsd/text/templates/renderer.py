@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..messages import Message, one_system
-from ..reasoning import BLOCKS
+from ..reasoning import THINK
 from ..tokenizer import Tokenizer
 from ..tools.formats import HARMONY
 from ..tools.offering import spelled_out
@@ -20,11 +20,10 @@ class Renderer:
         self._template = ChatTemplate(source, tokenizer.bos_text, tokenizer.eos_text)
         self.traits = Traits(self._template)
         # Clients send old reasoning back in its tags, and templates look for those.
-        turns = self.traits.turns
-        for tag in BLOCKS[0][:2]:
-            turns = turns.replace(tag, "")
-        self._markers = Markers(tokenizer, turns, source)
-        self.encode, self.defused = self._markers.encode, self._markers.defused
+        turns = self.traits.turns.replace(THINK.opening, "").replace(THINK.closing, "")
+        markers = Markers(tokenizer, turns, source)
+        self.encode = markers.encode
+        self.defused = markers.defused
 
     def render(self, messages: list[Message], tools: Sequence[Message] = (), variables: Mapping[str, Any] = {}) -> str:
         """The prompt, for `encode`."""
@@ -34,9 +33,10 @@ class Renderer:
         if "reasoning_effort" in variables and not traits.accepts(variables):  # it has other levels than the client
             variables = {name: value for name, value in variables.items() if name != "reasoning_effort"}
         if not traits.lists_tools:
-            messages, tools = spelled_out(messages, list(tools)), []
-        messages, tools, variables = self._markers.defused([messages, tools, variables])
-        return self._template.render(list(map(self._adapted, messages)), list(tools), variables)
+            messages = spelled_out(messages, list(tools))
+            tools = []
+        adapted = [self._adapted(message) for message in self.defused(messages)]
+        return self._template.render(adapted, self.defused(tools), self.defused(variables))
 
     def render_next(self, messages: list[Message], tools: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """What follows an earlier reply's last word, whose conversation has its system prompt already."""
@@ -45,12 +45,17 @@ class Renderer:
         return self.render(earlier + turns, tools, variables).split(_EARLIER, 1)[-1]
 
     def _adapted(self, message: Message) -> Message:
-        form, calls = self.traits.call_format, message.get("tool_calls")
-        if calls and form and form.before_value:
-            message = {**message, "tool_calls": (calls := list(map(_with_named_arguments, calls)))}
-        if calls and form and not self.traits.writes_calls:
+        """With its calls as this template can take them."""
+        form = self.traits.call_format
+        calls = message.get("tool_calls")
+        if not calls or not form:
+            return message
+        if form.tagged:
+            calls = list(map(_with_named_arguments, calls))
+            message = {**message, "tool_calls": calls}
+        if not self.traits.writes_calls:
             return {**message, "content": message["content"] + form.write(call["function"] for call in calls)}
-        if calls and form is HARMONY and message["content"] and "thinking" in message:
+        if form is HARMONY and message["content"] and "thinking" in message:
             # Its template takes either, and shows both as analysis.
             return {**message, "content": "", "thinking": f"{message['thinking']}\n\n{message['content']}"}
         return message

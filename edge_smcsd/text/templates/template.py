@@ -38,19 +38,20 @@ def _refuse(message: str) -> NoReturn:
 
 class ChatTemplate:
     def __init__(self, source: str, bos_text: str = "", eos_text: str = "") -> None:
-        self.source, self._marks = source, {"bos_token": bos_text, "eos_token": eos_text}
+        self.source = source
+        self._marks = {"bos_token": bos_text, "eos_token": eos_text}
         # A template is code from the model's file.
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        environment.globals["raise_exception"] = _refuse
+        environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateError as error:
-            raise InputError(
-                f"the chat template is not valid Jinja ({error}); give another with --chat-template"
-            ) from None
+            advice = "give another with --chat-template"
+            raise InputError(f"the chat template is not valid Jinja ({error}); {advice}") from None
 
     def render(
         self, messages: list[Message], tools: list[Message], variables: Mapping[str, Any], strict: bool = False

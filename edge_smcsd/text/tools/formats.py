@@ -25,25 +25,42 @@ class CallFormat(NamedTuple):
     notation: Notation = JSON
 
     @property
+    def tagged(self) -> bool:
+        """Whether the arguments are written one by one, and not as one object."""
+        return bool(self.before_value)
+
+    @property
+    def bare_strings(self) -> bool:
+        return bool(self.after_value)
+
+    @property
+    def shares_opening(self) -> bool:
+        """Whether several calls stand between one opening and one closing."""
+        return bool(self.after_arguments)
+
+    @property
+    def padding(self) -> str:
+        """What the format itself puts on both sides of a bare value."""
+        return "\n" if self.before_value.endswith("\n") else ""
+
+    @property
     def markers(self) -> list[str]:
-        return [piece for piece in (*self[:-1], self.notation.quote) if isinstance(piece, str) and piece.strip()]
+        pieces = [piece for piece in self if isinstance(piece, str)]
+        return [piece for piece in (*pieces, self.notation.quote) if piece.strip()]
 
     def value(self, value: Any) -> str:
-        return value if self.after_value and isinstance(value, str) else self.notation.write(value)
+        return value if self.bare_strings and isinstance(value, str) else self.notation.write(value)
 
     def write(self, functions: Iterable[Mapping[str, Any]]) -> str:
         calls = [
             f"{one['name']}{self.after_name}{self._arguments(one['arguments'])}{self.after_arguments}"
             for one in functions
         ]
-        return (
-            self.opening
-            + (self.separator if self.after_arguments else self.closing + self.opening).join(calls)
-            + self.closing
-        )
+        between = self.separator if self.shares_opening else self.closing + self.opening
+        return self.opening + between.join(calls) + self.closing
 
     def _arguments(self, arguments: Any) -> str:
-        if not self.before_value or not isinstance(arguments, dict):
+        if not self.tagged or not isinstance(arguments, dict):
             return self.notation.write(arguments)
         pairs = (
             self.before_key + key + self.before_value + self.value(value) + self.after_value
@@ -64,14 +81,43 @@ def loosely(literal: str) -> re.Pattern[str]:
 
 
 # Llama 3's. Hermes, Qwen 2.5 and 3, and Mistral put markers around the same object, and accept it bare.
-PLAIN = CallFormat('{"name": "', '", "arguments": ', "}")
+PLAIN = CallFormat(opening='{"name": "', after_name='", "arguments": ', closing="}")
 QWEN = CallFormat(
-    "<tool_call>\n<function=", ">\n", "</function>\n</tool_call>", "<parameter=", ">\n", "\n</parameter>\n"
+    opening="<tool_call>\n<function=",
+    after_name=">\n",
+    before_key="<parameter=",
+    before_value=">\n",
+    after_value="\n</parameter>\n",
+    closing="</function>\n</tool_call>",
 )
-GLM = CallFormat("<tool_call>", "", "</tool_call>", "<arg_key>", "</arg_key><arg_value>", "</arg_value>")
-LFM = CallFormat("<|tool_call_start|>[", "(", "]<|tool_call_end|>", "", "=", "", ")", ", ", PYTHON)
-GEMMA_4 = CallFormat("<|tool_call>call:", "{", "}<tool_call|>", "", ":", separator=",", notation=GEMMA)
-HARMONY = CallFormat("<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", "")
+GLM = CallFormat(
+    opening="<tool_call>",
+    after_name="",
+    before_key="<arg_key>",
+    before_value="</arg_key><arg_value>",
+    after_value="</arg_value>",
+    closing="</tool_call>",
+)
+LFM = CallFormat(
+    opening="<|tool_call_start|>[",
+    after_name="(",
+    before_value="=",
+    separator=", ",
+    after_arguments=")",
+    closing="]<|tool_call_end|>",
+    notation=PYTHON,
+)
+GEMMA_4 = CallFormat(
+    opening="<|tool_call>call:",
+    after_name="{",
+    before_value=":",
+    separator=",",
+    closing="}<tool_call|>",
+    notation=GEMMA,
+)
+HARMONY = CallFormat(
+    opening="<|channel|>commentary to=functions.", after_name=" <|constrain|>json<|message|>", closing=""
+)
 FORMATS = (PLAIN, QWEN, GLM, LFM, GEMMA_4, HARMONY)
 # For templates that list tools and never write a call, by what their source holds.
 SIGNS = {"List of tools: ": LFM}

@@ -18,20 +18,31 @@ To call one, answer in this form:
 If no function helps, answer in words."""
 
 
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _ordinary(message: Message) -> Message:
+    role = message["role"]
+    parts = [message["content"]]
+    for call in message.get("tool_calls", ()):
+        parts.append(f"<tool_call>\n{_as_json(call['function'])}\n</tool_call>")
+    if role == "tool":
+        role = "user"
+        parts = ["<tool_response>", *parts, "</tool_response>"]
+    return {"role": role, "content": "\n".join(filter(None, parts))}
+
+
 def spelled_out(messages: list[Message], tools: list[Message]) -> list[Message]:
     """The same conversation in ordinary messages, in the Hermes format."""
-    plain = []
-    for message in messages:
-        role, parts = message["role"], [message["content"]]
-        for call in message.get("tool_calls", ()):
-            parts.append(f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>")
-        if role == "tool":
-            role, parts = "user", ["<tool_response>", *parts, "</tool_response>"]
-        plain.append({"role": role, "content": "\n".join(filter(None, parts))})
-    if tools:
-        system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        plain.insert(0, {"role": "system", "content": "\n\n".join([*system, _INSTRUCTIONS.format(listed)])})
+    plain = list(map(_ordinary, messages))
+    if not tools:
+        return plain
+    instructions = _INSTRUCTIONS.format("\n".join(_as_json(tool["function"]) for tool in tools))
+    if plain[0]["role"] == "system":
+        plain[0]["content"] += "\n\n" + instructions
+    else:
+        plain.insert(0, {"role": "system", "content": instructions})
     return plain
 
 
@@ -45,7 +56,6 @@ def forced_functions(tools: list[Message], choice: Any) -> list[Message]:
     else:
         forced = [function for function in functions if choice in ("required", function["name"])]
     if not forced:
-        raise InputError(
-            "tool_choice must be auto, none, required (with tools) or the name of a given tool", "tool_choice"
-        )
+        choices = "auto, none, required (with tools) or the name of a given tool"
+        raise InputError(f"tool_choice must be {choices}", "tool_choice")
     return forced

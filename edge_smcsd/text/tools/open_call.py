@@ -2,7 +2,6 @@
 
 import functools
 import re
-from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +12,10 @@ from .formats import HARMONY, CallFormat, loosely
 from .grammar import arguments_grammar
 from .parse import Tools
 
-START, AFTER_CALL = "\x00", "\x01"  # stand before a text, to say what came before it
-LONGEST_HEAD = 400  # characters
+# These stand before a text, to say what came before it.
+START = "\x00"
+AFTER_CALL = "\x01"
+LONGEST_OPENING = 400  # characters, from a call's first marker to its arguments
 _NAME = r'([^\s"<>(){}\[\]]{1,128})'
 _OBJECT = (
     rf"(?:[{START}{AFTER_CALL}]\W{{0,16}}?|(?:<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|</think>)[\s\[]{{0,16}})"
@@ -22,78 +23,109 @@ _OBJECT = (
 )
 
 
-class Head(NamedTuple):
-    name: str
-    end: int  # where the arguments start
-    tagged: bool  # they are in the format's own spelling, and not one JSON object
+class Spelling(NamedTuple):
+    """Of a call's arguments."""
+
+    tagged: bool  # in the format's own way, and not as one JSON object
     closing: str  # what follows them
 
 
+class OpenCall(NamedTuple):
+    name: str
+    end: int  # where its arguments start
+    spelling: Spelling
+
+
+def _own_opening(form: CallFormat) -> str:
+    """The pattern for a tagged format."""
+    opening = loosely(form.opening).pattern.removeprefix(r"\s*")
+    if form.shares_opening:
+        opening += rf"|{AFTER_CALL}\W{{0,4}},"
+    after_name = loosely(form.after_name).pattern or r"(?=\s*<)"
+    return rf"(?:{opening})\s*{_NAME}{after_name}"
+
+
 @functools.cache
-def _heads(form: CallFormat) -> tuple[re.Pattern[str], list[tuple[bool, str]]]:
-    """Each alternative has one group, the name."""
+def _openings(form: CallFormat) -> tuple[re.Pattern[str], list[Spelling]]:
+    """The pattern has an alternative for each spelling, and each of those has one group: the name."""
+    bare_object = Spelling(tagged=False, closing="")
     if form is HARMONY:
-        return re.compile(r"to=functions\.([\w.-]+)(?![\w.-])[^{}]{0,60}?<\|message\|>"), [(False, "")]
-    kinds = {_OBJECT: (False, "}"), rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w*)?\[ARGS\]": (False, "")}
+        return re.compile(r"to=functions\.([\w.-]+)(?![\w.-])[^{}]{0,60}?<\|message\|>"), [bare_object]
+    spellings = {
+        _OBJECT: Spelling(tagged=False, closing="}"),
+        rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w*)?\[ARGS\]": bare_object,
+    }
     if "<function=" not in form.opening:
-        kinds[rf"<function={_NAME}>"] = False, ""
-    if form.before_value:
-        opening = loosely(form.opening).pattern.removeprefix(r"\s*")
-        another = rf"|{AFTER_CALL}\W{{0,4}}," if form.after_arguments else ""
-        after = loosely(form.after_name).pattern or r"(?=\s*<)"
-        kinds[rf"(?:{opening}{another})\s*{_NAME}{after}"] = True, form.after_arguments or form.closing
-    return re.compile("|".join(kinds)), list(kinds.values())
+        spellings[rf"<function={_NAME}>"] = bare_object
+    if form.tagged:
+        spellings[_own_opening(form)] = Spelling(tagged=True, closing=form.after_arguments or form.closing)
+    return re.compile("|".join(spellings)), list(spellings.values())
 
 
-def find_head(text: str, form: CallFormat, tools: Tools) -> Head | None:
-    pattern, kinds = _heads(form)
+def find_open_call(text: str, form: CallFormat, tools: Tools) -> OpenCall | None:
+    """The first that names a known tool."""
+    pattern, spellings = _openings(form)
     for found in pattern.finditer(text):
-        if (group := found.lastindex) and found[group] in tools:
-            return Head(found[group], found.end(), *kinds[group - 1])
+        group = found.lastindex
+        if group and found[group] in tools:
+            return OpenCall(name=found[group], end=found.end(), spelling=spellings[group - 1])
     return None
 
 
 class Watch:
     """What the states of one reply share. A tool's grammar is compiled when it is first called."""
 
-    def __init__(self, grammars: Grammars, form: CallFormat, tools: Tools, markers: Collection[str]) -> None:
-        self.grammars, self.form, self.tools, self._markers = grammars, form, tools, markers
-        self._compiled: dict[Head, Grammar | None] = {}
+    def __init__(self, grammars: Grammars, form: CallFormat, tools: Tools) -> None:
+        self._grammars = grammars
+        self._form = form
+        self._tools = tools
+        self._compiled: dict[tuple[str, Spelling], Grammar | None] = {}
 
-    def grammar(self, head: Head) -> Grammar | None:
+    def find(self, text: str) -> OpenCall | None:
+        return find_open_call(text, self._form, self._tools)
+
+    def grammar(self, call: OpenCall) -> Grammar | None:
         """None for a schema that cannot be held: the request did not insist on a call, so it must not fail."""
-        if (key := head._replace(end=0)) not in self._compiled:
+        key = (call.name, call.spelling)
+        if key not in self._compiled:
+            tagged, closing = call.spelling
             try:
-                lark = arguments_grammar(self.tools[head.name], self.form, head.tagged, head.closing)
-                self._compiled[key] = self.grammars.compile(lark, self._markers, "tools")
+                lark = arguments_grammar(self._tools[call.name], self._form, tagged, closing)
+                self._compiled[key] = self._grammars.compile(lark, self._form.markers, "tools")
             except InputError:
                 self._compiled[key] = None
         return self._compiled[key]
 
     def text(self, token: int) -> str:
-        return self.grammars.tokenizer.piece(token).decode(errors="surrogateescape")
+        return self._grammars.tokenizer.piece(token).decode(errors="surrogateescape")
 
 
 class BeforeCall:
     """Allows anything, until a call has begun."""
 
-    allowed = forced = None
+    allowed = None
+    forced = None
 
     def __init__(self, watch: Watch, tail: str = START) -> None:
-        self._watch, self._tail = watch, tail
+        self._watch = watch
+        self._tail = tail
 
     def after(self, token: int) -> "BeforeCall | WithinCall":
-        watch, text = self._watch, self._tail + self._watch.text(token)
-        while head := find_head(text, watch.form, watch.tools):
-            text, grammar = text[head.end :], watch.grammar(head)
-            if grammar and (grammar := grammar.after_text(text.encode(errors="surrogateescape"))):
-                return BeforeCall(watch, AFTER_CALL + text) if grammar.complete else WithinCall(watch, grammar)
-        return BeforeCall(watch, text[-LONGEST_HEAD:])
+        watch = self._watch
+        text = self._tail + watch.text(token)
+        while call := watch.find(text):
+            text = text[call.end :]  # the token that ends the opening may run on into the arguments
+            grammar = watch.grammar(call)
+            begun = grammar.after_text(text.encode(errors="surrogateescape")) if grammar else None
+            if begun:
+                return BeforeCall(watch, AFTER_CALL + text) if begun.complete else WithinCall(watch, begun)
+        return BeforeCall(watch, text[-LONGEST_OPENING:])
 
 
 class WithinCall:
     def __init__(self, watch: Watch, grammar: Grammar) -> None:
-        self._watch, self._grammar = watch, grammar
+        self._watch = watch
+        self._grammar = grammar
 
     @property
     def allowed(self) -> np.ndarray:
@@ -104,5 +136,7 @@ class WithinCall:
         return self._grammar.forced
 
     def after(self, token: int) -> "BeforeCall | WithinCall":
-        watch, grammar = self._watch, self._grammar.after(token)
-        return BeforeCall(watch, AFTER_CALL + watch.text(token)) if grammar.complete else WithinCall(watch, grammar)
+        grammar = self._grammar.after(token)
+        if grammar.complete:
+            return BeforeCall(self._watch, AFTER_CALL + self._watch.text(token))
+        return WithinCall(self._watch, grammar)

@@ -1,12 +1,12 @@
 """Give tool calls out while they are written: the name, and then pieces that add up to the arguments in JSON."""
 
-import dataclasses
 import json
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .formats import CallFormat
-from .open_call import AFTER_CALL, LONGEST_HEAD, START, Head, find_head
-from .parse import ToolCall, Tools, arguments_so_far, json_call
+from .open_call import AFTER_CALL, LONGEST_OPENING, START, OpenCall, find_open_call
+from .parse import SoFar, ToolCall, Tools, json_call, json_so_far, tagged_so_far
 
 GROWTH = 1 + 1 / 64  # arguments are read again from their start, so long ones are read ever more seldom
 
@@ -19,63 +19,89 @@ class CallPiece(NamedTuple):
     first: bool
 
 
+@dataclass
+class _Outgoing:
+    number: int
+    id: str
+    name: str
+    sent: str = ""  # of its arguments
+
+
 class CallStream:
     def __init__(self, form: CallFormat, tools: Tools) -> None:
-        self._form, self._tools = form, tools
-        self._text, self._read = START, 0
-        self._head: Head | None = None
-        self._calls: list[ToolCall] = []
-        self._sent: list[str] = []  # of each one's arguments
+        self._form = form
+        self._tools = tools
+        self._text = START  # from the start of the open call's arguments, if there is one
+        self._read = 0  # its length when they were last read
+        self._open: OpenCall | None = None
+        self._outgoing: list[_Outgoing] = []
         self._pieces: list[CallPiece] = []
 
     def take(self) -> list[CallPiece]:
-        pieces, self._pieces = self._pieces, []
+        """The pieces since the last time."""
+        pieces = self._pieces
+        self._pieces = []
         return pieces
 
-    def _begin(self, call: ToolCall) -> int:
-        self._calls.append(call)
-        self._sent.append("")
-        self._pieces.append(CallPiece(len(self._calls) - 1, call.id, call.name, "", True))
-        return len(self._calls) - 1
+    def _begin(self, call: ToolCall) -> _Outgoing:
+        outgoing = _Outgoing(number=len(self._outgoing), id=call.id, name=call.name)
+        self._outgoing.append(outgoing)
+        self._pieces.append(CallPiece(outgoing.number, outgoing.id, outgoing.name, arguments="", first=True))
+        return outgoing
 
-    def _send(self, number: int, arguments: str) -> None:
-        call, sent = self._calls[number], self._sent[number]
-        if arguments != sent and arguments.startswith(sent):
-            self._sent[number] = arguments
-            self._pieces.append(CallPiece(number, call.id, call.name, arguments[len(sent) :], False))
+    def _send(self, call: _Outgoing, arguments: str) -> None:
+        """What has gone out cannot be taken back, so only what goes on from it is sent."""
+        if arguments != call.sent and arguments.startswith(call.sent):
+            new = arguments[len(call.sent) :]
+            self._pieces.append(CallPiece(call.number, call.id, call.name, arguments=new, first=False))
+            call.sent = arguments
 
     def push(self, text: str, last: bool = False) -> None:
         self._text += text
-        while (head := self._head or self._next_head()) and (last or len(self._text) >= GROWTH * self._read):
-            form = self._form if head.tagged else None
-            arguments, end = arguments_so_far(self._text, head.name, form, self._tools)
-            self._send(len(self._calls) - 1, arguments)
-            if end is None:
+        while call := self._open or self._open_next():
+            if not last and len(self._text) < GROWTH * self._read:
+                return
+            so_far = self._so_far(call)
+            self._send(self._outgoing[-1], so_far.arguments)
+            if so_far.end is None:
                 self._read = len(self._text)
                 return
-            self._text, self._head, self._read = AFTER_CALL + self._text[end:], None, 0
+            self._text = AFTER_CALL + self._text[so_far.end :]
+            self._open = None
+            self._read = 0
 
-    def _next_head(self) -> Head | None:
-        if head := find_head(self._text, self._form, self._tools):
-            self._begin(ToolCall(head.name, {}))
-        self._text, self._head = self._text[head.end if head else -LONGEST_HEAD :], head
-        return head
+    def _so_far(self, call: OpenCall) -> SoFar:
+        if call.spelling.tagged:
+            return tagged_so_far(self._text, call.name, self._form, self._tools)
+        return json_so_far(self._text)
+
+    def _open_next(self) -> OpenCall | None:
+        self._open = find_open_call(self._text, self._form, self._tools)
+        if self._open:
+            self._begin(ToolCall(self._open.name, {}))
+            self._text = self._text[self._open.end :]
+        else:
+            self._text = self._text[-LONGEST_OPENING:]
+        return self._open
 
     def finish(self, calls: list[ToolCall]) -> list[ToolCall]:
         """The reply's calls, under the ids that were given out. Any that could not be followed now go out whole."""
         self.push("", last=True)
-        unmatched, named = list(range(len(self._calls))), []
+        unmatched = list(self._outgoing)
+        named = []
         for call in calls:
             whole = json.dumps(call.arguments, ensure_ascii=False)
-            number = next((n for n in unmatched if self._leads_to(n, call, whole)), None)
-            if number is None:
-                number = self._begin(call)
+            outgoing = next((one for one in unmatched if self._leads_to(one, call, whole)), None)
+            if outgoing is None:
+                outgoing = self._begin(call)
             else:
-                unmatched.remove(number)
-            self._send(number, whole)
-            named.append(dataclasses.replace(call, id=self._calls[number].id))
+                unmatched.remove(outgoing)
+            self._send(outgoing, whole)
+            named.append(replace(call, id=outgoing.id))
         return named
 
-    def _leads_to(self, number: int, call: ToolCall, whole: str) -> bool:
-        name, sent = self._calls[number].name, self._sent[number]
-        return name == call.name and (whole.startswith(sent) or json_call(name, sent, self._tools) == call)
+    def _leads_to(self, outgoing: _Outgoing, call: ToolCall, whole: str) -> bool:
+        """What was sent begins these arguments, or spells them all with other white space."""
+        if outgoing.name != call.name:
+            return False
+        return whole.startswith(outgoing.sent) or json_call(call.name, outgoing.sent, self._tools) == call

@@ -27,8 +27,8 @@ def check(plugin, attention, threads=1):
     assert np.abs(found - exact).max() < 5e-5
 
 
-def chain(kind, *shape, seed=0):
-    return replace(random_chain(np.random.default_rng(seed), *shape), cache_types=(kind, kind))
+def chain(kind, *shape, seed=0, value_size=0):
+    return replace(random_chain(np.random.default_rng(seed), *shape, value_size=value_size), cache_types=(kind, kind))
 
 
 @pytest.mark.parametrize("kind", TYPES)
@@ -44,7 +44,8 @@ def test_any_number_of_rows_and_cells(any_plugin, kind, heads, kv_heads):
 def test_head_sizes(any_plugin, kind, sizes):
     types = ["F16" if size % 32 else kind for size in sizes]
     for rows in (1, 3, 9, 70):
-        check(any_plugin, replace(chain(kind, rows, 200, 4, 2, *sizes), cache_types=types), threads=2)
+        attention = chain(kind, rows, 200, 4, 2, sizes[0], value_size=sizes[1])
+        check(any_plugin, replace(attention, cache_types=types), threads=2)
 
 
 @pytest.mark.parametrize("kind", TYPES)

@@ -115,7 +115,7 @@ def test_each_token_meets_the_experts_that_it_chose(multiply, kind, shared_input
 def test_other_shapes_and_types_are_left_to_llama_cpp(multiply, monkeypatch):
     rng, inputs = np.random.default_rng(2), np.ones((1, 64), np.float32)
     assert multiply("Q4_0", product.random_weights(rng, "Q4_0", 20, 64), inputs) is None
-    monkeypatch.setitem(product.FORMATS, "Q4_1", (3, 32, 20, (0, 2)))
+    monkeypatch.setitem(product.FORMATS, "Q4_1", product.Format(3, 32, 20, (0, 2)))
     assert multiply("Q4_1", product.random_weights(rng, "Q4_1", 16, 64), inputs) is None
 
 

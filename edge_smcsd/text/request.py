@@ -1,0 +1,110 @@
+"""What a caller asks of a chat, and what that comes to once it is checked."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import InputError
+from .messages import Message, check_json, normal_messages, normal_tools
+from .templates.traits import SWITCHES
+from .tools.offering import forced_functions
+from .tools.parse import Tools
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatRequest:
+    """The arguments of `LLM.chat` that shape its prompt."""
+
+    messages: Sequence[Mapping[str, Any]]
+    system: str | None = None
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    schema: Mapping[str, Any] | str | type | None = None
+    think: bool | None = None
+    variables: Mapping[str, Any] | None = None
+    continue_final_message: bool = False
+    context: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        """Callers need not keep to the annotations."""
+        _expect("think", self.think, bool, "true or false")
+        _expect("continue_final_message", self.continue_final_message, bool, "true or false")
+        _expect("system", self.system, str, "a string")
+        _expect("chat_template_kwargs", self.variables, Mapping, "an object")
+        _expect("context", self.context, list | tuple, "a list of tokens")
+        check_json(self.variables, "chat_template_kwargs")
+
+
+def _expect(field: str, value: object, kind: Any, wanted: str) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise InputError(f"{field} must be {wanted}", field)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """A request in the one shape that templates, parsers and grammars take."""
+
+    messages: list[Message]
+    begun: str  # the assistant's words that the reply goes on from
+    tools: list[Message]  # those that the template shows
+    forced: list[Message]  # the functions of which one must be called
+    schema: Any
+    think: bool | None  # None leaves it to the template
+    variables: dict[str, Any]
+
+    @property
+    def constrained(self) -> bool:
+        """Whether a grammar holds the answer from its first token."""
+        return bool(self.forced) or self.schema is not None
+
+    @property
+    def callable_tools(self) -> Tools:
+        """A schema for the reply leaves no room for a call, unless one is forced."""
+        if self.schema is not None and not self.forced:
+            return {}
+        return {tool["function"]["name"]: tool["function"]["parameters"] for tool in self.tools}
+
+
+def turn_of(request: ChatRequest, default_system: str | None) -> Turn:
+    messages = normal_messages(request.messages)
+    system = default_system if request.system is None else request.system
+    if system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+
+    tools = normal_tools(request.tools)
+    forced = forced_functions(tools, request.tool_choice)
+    if request.tool_choice == "none":
+        tools = []
+
+    begun = ""
+    unconstrained = not forced and request.schema is None
+    if request.continue_final_message and unconstrained and _can_be_continued(messages):
+        begun = messages.pop()["content"]
+
+    variables = dict(request.variables or {})
+    # An answer that has begun is past its reasoning.
+    think = False if begun else _wish_to_think(request.think, variables)
+    if think is not None:
+        variables |= dict.fromkeys(SWITCHES, think)
+    return Turn(
+        messages=messages,
+        begun=begun,
+        tools=tools,
+        forced=forced,
+        schema=request.schema,
+        think=think,
+        variables=variables,
+    )
+
+
+def _can_be_continued(messages: list[Message]) -> bool:
+    last = messages[-1]
+    return len(messages) > 1 and last["role"] == "assistant" and "tool_calls" not in last
+
+
+def _wish_to_think(think: bool | None, variables: Mapping[str, Any]) -> bool | None:
+    """The argument comes before the template's own switches."""
+    for switch in (think, *map(variables.get, SWITCHES)):
+        if isinstance(switch, bool):
+            return switch
+    return None

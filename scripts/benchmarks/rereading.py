@@ -1,0 +1,46 @@
+"""Have a model read finished replies, to see its logits at each of their tokens."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from edge_smcsd import Reply, machine
+from edge_smcsd.caches.model import Row
+from edge_smcsd.llama.gguf.header import read_header
+from edge_smcsd.llama.opening import open_model
+from edge_smcsd.llama.weights import Placement
+
+CHUNK = 128  # rows
+
+
+class Written(NamedTuple):
+    prompt: list[int]
+    reply: list[int]
+
+
+def written(reply: Reply) -> Written:
+    return Written(prompt=reply.context[: reply.stats.prompt_tokens], reply=reply.tokens)
+
+
+def logits_of(
+    path: Path, texts: Sequence[Written], kv_type: str = "f16", skipped: range = range(0)
+) -> Iterator[np.ndarray]:
+    """For each reply, the rows that predict its tokens. The `skipped` positions of its prompt are hidden."""
+    window = max(len(text.prompt) + len(text.reply) for text in texts)
+    placement = Placement(window, machine.default_threads(), kv_type)
+    with closing(open_model(read_header(path), placement)) as model:
+        held: list[int] = []
+        for text in texts:
+            prompt = text.prompt[: skipped.start] + text.prompt[skipped.stop :]
+            tokens = prompt + text.reply[:-1]
+            first_wanted = len(prompt) - 1
+            shared = 0
+            while shared < min(len(held), first_wanted) and held[shared] == tokens[shared]:
+                shared += 1
+            model.trim(0, shared)
+            rows = [Row(token, i, [0], wants_logits=i >= first_wanted) for i, token in enumerate(tokens)]
+            yield np.concatenate([model.run(rows[i : i + CHUNK]).copy() for i in range(shared, len(rows), CHUNK)])
+            held = tokens
