@@ -3,6 +3,9 @@
 import itertools
 from collections import Counter
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -98,3 +101,17 @@ def test_taking_a_draw_back_would_show():
     p, q = tables(0)
     found = mean_outcome(p, q, chain, keep=lambda trie: trie if q[()][trie[()][0][0]] == q[()].max() else {})
     assert abs(found - pairs(p)).max() > 0.01
+
+
+def test_the_worked_round_of_the_manual():
+    page = (Path(__file__).parents[2] / "docs/algorithm.md").read_text("utf-8")
+    rows = re.findall(r"^\| The \w+'s `[pq]` \|(.*)\|$", page, re.M)
+    q, p, q_after, p_after = (np.array(row.split("|"), float) for row in rows)
+    sofa_then_mat, full_stop = np.array([1, 0]), np.array([0])
+    sofa, mat = verify.tries(p, 0.0, q, sofa_then_mat, 0, 2, 1.0).chances
+    below = verify.tries(p_after, 0.0, q_after, full_stop, 0, 1, sofa)
+    refused = 1 - below.chances[0]
+    outcomes = [below.chances[0], refused * below.owed[1], refused * below.refusal * mat]
+    assert outcomes == pytest.approx([float(chance) for chance in re.findall(r"\*\*(0\.\d)\*\*", page)])
+    leaning = guard.judge(p, 0.0, q, 0.1 * p.max(), 2.0)
+    assert "({:.1f}, {:.1f}, {:.1f})".format(*leaning.taken) in page and f"= {leaning.error:.3f} nats" in page
