@@ -1,9 +1,8 @@
 """The rules for tries, summed exactly over every draw and every coin, with no sampling."""
 
 import itertools
-from collections import Counter
-
 import re
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
