@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import itertools
 import os
 import platform
@@ -70,6 +71,12 @@ def gguf(tmp_path_factory):
     return make
 
 
+@functools.cache
+def installed(library):
+    """pytest may set a parameter up again for a later file, and a library that is installed twice calls itself for ever."""
+    return Plugin(library)
+
+
 @pytest.fixture(scope="session", params=INSTRUCTION_SETS)
 def any_plugin(request, built):
     """Our kernels for each instruction set, ARM's in emulation. Those that this CPU lacks must still compile."""
@@ -87,7 +94,7 @@ def any_plugin(request, built):
         with (plugin := emulated.Emulated(name, library)).process:
             yield plugin
     elif name in supported_sets(machine.cpu_features()):
-        yield Plugin(library)
+        yield installed(library)
     else:
         pytest.skip(f"this CPU lacks {name}")
 
