@@ -9,7 +9,6 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from .. import files, machine
-from ..caches.model import MAX_ROWS
 from ..engine.thread import engine
 from ..llama import runtime
 from ..llama.model import LlamaModel
@@ -23,6 +22,7 @@ SECONDS = (5.0, 1.5)  # to measure the target, and the draft
 BUSY_CORES = 0.4
 QUIET_CORES = 0.2
 LOOK_SECONDS = 0.25
+LARGEST_BATCH = 512  # rows: a saved table with a larger one is damaged
 MOST_BUSY_TRIES = 3  # in a row; then the load is taken to come with the work, as a local RPC worker's does
 
 
@@ -34,7 +34,7 @@ class _Saved(BaseModel, allow_inf_nan=False):
 
     set_up: dict[str, Any]
     busy_tries: int  # how many in a row have met a busy machine
-    rows: tuple[Annotated[int, Field(le=MAX_ROWS)], ...] = Field(min_length=2)
+    rows: tuple[Annotated[int, Field(le=LARGEST_BATCH)], ...] = Field(min_length=2)
     seconds: tuple[Annotated[float, Field(gt=0)], ...]
     attention: _Rate
     prompt_row: _Rate

@@ -125,3 +125,9 @@ def test_batch_refuses_a_conversation_that_is_too_long_with_a_server_as_without(
         for where in (["--server", server.url], ["-m", path, "--ctx", 128]):
             done = cli("batch", *where, "-", stdin=line)
             assert done.returncode == 1 and "maximum context length" in json.loads(done.stdout)["error"]
+
+
+def test_batch_refuses_only_the_line_whose_messages_are_no_list(gguf):
+    done = cli("batch", "-m", gguf(script=SCRIPT), "-", stdin='{"prompt": "a", "messages": null}\n"b"')
+    refused, answered = map(json.loads, done.stdout.splitlines())
+    assert done.returncode == 1 and "messages must be a list" in refused["error"] and answered["text"] == "It rains."
