@@ -14,7 +14,7 @@ from ..text.prompt import Prompt
 from ..text.request import ChatRequest
 from .conversation import Conversation
 from .embedder import Embedder
-from .pair import Pair
+from .pair import Found, Judge, Pair
 from .reply import Embeddings, Reply, Surprise
 from .signatures import explained
 
@@ -189,3 +189,8 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def reread(llm: LLM, reply: Reply, judge: Judge[Found], by_draft: bool = False) -> list[Found]:
+    """For measurements: what `judge` finds at each token of a reply."""
+    return llm.pair.reread(reply._finished(), judge, by_draft)

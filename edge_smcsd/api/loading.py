@@ -23,7 +23,6 @@ from ..models import fit
 from ..models.defaults import sampling_defaults
 from ..models.fallback import SetUp, working_set_up
 from ..models.layout import Layout, needs, wanted_layout
-from ..planning.costs import Profile
 from ..settings import DEFAULT_MODEL, DEFAULTS, LoadOptions, Settings, parse, pick
 from ..smc.method import resolve
 from ..text.templates.template import CHATML
@@ -31,7 +30,7 @@ from .choosing import Choice, choose
 from .embedder import Embedder
 from .llm import LLM
 from .loaded import Info
-from .pair import Pair
+from .pair import OtherDevice, Pair
 from .profiles import profile_of
 from .signatures import explained
 from .warm_up import warm_up
@@ -54,10 +53,10 @@ def load_with(
     draft: PathOrName | None,
     options: LoadOptions,
     *,
-    profile: Profile | None = None,
+    device: OtherDevice | None = None,
     prompt_folder: Path | None = None,
 ) -> LLM:
-    """Measurements may give another device's costs, and a folder that keeps their prompts apart from the user's."""
+    """Measurements may give a device to simulate, and a folder that keeps their prompts apart from the user's."""
     given = parse(LoadOptions, options)
     effective = DEFAULTS | given
     settings = pick(Settings, given)
@@ -102,11 +101,11 @@ def load_with(
             notices=notices,
             head=set_up.layout.head,
         )
-        profile = profile or profile_of(models, effective["remeasure"])
+        profile = device.profile(has_draft=len(models) > 1) if device else profile_of(models, effective["remeasure"])
         disk_limit = int(effective["disk_cache"] * 1e9)
         quota = disk.shared_quota(prompt_folder or disk.folder(), disk_limit) if disk_limit else None
         defaults = sampling_defaults(choice.target) | choice.found.settings | settings
-        llm = LLM(Pair(info, models, profile, quota), defaults)
+        llm = LLM(Pair(info, models, profile, quota, device), defaults)
         undo.pop_all()
     return llm
 

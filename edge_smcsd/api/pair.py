@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
 
 from .. import machine
 from ..caches.disk import Quota
@@ -17,15 +19,16 @@ from ..errors import InputError, ModelError
 from ..llama.heads import DFlash, Head
 from ..llama.model import LlamaModel
 from ..planning.cost_model import CostModel
-from ..planning.costs import Profile
+from ..planning.costs import Costs, Profile
 from ..planning.planner import Planner, Preview
 from ..planning.proposer import Proposer
 from ..proposers.draft_model import DraftModel
 from ..proposers.head import BlockHead, DraftHead
 from ..proposers.tables import Tables
 from ..settings import Settings
+from ..smc.distribution import Distribution
 from ..smc.method import Capabilities, Method, resolve
-from ..smc.scoring import TokenScore
+from ..smc.scoring import score_token
 from ..smc.state import State
 from ..text.prompt import Prompt, Prompter
 from .archives import archive_of
@@ -33,20 +36,45 @@ from .delivery import Delivery, public, surprise_of
 from .loaded import CLOSED, Info, Loaded
 from .reply import Channel, Reply, Surprise
 
+Found = TypeVar("Found")
+Judge = Callable[[np.ndarray, Distribution, int], Found]  # of the logits before a token, their p, and the token
+
+
+class OtherDevice(Protocol):
+    """One that a measurement pretends to run on."""
+
+    @property
+    def vocabulary_size(self) -> int:
+        """That of its models. Ours are padded to it, if they have fewer tokens."""
+
+    def profile(self, has_draft: bool) -> Profile: ...
+
+    def runner(self, model: LlamaModel, costs: Costs) -> Runner: ...
+
 
 class Pair(Loaded):
     """Callers of `prompter` and `start` must have it `held`."""
 
-    def __init__(self, info: Info, models: list[LlamaModel], profile: Profile, disk: Quota | None) -> None:
+    def __init__(
+        self,
+        info: Info,
+        models: list[LlamaModel],
+        profile: Profile,
+        disk: Quota | None,
+        device: OtherDevice | None = None,
+    ) -> None:
         self.models = models  # the target, and any draft
         self.profile = profile
         self.vocabulary = models[0].vocabulary
         self.tables = Tables()
+        self._logits_width = max(self.vocabulary.size, device.vocabulary_size if device else 0)
 
-        runners = [
-            Runner(model, model.cache, costs, profile.static_shapes, archive_of(model, models[0], disk))
-            for model, costs in zip(models, filter(None, [profile.target, profile.draft]))
-        ]
+        def runner_of(model: LlamaModel, costs: Costs) -> Runner:
+            if device:
+                return device.runner(model, costs)
+            return Runner(model, model.cache, costs, profile.static_shapes, archive_of(model, models[0], disk))
+
+        runners = list(map(runner_of, models, filter(None, [profile.target, profile.draft])))
         self._scheduler = Scheduler(runners[0], runners[1:], info.parallel)
         self._drafts = [_proposer_of(model, runner) for model, runner in zip(models[1:], runners[1:])]
         self._capabilities = Capabilities(
@@ -92,6 +120,8 @@ class Pair(Loaded):
             self._scheduler.target,
             [*tables.proposers, *self._drafts],
             delivery.deliver,
+            host=self.profile.host,
+            experience=tables.experience,
             alone=alone,
             checkpoint_positions=prompt.checkpoint_positions,
         )
@@ -101,21 +131,30 @@ class Pair(Loaded):
         return Reply(delivery.channel, job.cancelled.set, self, parse)
 
     def surprise(self, channel: Channel) -> Surprise:
-        """Of a finished reply. A private one stays out of the prompt cache here too."""
-        scores: list[TokenScore] = []
+        """Of a finished reply."""
         with self.held():
             if channel.surprise and channel.vocabulary is self.vocabulary:
                 return channel.surprise
+        return surprise_of(self.reread(channel, partial(score_token, top=0)))
+
+    def reread(self, channel: Channel, judge: Judge[Found], by_draft: bool = False) -> list[Found]:
+        """What `judge` finds at each token of a finished reply. A private one stays out of the prompt cache."""
+        found: list[Found] = []
+
+        def observe(logits: np.ndarray, probs: Distribution, token: int) -> None:
+            found.append(judge(logits, probs, token))
+
+        with self.held():
             state = self._state(channel.prompt_tokens, {**channel.settings, "mode": "plain"})
-            view = self._scheduler.target.view()
-            job = Job(state, view, (), rescore(state, view, channel.generated, scores))
+            view = (self._scheduler.drafts[0] if by_draft else self._scheduler.target).view()
+            job = Job(state, view, (), rescore(state, view, channel.generated, observe))
             engine.submit(self._scheduler, job)
         error = job.done.exception()
         if error:
             raise public(error)
-        if len(scores) < len(channel.generated):
+        if len(found) < len(channel.generated):
             raise ModelError(CLOSED)
-        return surprise_of(scores)
+        return found
 
     def preview(self, context: int, acceptance: float) -> Preview:
         """What the planner would choose for a lone reply at this length, if so many first draws were accepted."""
@@ -124,7 +163,8 @@ class Pair(Loaded):
             state = self._state([0] * context, resolve({}))
             planner = Planner([make(state) for make in self._drafts], state.method)
             slots = 1 if self._capabilities.recurrent else self._scheduler.most_particles
-            return planner.preview(CostModel(target=self.profile.target, context=context), slots, acceptance)
+            costs = CostModel(target=self.profile.target, context=context, host=self.profile.host)
+            return planner.preview(costs, slots, acceptance)
 
         with self.held():
             return engine.call(ask_planner)
@@ -133,7 +173,7 @@ class Pair(Loaded):
         return State(
             prompt,
             settings,
-            vocabulary_size=self.vocabulary.size,
+            vocabulary_size=self._logits_width,
             window=self.info.ctx,
             capabilities=self._capabilities,
             **text_rules,

@@ -15,8 +15,9 @@ from ..llama.model import LlamaModel
 from ..planning.costs import Costs, Profile
 from ..planning.measure import LEAST_STEPS, measure
 from ..progress import progress_bar
+from .host_costs import host_costs
 
-VERSION = 4
+VERSION = 5
 SECONDS = (5.0, 1.5)  # to measure the target, and the draft
 # Cores that other programs take from our threads. A machine must be quieter to be measured again than to count as busy.
 BUSY_CORES = 0.4
@@ -29,11 +30,9 @@ MOST_BUSY_TRIES = 3  # in a row; then the load is taken to come with the work, a
 _Rate = Annotated[float, Field(ge=0)]
 
 
-class _Saved(BaseModel, allow_inf_nan=False):
-    """The fields of `Costs`, and how they came about."""
+class Table(BaseModel, allow_inf_nan=False):
+    """The fields of `Costs`, as a file has them. The first reports of `doctor --check` lack the last three."""
 
-    set_up: dict[str, Any]
-    busy_tries: int  # how many in a row have met a busy machine
     rows: tuple[Annotated[int, Field(le=LARGEST_BATCH)], ...] = Field(min_length=2)
     seconds: tuple[Annotated[float, Field(gt=0)], ...]
     attention: _Rate
@@ -42,9 +41,12 @@ class _Saved(BaseModel, allow_inf_nan=False):
     rollback: int
     checkpoint: _Rate
     short: _Rate
+    rebuild: _Rate = 0.0
+    sliding_window: Annotated[int, Field(ge=0)] = 0
+    sliding_share: Annotated[float, Field(ge=0, le=1)] = 0.0
 
     @model_validator(mode="after")
-    def _is_a_table(self) -> "_Saved":
+    def _is_a_table(self) -> "Table":
         rising = list(self.rows) == sorted(set(self.rows))
         if not rising or self.rows[0] != 1 or len(self.rows) != len(self.seconds):
             raise ValueError("the rows must rise from 1, each with its seconds")
@@ -52,7 +54,14 @@ class _Saved(BaseModel, allow_inf_nan=False):
 
     @property
     def costs(self) -> Costs:
-        return Costs(**self.model_dump(exclude={"set_up", "busy_tries"}))
+        return Costs(**self.model_dump(include=set(Table.model_fields)))
+
+
+class _Saved(Table):
+    """With how it came about."""
+
+    set_up: dict[str, Any]
+    busy_tries: int  # how many in a row have met a busy machine
 
 
 def _set_up(model: LlamaModel) -> dict[str, Any]:
@@ -128,4 +137,9 @@ def profile_of(models: list[LlamaModel], again: bool = False) -> Profile:
     placement = models[0].placement
     static_shapes = placement.offloaded and not placement.remote
     tables = [_costs(model, seconds, again, static_shapes) for model, seconds in zip(models, SECONDS)]
-    return Profile(target=tables[0], draft=tables[1] if len(tables) > 1 else None, static_shapes=static_shapes)
+    return Profile(
+        target=tables[0],
+        draft=tables[1] if len(tables) > 1 else None,
+        static_shapes=static_shapes,
+        host=host_costs(models[0].vocabulary, again),
+    )

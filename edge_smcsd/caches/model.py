@@ -1,6 +1,6 @@
 """What the engine needs from a model."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -25,6 +25,20 @@ class Row(NamedTuple):
     short: bool = False  # only the logits of the model's short list are needed
 
 
+class BatchShape(NamedTuple):
+    """llama.cpp keeps a batch's graph for the next one only if these stay the same."""
+
+    rows: int
+    slots: int  # distinct sequence ids
+
+
+Meanwhile = Callable[[], None]  # work for the host while a device computes. It must leave the model's logits alone
+
+
+def nothing() -> None:
+    pass
+
+
 class CacheFull(Exception):
     """The batch found no room, and the cache is unchanged."""
 
@@ -43,8 +57,11 @@ class Model(Protocol):
         """Whether these rows of several replies should be one batch."""
         return len(rows) <= MAX_ROWS and sum(row.wants_logits for row in rows) <= self.most_outputs
 
-    def run(self, rows: Sequence[Row]) -> np.ndarray:
-        """The logits of the rows that want them, valid until the next call. Parents come before children."""
+    def run(self, rows: Sequence[Row], meanwhile: Meanwhile = nothing) -> np.ndarray:
+        """The logits of the rows that want them, valid until the next call. Parents come before children.
+
+        `meanwhile` is called between submitting the batch and collecting it.
+        """
 
     def share(self, source: int, destination: int, start: int, stop: int) -> None:
         """Tag the source's cells in [start, stop) with the destination too."""

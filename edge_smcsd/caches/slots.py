@@ -15,6 +15,8 @@ class Visibility:
 
     def seen(self, length: int) -> int:
         """How many of the first `length` tokens it sees. That is also its own position for the next one."""
+        if not self.skipped:
+            return length
         hidden = min(max(0, length - self.skipped.start), len(self.skipped))
         return length - hidden
 
@@ -26,8 +28,8 @@ class Visibility:
         """The nodes that it sees below `after`, down to `end`."""
         if end is None:
             return []
-        start = after.position + 1 if after else 0
-        return [node for node in end.since(start) if node.position not in self.skipped]
+        nodes = end.since(after.position + 1 if after else 0)
+        return [node for node in nodes if node.position not in self.skipped] if self.skipped else nodes
 
 
 class SlotTable:
@@ -62,6 +64,9 @@ class SlotTable:
         slots = self._ends if among is None else among
         return [slot for slot in slots if bits >> slot & 1]
 
+    def any_holder(self, node: Node) -> int:
+        return self._holders[node].bit_length() - 1
+
     def slot_ending(self, end: Node) -> int | None:
         return next((slot for slot, last in self._ends.items() if last is end), None)
 
@@ -84,6 +89,14 @@ class SlotTable:
         for node in nodes:
             self._holders[node] = self._holders.get(node, 0) | 1 << slot
             self._ends[slot] = node
+
+    def extend(self, slots: Iterable[int], node: Node) -> None:
+        """The model has added one node to all these slots."""
+        bits = self._holders.get(node, 0)
+        for slot in slots:
+            bits |= 1 << slot
+            self._ends[slot] = node
+        self._holders[node] = bits
 
     def forget(self, slot: int, end: Node | None) -> None:
         """The model has taken the slot back to `end`."""

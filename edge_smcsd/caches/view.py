@@ -1,5 +1,6 @@
 """A reply's view of one model's cache: a slot for each branch. A kind of cache fills in the abstract part."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -10,7 +11,7 @@ import numpy as np
 from ..smc.node import Node
 from ..smc.round import Logits, Steps
 from .hidden import HiddenStates
-from .model import Row
+from .model import BatchShape, Row
 from .pool import Prefix, SlotPool
 from .slots import SlotTable, Visibility
 
@@ -24,6 +25,7 @@ class Request(NamedTuple):
     view: "CacheView"
     nodes: dict[Node, list[int]]  # parents first, each with the slots that pass through it
     wanted: Collection[Node]  # none in a prefill, which may be served in part
+    shape: BatchShape | None = None  # that the batch should be filled up to
 
     @property
     def is_prefill(self) -> bool:
@@ -31,10 +33,8 @@ class Request(NamedTuple):
 
     def rows(self, chunk: int) -> list[Row]:
         """All, or of a prefill the first `chunk`."""
-        nodes = list(self.nodes)
-        if self.is_prefill:
-            nodes = nodes[:chunk]
-        return [self.view.row(node, self.nodes[node], wanted=node in self.wanted) for node in nodes]
+        nodes = itertools.islice(self.nodes.items(), chunk if self.is_prefill else None)
+        return [self.view.row(node, slots, wanted=node in self.wanted) for node, slots in nodes]
 
 
 class CacheView(ABC):
@@ -63,6 +63,7 @@ class CacheView(ABC):
         self.table = SlotTable(pool, self.visibility)
         self.slots: list[int] = []  # by branch
         self._most_slots = 1  # that it may keep in all, when fewer are in use
+        self._shape: BatchShape | None = None
         self._roots: Sequence[Node] = ()
         self._checkpoint_positions: Collection[int] = ()
         self._hidden: HiddenStates | None = None
@@ -123,6 +124,10 @@ class CacheView(ABC):
         self._most_slots = most_branches
         self.place(roots)
 
+    def expect(self, shape: BatchShape | None) -> None:
+        """Its next batches should have this shape, so that llama.cpp can keep their graph."""
+        self._shape = shape
+
     def settle(self, roots: Sequence[Node], refusable: bool) -> None:
         """A round has ended here. With `refusable`, the next one may take back what is read beyond."""
         self._roots = roots
@@ -166,8 +171,7 @@ class CacheView(ABC):
     def record(self, request: Request, rows: Sequence[Row], states: np.ndarray | None = None) -> None:
         """These rows of a request have run."""
         for node, row in zip(request.nodes, rows):
-            for slot in row.sequences:
-                self.table.hold(slot, [node])
+            self.table.extend(row.sequences, node)
         if self._hidden is not None and states is not None:
             self._hidden.add(request.nodes, states)
 
@@ -186,7 +190,7 @@ class CacheView(ABC):
         rows_behind = len(behind) if self.shares_rows else sum(map(len, behind.values()))
         if prefill or rows_behind > self.inline_prefill:
             return Request(self, nodes=behind, wanted=())
-        return Request(self, nodes=missing, wanted=wanted)
+        return Request(self, nodes=missing, wanted=wanted, shape=self._shape)
 
     def _root_of(self, node: Node) -> Node | None:
         """The root that a node is, or descends from; None for one that comes before the roots."""

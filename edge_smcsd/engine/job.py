@@ -27,6 +27,7 @@ class Job:
 
         # The scheduler keeps these.
         self.request: Request | None = None  # what it waits for
+        self.failure: Exception | None = None  # of work that it had put off
         self.replies = 1  # in its batches
         self.slots = 1  # that it may have
 
@@ -37,6 +38,12 @@ class Job:
     def record(self, request: Request, rows: Sequence[Row], states: np.ndarray | None, seconds: float) -> None:
         """These rows of its request have run, in a batch that took so long."""
         request.view.record(request, rows, states)
+
+    def finish_with_logits(self) -> None:
+        """The target's next batch is about to overwrite those of its last."""
+
+    def do_chores(self) -> None:
+        """All that it has put off until a batch is under way."""
 
     def readmit(self) -> None:
         """After a pause, in which it gave its cells back."""

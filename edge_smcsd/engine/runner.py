@@ -1,82 +1,89 @@
-"""One model in the engine. Its batches are padded where a larger one is cheaper, or a repeated shape reuses a graph."""
+"""One model in the engine. Its batches get filler where a larger one is cheaper, or where that keeps their shape."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
-from ..caches.model import MAX_PARTICLES, CacheFull, Model, Row
+from ..caches.model import MAX_PARTICLES, BatchShape, CacheFull, Meanwhile, Model, Row, nothing
 from ..caches.pool import Archive, SlotPool
 from ..caches.view import CacheView
 from ..planning.costs import Costs
 
 
-class BatchShape(NamedTuple):
-    rows: int
-    slots: int
-
-
-NO_PADDING = BatchShape(rows=0, slots=0)
-STATIC_SHAPES = [
-    BatchShape(rows=rows, slots=slots)
-    for slots in (2, 4, *range(8, 80, 8))
-    for rows in (4, 8, 16, 24, 32, 48, 64, 96, 128)
-]
-STATIC_PRICE = 1.15  # the most that a repeated shape may cost over the plain one; a guess
-LONE_ROWS = 8  # batches of one row in a row, after which that is taken for the shape to keep
-
-
 class Runner:
     def __init__(
-        self, model: Model, cache: type[CacheView], costs: Costs, static_shapes: bool, archive: Archive | None = None
+        self, model: Model, cache: type[CacheView], costs: Costs, on_gpu: bool, archive: Archive | None = None
     ) -> None:
         self.pool = SlotPool(model, archive)
         self.cache = cache
         self.costs = costs
-        self.static_shapes = static_shapes
+        self.on_gpu = on_gpu  # then the host is free while a batch runs
         self.most_particles = min(MAX_PARTICLES, model.slots - cache.conversations)  # of all replies together
         self._last_shape = BatchShape(rows=0, slots=0)
-        self._lone_rows = LONE_ROWS
+        self._last_own = self._last_shape  # without its filler
 
     def view(self) -> CacheView:
         return self.cache(self.pool)
 
-    def run(self, rows: list[Row]) -> np.ndarray:
+    def run(self, rows: list[Row], planned: BatchShape | None = None, meanwhile: Meanwhile = nothing) -> np.ndarray:
         """The logits of the rows that want them, first. Those of any filler rows may follow."""
-        pool = self.pool
-        may_pad = self.cache.pads and pool.free and any(row.wants_logits for row in rows)
-        padding = self._padding(rows) if may_pad else NO_PADDING
-        if padding.rows == 0:
-            return pool.model.run(rows)
+        wanted = [i for i, row in enumerate(rows) if row.wants_logits]
+        if not (wanted and self.cache.pads):
+            return self._compute(rows, meanwhile)
 
-        slots = [pool.take() for _ in range(padding.slots)]
-        filler = [Row(0, i // len(slots), [slots[i % len(slots)]], wants_logits=True) for i in range(padding.rows)]
+        own = BatchShape(rows=len(rows), slots=len({slot for row in rows for slot in row.sequences}))
+        held = self._held_shape(own, planned)
+        shape = held or self._cheapest_shape(own)
+        self._last_shape = shape
+        self._last_own = own
         # The number of outputs is part of a batch's shape too.
-        adds_outputs = self.static_shapes and not all(row.wants_logits for row in rows)
+        adds_outputs = held and len(wanted) < len(rows)
         real = [row._replace(wants_logits=True) for row in rows] if adds_outputs else rows
         try:
-            logits = pool.model.run(real + filler)
+            logits = self._compute(real, meanwhile) if shape == own else self._filled(real, own, shape, meanwhile)
         except CacheFull:
-            return pool.model.run(rows)
+            if shape == own and not adds_outputs:
+                raise
+            return self._compute(rows, meanwhile)
+        if not adds_outputs:
+            return logits
+        is_one_run = wanted[-1] - wanted[0] == len(wanted) - 1
+        return logits[wanted[0] :] if is_one_run else logits[wanted]  # a slice is no copy
+
+    def _compute(self, rows: Sequence[Row], meanwhile: Meanwhile) -> np.ndarray:
+        return self.pool.model.run(rows, meanwhile)
+
+    def _held_shape(self, own: BatchShape, planned: BatchShape | None) -> BatchShape | None:
+        """Where no plan says, as in a crowd, a GPU keeps the last shape while its own change and filler is cheaper."""
+        if planned:
+            return planned if self._can_fill(own, planned) else None
+        last = self._last_shape
+        if not self.on_gpu or own == self._last_own or not self._can_fill(own, last):
+            return None
+        return last if self.costs.batch(last.rows) - self.costs.batch(own.rows) < self.costs.rebuild else None
+
+    def _cheapest_shape(self, own: BatchShape) -> BatchShape:
+        """In a slot of its own, filler has no context to attend to."""
+        padded = BatchShape(rows=self.costs.padded(own.rows), slots=own.slots + 1)
+        return padded if self._can_fill(own, padded) else own
+
+    def _can_fill(self, own: BatchShape, shape: BatchShape) -> bool:
+        return shape == own or (shape.rows > own.rows and 0 <= shape.slots - own.slots <= len(self.pool.free))
+
+    def _filled(self, rows: list[Row], own: BatchShape, shape: BatchShape, meanwhile: Meanwhile) -> np.ndarray:
+        """The filler takes any slots that are lacking, and otherwise follows the last row."""
+        pool = self.pool
+        last = rows[-1]
+        taken = [pool.take() for _ in range(shape.slots - own.slots)]
+        slots = taken or last.sequences[:1]
+        start = 0 if taken else last.position + 1
+        filler = [Row(0, start + i, slots, wants_logits=True) for i in range(shape.rows - own.rows)]
+        try:
+            if filler[-1].position >= pool.model.window:
+                raise CacheFull
+            return self._compute(rows + filler, meanwhile)
         finally:
-            for slot in slots:
+            for slot in taken:
                 pool.release(slot)
-        if adds_outputs:
-            return logits[[i for i, row in enumerate(rows) if row.wants_logits]]
-        return logits
-
-    def _padding(self, rows: list[Row]) -> BatchShape:
-        """How many filler rows to add, and over how many slots of their own."""
-        size = len(rows)
-        self._lone_rows = self._lone_rows + 1 if size == 1 else 0
-        if not self.static_shapes or self._lone_rows > LONE_ROWS:
-            return BatchShape(rows=self.costs.padded(size) - size, slots=1)
-
-        slots = len({slot for row in rows for slot in row.sequences})
-        most_seconds = STATIC_PRICE * self.costs.batch(size)
-        for shape in (self._last_shape, *STATIC_SHAPES):
-            padding = BatchShape(rows=shape.rows - size, slots=shape.slots - slots)
-            possible = 1 <= padding.slots <= min(padding.rows, len(self.pool.free))
-            if possible and self.costs.batch(shape.rows) <= most_seconds:
-                self._last_shape = shape
-                return padding
-        return NO_PADDING
+            if not taken:
+                pool.model.trim(slots[0], start)

@@ -2,12 +2,12 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ..caches.model import CacheFull, Row
+from ..caches.model import BatchShape, CacheFull, Row
 from ..caches.pool import shared_length
 from ..caches.view import INLINE_PREFILL, Request
 from .job import Job
@@ -123,7 +123,7 @@ class Scheduler:
         sharers = len(self.running) + 1 if self.waiting else len(self.running)
         job.slots = max(1, min(self._free_slots(job), self.most_particles // sharers))
         try:
-            job.request = job.steps.send(logits)
+            job.request = job.steps.throw(job.failure) if job.failure else job.steps.send(logits)
         except StopIteration:
             self._end(job)
         except Exception as error:  # one job's failure must not end the others
@@ -135,6 +135,8 @@ class Scheduler:
         else:
             self.waiting.remove(job)
         self._crowded = False
+        _for_job(job, job.do_chores)
+        error = error or job.failure
         job.request = None
         job.steps.close()
         for view in job.views:
@@ -153,9 +155,11 @@ class Scheduler:
 
     def _serve(self, runner: Runner, jobs: list[Job]) -> None:
         """Answer each job's request once, in as few batches as the model allows."""
+        if not jobs:
+            return
         streaming = any(job.request and not job.request.is_prefill for job in self.running)
         chunk = STREAMING_CHUNK if streaming else PROMPT_CHUNK
-        if runner.static_shapes:
+        if runner.on_gpu:
             chunk *= GPU_CHUNK_FACTOR
         while jobs:
             served = self._run(runner, _batch(runner, jobs, chunk))
@@ -163,9 +167,12 @@ class Scheduler:
 
     def _run(self, runner: Runner, parts: list[_Part]) -> list[Job]:
         """Run one batch, and hand each job its share. Gives those jobs; none if the batch failed or found no room."""
+        if runner is self.target:
+            for job in self.jobs:
+                _for_job(job, job.finish_with_logits)
         started = time.perf_counter()
         try:
-            logits = runner.run([row for part in parts for row in part.rows])
+            logits = runner.run([row for part in parts for row in part.rows], _planned_shape(parts), self._do_chores)
         except CacheFull:
             self._make_room(runner)
             return []
@@ -186,6 +193,10 @@ class Scheduler:
             first_output += outputs
         return [part.job for part in parts]
 
+    def _do_chores(self) -> None:
+        for job in self.jobs:
+            _for_job(job, job.do_chores)
+
     def _make_room(self, runner: Runner) -> None:
         """Drop a finished conversation, or else pause the newest job. It keeps its trie, so no draw is repeated."""
         if runner.pool.evict():
@@ -200,6 +211,19 @@ class Scheduler:
         self._crowded = True
         for view in paused.views:
             view.leave()
+
+
+def _for_job(job: Job, work: Callable[[], None]) -> None:
+    """A failure is that job's alone, and ends it when it is next answered."""
+    try:
+        work()
+    except Exception as error:
+        job.failure = job.failure or error
+
+
+def _planned_shape(parts: list[_Part]) -> BatchShape | None:
+    """Only a reply that has a batch to itself decides its shape."""
+    return parts[0].request.shape if len(parts) == 1 else None
 
 
 def _batch(runner: Runner, jobs: list[Job], chunk: int) -> list[_Part]:

@@ -9,18 +9,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from .. import load, machine
 from ..api.llm import LLM
+from ..api.loading import load_with
 from ..errors import InputError
 from ..progress import progress_bar
-from ..settings import MODES, Settings, pick
+from ..settings import DEFAULT_MODEL, MODES, LoadOptions, Settings, pick
 from ..smc.method import resolve
 from . import speed
 from .background import background
 from .peer import best_drafting, peer
 from .samples import Contender, Request, Sample, asking, ours
+from .simulation.devices import Device
+from .simulation.race import PLAIN, simulated_race
+from .simulation.simulator import Simulator
 
 PEER = "llama-server"
 CROWD_TURNS = 3  # timed, for each contender, once long contexts are read
@@ -63,9 +67,7 @@ class Benchmark:
 
     def run(self, clients: int | None, contexts: Sequence[int] = ()) -> dict[str, Any]:
         entries = {text: parse_entry(text) for text in self.entries}
-        self.settings = {"max_tokens": DEFAULT_MAX_TOKENS, **self.settings}
-        seed = self.settings.pop("seed", 0)
-        self.settings.pop("cache", None)  # each request says
+        seed = self._take_seed()
         loading: dict[str, Any] = {"parallel": clients, "disk_cache": 0, **self.loading}
         with ExitStack() as closing:
             llm = closing.enter_context(load(**loading))
@@ -80,6 +82,30 @@ class Benchmark:
                 for text, entry in entries.items()
             }
             results = self._results(llm, contenders, seed, clients, contexts)
+        return self._report(llm, results, costs)
+
+    def simulate(self, device: Device) -> dict[str, Any]:
+        entries = {text: parse_entry(text) for text in (PLAIN, *self.entries)}
+        if any(entry.stock_kernels for entry in entries.values()):
+            raise InputError(
+                "--simulate takes no mode with :off, since the device's costs do not depend on our kernels"
+            )
+        seed = self._take_seed()
+        options = cast(LoadOptions, pick(LoadOptions, self.loading) | {"disk_cache": 0})
+        simulator = Simulator(device)
+        model = self.loading.get("model", DEFAULT_MODEL)
+        with load_with(model, self.loading.get("draft"), options, device=simulator) as llm:
+            contenders = {text: ours(llm, self.settings | entry.settings) for text, entry in entries.items()}
+            results = simulated_race(llm, simulator, contenders, self._requests(llm, seed, len(self.prompts)))
+        return self._report(llm, results, costs={f"{device.name}, simulated": dataclasses.asdict(device.target)})
+
+    def _take_seed(self) -> int:
+        """Each request has its own, and says whether it is cached."""
+        self.settings = {"max_tokens": DEFAULT_MAX_TOKENS, **self.settings}
+        self.settings.pop("cache", None)
+        return int(self.settings.pop("seed", 0))
+
+    def _report(self, llm: LLM, results: dict[str, Any], costs: dict[str, Any]) -> dict[str, Any]:
         return {
             "model": llm.info.name,
             "cpu": machine.cpu_name(),

@@ -87,6 +87,7 @@ def check(loading: dict[str, Any]) -> dict[str, Any]:
         "speeds": speeds,
         "models": [
             {name: getattr(model.header, name) for name in ("architecture", "parameters", "quantization", "size")}
+            | {"vocabulary": model.vocabulary.size}
             for model in models
         ],
         "loaded": {

@@ -39,13 +39,17 @@ def _draw_race(report: dict[str, Any], speed: "Axes", cost: "Axes") -> None:
             speed.axhline(
                 row["tokens_per_second"], color="grey", linestyle="--" if "draft" in name else ":", label=name
             )
-    speed.set(
-        xlabel="Excess surprise (nats a token, ± standard error)", ylabel="Tokens a second", title="Speed against error"
-    )
+    title = "Speed against error"
+    if "simulated" in report:
+        title = f"Simulated speed against error: {report['simulated']['device']}".replace("$", r"\$")
+        for (name, baseline), style in zip(report["free_host"].items(), (":", "--")):
+            if baseline:
+                speed.axhline(baseline["tokens_per_second"], color="grey", linestyle=style, label=f"{name}, free host")
+    speed.set(xlabel="Excess surprise (nats a token, ± standard error)", ylabel="Tokens a second", title=title)
     for name, table in report["costs"].items():
         cost.plot(table["rows"], [1e3 * seconds for seconds in table["seconds"]], ".-", label=name)
     cost.set(xlabel="Rows in a batch", ylabel="Milliseconds", title="The target's cost against rows")
-    cost.legend(fontsize="small", title="Kernels")
+    cost.legend(fontsize="small", title="Partly assumed" if "simulated" in report else "Kernels")
 
 
 def plot(report: dict[str, Any], path: Path) -> None:

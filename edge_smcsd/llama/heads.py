@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..caches.head import AssistantView, BlockView, EagleView, HeadView
-from ..caches.model import CacheFull, Row
+from ..caches.model import CacheFull, Meanwhile, Row, nothing
 from .batch import floats
 from .gguf.header import ASSISTANT, DFLASH, EAGLE, MTP
 from .model import LlamaModel
@@ -42,23 +42,25 @@ class Head(LlamaModel):
     def joins(self, rows: Sequence[Row]) -> bool:
         return len(rows) <= self.most_outputs
 
-    def run(self, rows: Sequence[Row]) -> np.ndarray:
+    def run(self, rows: Sequence[Row], meanwhile: Meanwhile = nothing) -> np.ndarray:
         wanted = [row.wants_logits for row in rows]
         if not any(wanted):
             self.states = None
-            return self._decode(rows, self._inputs(rows))
+            return self._decode(rows, meanwhile, self._inputs(rows))
         # Some heads' graphs ignore which rows are wanted, and their first rows would be returned. So all are.
-        logits = self._decode([row._replace(wants_logits=True) for row in rows], self._inputs(rows))
+        logits = self._decode([row._replace(wants_logits=True) for row in rows], meanwhile, self._inputs(rows))
         self.states = floats(api.llama_get_embeddings_nextn(self.context), len(rows), self._width)
         skipped = wanted.count(False)
         # A slice is no copy.
         return logits[skipped:] if all(wanted[skipped:]) else logits[wanted]
 
-    def _decode(self, rows: Sequence[Row], states: np.ndarray | None = None, tokens: bool = True) -> np.ndarray:
+    def _decode(
+        self, rows: Sequence[Row], meanwhile: Meanwhile, states: np.ndarray | None = None, tokens: bool = True
+    ) -> np.ndarray:
         if not (self.kernels.plugin and all(row.short for row in rows)):
-            return super()._decode(rows, states, tokens)
+            return super()._decode(rows, meanwhile, states, tokens)
         with self.kernels.plugin.cutting(self.vocabulary.stored_size, self.short_list):
-            return super()._decode(rows, states, tokens)[:, : self.short_list]
+            return super()._decode(rows, meanwhile, states, tokens)[:, : self.short_list]
 
     def _inputs(self, rows: Sequence[Row]) -> np.ndarray:
         return _stacked(rows, self._width)
@@ -113,12 +115,12 @@ class DFlash(Head):
     def joins(self, rows: Sequence[Row]) -> bool:
         return len(rows) <= self._pass_rows and sum(row.wants_logits for row in rows) <= self.most_outputs
 
-    def run(self, rows: Sequence[Row]) -> np.ndarray:
+    def run(self, rows: Sequence[Row], meanwhile: Meanwhile = nothing) -> np.ndarray:
         if not self.joins(rows):
             raise CacheFull  # llama.cpp would abort, since a block must see itself whole
         if rows[0].wants_logits:
-            return self._decode(rows)
-        return self._decode(rows, _stacked(rows, len(self._target.taps) * self._width), tokens=False)
+            return self._decode(rows, meanwhile)
+        return self._decode(rows, meanwhile, _stacked(rows, len(self._target.taps) * self._width), tokens=False)
 
 
 HEADS: dict[str, type[Head]] = {MTP: Head, ASSISTANT: Assistant, EAGLE: Eagle, DFLASH: DFlash}

@@ -2,13 +2,14 @@
 
 import math
 import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..caches.attention import AttentionView
-from ..caches.model import MAX_ROWS, SLOTS, CacheFull, Model, Row
+from ..caches.model import MAX_ROWS, SLOTS, CacheFull, Meanwhile, Model, Row, nothing
 from ..caches.view import CacheView
 from ..errors import ModelError
 from . import runtime
@@ -40,11 +41,12 @@ class LlamaModel(Model):
         self.kernels = weights.kernels
         self.vocabulary = weights.vocabulary
         self.taps: Sequence[int] = ()
+        self.native_seconds = 0.0  # that llama.cpp has taken to submit batches and to collect them
         self._layers: int = api.llama_model_n_layer(weights.handle)
         # A sliding window recycles old cells that only one id holds, and a rewind would miss them.
         # So each id has a twin that holds the same cells.
         self.sliding_window: int = api.llama_model_n_swa(weights.handle)
-        self._twins = (0, SLOTS) if self.cache.shares_rows and self.sliding_window > 0 else (0,)
+        self._has_twins = self.cache.shares_rows and self.sliding_window > 0
         self.most_outputs = GPU_OUTPUTS if placement.offloaded else MAX_ROWS
         if placement.offloaded and any(device.name.startswith("MTL") for device in placement.devices):
             os.environ["LLAMA_KV_ROWS_DISABLE"] = "1"  # or Metal reserves a copy of K and V for each sequence id
@@ -68,7 +70,7 @@ class LlamaModel(Model):
         params.n_ctx = cells_for(self.window)
         params.n_batch = MAX_ROWS
         params.n_ubatch = GPU_PASS_ROWS if placement.offloaded else CPU_PASS_ROWS
-        params.n_seq_max = self.slots * len(self._twins)
+        params.n_seq_max = 2 * self.slots if self._has_twins else self.slots
         params.n_outputs_max = self.most_outputs
         params.n_threads = params.n_threads_batch = placement.threads
         params.type_k = params.type_v = getattr(api, f"GGML_TYPE_{placement.kv_type.upper()}")
@@ -97,30 +99,42 @@ class LlamaModel(Model):
         if not sequences or min(sequences) < 0 or max(sequences) >= self.slots:
             raise ValueError(f"sequence ids {sequences} are out of range")
 
-    def _with_twins(self, sequences: Sequence[int]) -> list[int]:
+    def _with_twins(self, sequences: Sequence[int]) -> Sequence[int]:
         self._check_ids(sequences)
-        return [sequence + twin for twin in self._twins for sequence in sequences]
+        return [*sequences, *(sequence + SLOTS for sequence in sequences)] if self._has_twins else sequences
 
-    def run(self, rows: Sequence[Row]) -> np.ndarray:
-        logits = self._decode(rows)
+    @property
+    def reused_graphs(self) -> int:
+        """By llama.cpp's own count: the passes so far that needed no new graph."""
+        return int(api.llama_perf_context(self.context).n_reused)
+
+    def run(self, rows: Sequence[Row], meanwhile: Meanwhile = nothing) -> np.ndarray:
+        logits = self._decode(rows, meanwhile)
         if self.taps:
             self.states = np.hstack([self._tapped(layer, len(rows)) for layer in self.taps])
         return logits
 
-    def _decode(self, rows: Sequence[Row], states: np.ndarray | None = None, tokens: bool = True) -> np.ndarray:
+    def _decode(
+        self, rows: Sequence[Row], meanwhile: Meanwhile, states: np.ndarray | None = None, tokens: bool = True
+    ) -> np.ndarray:
         outputs = sum(row.wants_logits for row in rows)
         if len(rows) > min(MAX_ROWS, self.cells) or outputs > self.most_outputs:
             raise CacheFull
         self._call(api.llama_decode, self._batch.of(rows, self._with_twins, states, tokens))
+        meanwhile()  # a CPU has finished by now, and a GPU has only begun
+        started = time.perf_counter()
+        api.llama_synchronize(self.context)
+        self.native_seconds += time.perf_counter() - started
         if not outputs:
-            api.llama_synchronize(self.context)
             return np.empty((0, self.vocabulary.size), np.float32)
         logits = floats(api.llama_get_logits(self.context), outputs, self.vocabulary.stored_size)
         return logits[:, : self.vocabulary.size]
 
     def _call(self, process: Any, batch: Any) -> None:
         runtime.forget_errors()
+        started = time.perf_counter()
         status = process(self.context, batch)
+        self.native_seconds += time.perf_counter() - started
         if status == _NO_ROOM:
             raise CacheFull
         if status:

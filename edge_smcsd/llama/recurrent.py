@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..caches.model import Checkpoint, Recurrent, Row
+from ..caches.model import Checkpoint, Meanwhile, Recurrent, Row, nothing
 from ..caches.recurrent import RecurrentView
 from .batch import address
 from .model import LlamaModel
@@ -70,14 +70,14 @@ class RecurrentModel(LlamaModel, Recurrent):
         one_pass = self.can_rewind(lengths) or (len(set(lengths)) == 1 and sum(lengths) <= self._pass_rows)
         return one_pass and super().joins(rows)
 
-    def run(self, rows: Sequence[Row]) -> np.ndarray:
+    def run(self, rows: Sequence[Row], meanwhile: Meanwhile = nothing) -> np.ndarray:
         for sequence in list(self._fresh):
             self._end_rewinding(sequence)
         lengths = _lengths(rows)
         ends = {sequence: row.position + 1 for row in rows for sequence in row.sequences}
         rewindable = self.can_rewind(lengths.values())
         padding = _padding(lengths, ends) if rewindable else []
-        logits = super().run(_unshared(rows) + padding)
+        logits = super().run(_unshared(rows) + padding, meanwhile)
         self._rewound -= ends.keys()
         self._fresh = ends if rewindable else {}
         if self.states is not None:

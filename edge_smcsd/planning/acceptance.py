@@ -1,5 +1,6 @@
 """A proposer's acceptance rate, learnt during a reply."""
 
+import functools
 import math
 
 PRIOR_MEAN = 0.72
@@ -21,14 +22,20 @@ def odds_of(probability: float) -> float:
     return clipped / (1 - clipped)
 
 
-def later_odds(rank: int, share: float = TYPICAL_SHARE) -> float:
+def later_odds(rank: int, share: float) -> float:
     """Of a draw's being accepted once `rank` others are refused, by its share of the rest of q."""
     return float(LATER_ODDS * rank**RANK_POWER * odds_of(share) ** SHARE_POWER)
 
 
+@functools.cache
+def usual_later_odds(rank: int) -> float:
+    """While its share is not known."""
+    return later_odds(rank, TYPICAL_SHARE)
+
+
 def typical_later_odds(rank: int, acceptance: float) -> float:
     """Before any draw is seen. A draft whose first draws miss has no better second ones."""
-    return later_odds(rank) * min(1.0, odds_of(acceptance) / odds_of(FITTED_MEAN))
+    return usual_later_odds(rank) * min(1.0, odds_of(acceptance) / odds_of(FITTED_MEAN))
 
 
 class Acceptance:
@@ -40,6 +47,11 @@ class Acceptance:
         self._hits = 0.0
         self.mean = PRIOR_MEAN  # of a node's first draw
         self.scale = 1.0  # corrects the odds that the proposer states
+
+    def start_from(self, earlier: "Acceptance") -> None:
+        """Another reply's estimates replace the priors. They count for no more, since this text may differ."""
+        self.mean = earlier.mean
+        self.scale = earlier.scale
 
     def correct(self, predicted: float, outcome: float) -> None:
         """A step of logistic regression, on the intercept alone: Newton's, until that would be too short to keep up."""

@@ -3,13 +3,9 @@
 import functools
 from typing import NamedTuple
 
-from .costs import Costs
+from .costs import Costs, HostCosts
 
 LOOK_AHEAD = 4  # rows
-# Guesses that served on SmolLM2.
-STEP_SECONDS = 3e-4  # our own work for a level of the trie
-ROW_SECONDS = 1.5e-4  # and for a row
-GRAMMAR_SECONDS = 3e-4  # a node's mask
 REPLAY = 0.2  # of a batch: what is lost, on average, to the round in which a recurrent model reads tokens again
 SMALL_TRIE = 3  # rows of a typical round of such a model
 
@@ -25,12 +21,13 @@ class CostModel(NamedTuple):
     draft: Costs | None = None
     skipped: int = 0  # tokens of the context that the draft does not see
     block: int = 0  # the rows of a draft that proposes for all levels in one step
+    host: HostCosts = HostCosts()
 
     def scoring(self, rows: float) -> float:
-        """The target's batch, with our own work for each row."""
+        """The target's batch, with our own work for the round and for each row."""
         batch = self.target.batch(rows + self.replay, self.context, self.replies)
-        own_row = ROW_SECONDS + GRAMMAR_SECONDS if self.constrained else ROW_SECONDS
-        return batch + rows * own_row + self._going_back(rows)
+        own_row = self.host.row + self.host.mask if self.constrained else self.host.row
+        return batch + self.host.round + rows * own_row + self._going_back(rows)
 
     def _going_back(self, rows: float) -> float:
         """What a recurrent target pays for more rows than its rollback can take back: a checkpoint and a replay."""
@@ -60,7 +57,7 @@ class CostModel(NamedTuple):
 
     def step(self, rows: float) -> float:
         """One level of the trie. A block's levels are all paid for in its opening."""
-        return STEP_SECONDS if self.block else STEP_SECONDS + self._drafting(rows)
+        return self.host.step if self.block else self.host.step + self._drafting(rows)
 
     @property
     def opening(self) -> float:
@@ -71,10 +68,20 @@ class CostModel(NamedTuple):
         """A prefilled row attends to half the context on average, at about half of a drafted row's cost."""
         if self.draft is None:
             return 0.0
-        return tokens * (self.draft.prompt_row + self._draft_context * self.draft.attention / 4)
+        return tokens * (self.draft.prompt_row + self.draft.seen(self._draft_context) * self.draft.attention / 4)
 
 
-@functools.lru_cache(maxsize=4096)
-def next_row(costs: CostModel, rows: int) -> float:
-    """The seconds that one more row costs, at the best price for the next few."""
-    return min((costs.scoring(rows + more) - costs.scoring(rows)) / more for more in range(1, LOOK_AHEAD + 1))
+class Prices:
+    """A cost model's seconds by whole rows, each worked out once."""
+
+    def __init__(self, costs: CostModel) -> None:
+        self.scoring = functools.cache(costs.scoring)
+        self.step = functools.cache(costs.step)
+        self.next_row = functools.cache(self._next_row)
+
+    def _next_row(self, rows: int) -> float:
+        """The seconds that one more row costs, at the best price for the next few."""
+        return min((self.scoring(rows + more) - self.scoring(rows)) / more for more in range(1, LOOK_AHEAD + 1))
+
+
+prices_of = functools.lru_cache(maxsize=256)(Prices)

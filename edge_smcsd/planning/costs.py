@@ -21,6 +21,9 @@ class Costs:
     rollback: int = 0  # rows that a recurrent model can take back for nothing
     checkpoint: float = 0.0  # seconds to save and restore its state; 0 for a model that has none
     short: float = 1.0  # the share of a batch's time that is left if only the short list is scored
+    rebuild: float = 0.0  # seconds more for a batch whose shape is not the last one's, and so needs a new graph
+    sliding_window: int = 0  # tokens, if some layers see no further back
+    sliding_share: float = 0.0  # of the cost of context, which is those layers'
 
     @functools.cached_property
     def _raw(self) -> list[float]:
@@ -35,7 +38,7 @@ class Costs:
     @functools.cached_property
     def _padded(self) -> list[int]:
         sizes = list(range(MAX_ROWS + 1))
-        for size in range(2, self.rows[-1]):
+        for size in range(self.rows[-1]):
             cheapest = min((rows for rows in self.rows if rows > size), key=self._raw.__getitem__)
             if self._raw[cheapest] < PADDING_MARGIN * self._raw[size]:
                 sizes[size] = cheapest
@@ -53,17 +56,40 @@ class Costs:
         """The cheapest batch size that holds `rows`."""
         return self._padded[rows]
 
+    def unpadded(self, rows: int) -> float:
+        """The seconds of a batch of just this size, in an empty context."""
+        return self._raw[rows]
+
+    def seen(self, context: int) -> float:
+        """The tokens of context that a layer attends to, on average."""
+        return context - self.sliding_share * max(0, context - self.sliding_window)
+
+    def attending(self, rows: float, context: int) -> float:
+        """What a context adds to one reply's rows."""
+        return self.seen(context) * (self.fetch + rows * self.attention)
+
     def batch(self, rows: float, context: int = 0, replies: int = 1) -> float:
         """One reply's share of a batch: matrices(rows·replies)/replies + context·(fetch + rows·attention)."""
         size = rows * replies
         envelope = self._envelope
         whole = min(int(size), MAX_ROWS - 1)
         matrices = envelope[whole] + (size - whole) * (envelope[whole + 1] - envelope[whole])
-        return matrices / replies + context * (self.fetch + rows * self.attention)
+        return matrices / replies + self.attending(rows, context)
+
+
+@dataclass(frozen=True)
+class HostCosts:
+    """The seconds of our own code, at the models' vocabulary."""
+
+    round: float = 0.0
+    step: float = 0.0  # of a draft
+    row: float = 0.0  # of the trie
+    mask: float = 0.0  # more for a row under a grammar
 
 
 @dataclass(frozen=True)
 class Profile:
     target: Costs
     draft: Costs | None = None
-    static_shapes: bool = False  # a GPU, which reuses a graph only while the batch's shape repeats
+    static_shapes: bool = False  # a GPU, which works while the host does, and replays a graph whose shape repeats
+    host: HostCosts = HostCosts()

@@ -1,40 +1,28 @@
 """Grow one round's trie best first, within a plan.
 
-A node's reach is the estimated chance that the reply passes through it, which is the tokens that its row adds. A node
-that the draft draws from keeps its row, since no draw is taken back. All other rows are settled last.
+A node that the draft draws from keeps its row, since no draw is taken back. All other rows are settled last.
 """
 
-import heapq
+import bisect
 import itertools
-from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
+from ..caches.model import BatchShape
+from ..smc.draws import draw_in_turn, heaviest_in_turn
 from ..smc.node import Node
 from ..smc.round import Round, Steps
 from ..smc.state import State
 from ..smc.trie import Proposal, Trie
-from .acceptance import Acceptance, later_odds, odds_of, typical_later_odds
-from .odds import Odds
+from .acceptance import later_odds, odds_of, typical_later_odds, usual_later_odds
+from .costs import Costs
+from .frontier import Frontier
+from .holding import branches_for, rows_needed
 from .plan import Plan
+from .planner import Planner
 from .proposer import Offer, Proposer, offers
 
 ONWARD = 1.5  # a step's worth, with the steps that it makes possible, over that of its own draws
-SPARE_DRAWS = 0.6  # a draw needs no row, so it is made at this share of a row's price
-
-
-class Candidate(NamedTuple):
-    """A child that may get a row. In a heap the likeliest comes first, and of equals the oldest."""
-
-    negated_reach: float
-    age: int
-    parent: Node
-    token: int
-
-    @property
-    def reach(self) -> float:
-        return -self.negated_reach
+SPARE_DRAWS = 0.3  # a draw needs no row, so it is made at this share of a row's price
 
 
 class FirstDraw(NamedTuple):
@@ -43,151 +31,138 @@ class FirstDraw(NamedTuple):
 
 
 class Growth:
-    def __init__(self, state: State, plan: Plan, rates: Mapping[Proposer, Acceptance]) -> None:
+    def __init__(self, state: State, plan: Plan, planner: Planner) -> None:
         self._state = state
         self._plan = plan
-        self._rates = rates
+        self._planner = planner
         self._first_position = min(root.position for root in state.particles) + 1
-        # The last token of a reply comes from the target: drafting it would save nothing.
-        self._deepest = min(state.length - 1 + plan.depth, state.last_position - 1)
         self._greedy = state.settings["temperature"] == 0  # take q's likeliest tokens as guesses, and draw none
-
-        live = [node for node in state.particles if not node.final]
-        self._reach = {root: live.count(root) / len(state.particles) for root in live}
-        self._odds: dict[Node, Odds] = {}
-        self._read: dict[Node, None] = {}  # by the draft, in order
+        self._fixed = plan.fixed_depth or plan.fixed_width
+        self._held_rows = planner.target_rows.usual if plan.target_detour else 0
+        self._expected_rows = max(self._held_rows, plan.shape.rows) if plan.target_detour else 0
+        self._read: set[Node] = set()  # by the draft
+        self._read_tips: dict[Node, None] = {}  # those of them with no child that it has read, oldest first
         self._first_draws: dict[Node, FirstDraw] = {}
-        self.tokens = 0.0  # that the round should bring
-        self.seconds = 0.0  # that it should take
+        self._tokens = 0.0  # that the round should bring
+        self._seconds = 0.0  # that it should take
+        self.shape: BatchShape | None = None  # of the target's batch, if one is held
 
     def grow(self, trie: Trie) -> Steps[None]:
+        self._trie = trie
+        self._frontier = Frontier(self._state, self._plan, self._planner.acceptance, trie)
         if self._plan.draft:
-            yield from self._run_draft(self._plan.draft, trie)
-        for node in self._worth_scoring(trie):
-            trie.score(node)
-        self.tokens = sum(self._reach[node] for node in trie.scored)
-        self.seconds += self._plan.costs.scoring(len(trie.scored))
+            yield from self._run_draft(self._plan.draft)
+        self._settle_rows()
 
     def learn(self, verified: Round) -> None:
         """Correct each proposer's odds by the tokens that the first walk took."""
+        self._planner.learn(verified, tokens=self._tokens, time=self._seconds / self._plan.seconds.scoring(1))
+        odds = self._frontier.odds
         for node in verified.walks[0].end.back_to(self._first_position):
-            if node.parent not in self._odds:  # as at the depth limit, where the target drew the last token alone
+            if node.parent not in odds:  # as at the depth limit, where the target drew the last token alone
                 continue
-            self._odds[node.parent].learn(node.token)
+            odds[node.parent].learn(node.token)
             first = self._first_draws.get(node.parent)
             if first and self._plan.draft:
-                self._rates[self._plan.draft].observe(first.chance, accepted=node.token == first.token)
+                self._planner.acceptance[self._plan.draft].observe(first.chance, accepted=node.token == first.token)
 
-    def _run_draft(self, draft: Proposer, trie: Trie) -> Steps[None]:
+    def _most_branches(self, rows: int) -> int:
+        """Of a trie of this size. While a shape is held, no more than that has slots for."""
+        plan = self._plan
+        if not self._held_rows or plan.fixed_width:
+            return plan.branches
+        return min(plan.branches, branches_for(max(rows, self._held_rows)))
+
+    def _run_draft(self, draft: Proposer) -> Steps[None]:
         """Step after step, until the next would not repay its time."""
-        costs = self._plan.costs
-        offered: dict[Node, Offer] = {}
-        while True:
-            likely = [*trie.scored, *self._best_first(trie, offered)]
-            nodes = self._worth_reading(draft, likely, trie)
-            if not nodes:
-                return
-            opening = 0.0 if self._read else costs.opening
-            self.seconds += costs.step(len(nodes)) + opening
-            self._read |= dict.fromkeys(nodes)
-            inner = {node.parent for node in self._read}
-            newest_tips = [node for node in reversed(self._read) if node not in inner]
-            offered = yield from offers(draft, self._state, newest_tips[: self._plan.branches], nodes)
+        while nodes := self._next_step(draft):
+            for node in nodes:
+                self._read.add(node)
+                self._read_tips.pop(node.parent, None)  # type: ignore[arg-type]
+                self._read_tips[node] = None
+            newest_tips = list(self._read_tips)[: -self._plan.branches - 1 : -1]
+            offered = yield from offers(draft, self._state, newest_tips, nodes)
+            for node in nodes:
+                self._take_offer(draft, node, offered.get(node))
 
-    def _odds_at(self, node: Node) -> Odds:
-        if node not in self._odds:
-            self._odds[node] = Odds(self._state, node, self._plan.guessers, self._rates)
-        return self._odds[node]
-
-    def _best_first(self, trie: Trie, offered: dict[Node, Offer], settling: bool = False) -> Iterator[Node]:
-        """The nodes that may repay a row, by falling reach. The draft's offers are drawn from on the way."""
+    def _may_repay_a_row(self, reach: float, rows: int, forks: bool) -> bool:
         plan = self._plan
-        tips = set(trie.tips)
-        rows = len(trie.scored)
-        candidates: list[Candidate] = []
-        ages = itertools.count()
+        if plan.fixed_depth and not forks:
+            return True
+        return reach >= plan.least_reach(rows) and (not forks or reach >= plan.shape.refused)
 
-        def branch_out(node: Node) -> None:
-            if node in offered:
-                self._draw(trie, node, offered[node], plan.least_fork(rows))
-            if node.position < self._deepest:
-                for token, chance in self._odds_at(node).children().items():
-                    reach = self._reach[node] * chance
-                    candidate = Candidate(negated_reach=-reach, age=next(ages), parent=node, token=token)
-                    heapq.heappush(candidates, candidate)
-
-        for node in list(trie.scored):
-            branch_out(node)
-        while candidates and rows < plan.rows:
-            best = heapq.heappop(candidates)
-            forks = best.parent not in tips
-            if best.reach < plan.least_reach(rows, forks=forks, settling=settling):
-                if plan.fixed_depth or plan.fixed_width:
-                    continue  # the user's size may still call for a less likely one
-                return
-            if forks and len(tips) >= plan.branches:
-                continue
-            child = trie.child(best.parent, best.token)
-            if child.final or child in trie.scored:
-                continue
-            tips.discard(best.parent)
-            tips.add(child)
-            rows += 1
-            self._reach[child] = best.reach
-            yield child
-            branch_out(child)
-
-    def _draw(self, trie: Trie, node: Node, offer: Offer, price: float) -> None:
-        """Draw a node's children. Whether to draw again is settled before each draw, by what it is expected to add."""
-        draft = self._plan.draft
-        assert draft
-        odds = self._odds_at(node)
-        scale = self._rates[draft].scale
-        proposal = Proposal(tokens=offer.tokens, probs=offer.probs, lenient=draft.lenient)
-        left = offer.probs.copy()  # q without the draws so far
-        if not self._greedy:
-            trie.score(node)
-        for rank in range(min(self._plan.branches, int(np.count_nonzero(left)))):
-            if rank > 0:
-                expected_reach = self._reach[node] * odds.all_refused * odds.chance(scale * later_odds(rank))
-                if expected_reach < SPARE_DRAWS * price:
-                    return
-            place = int(left.argmax()) if self._greedy else trie.draw(node, proposal, left)
-            token = int(offer.tokens[place])
-            stated = draft.odds(offer.confidence[place]) if rank == 0 else later_odds(rank, left[place] / left.sum())
-            left[place] = 0
-            chance = odds.add_draw(token, scale * stated)
-            if rank == 0:
-                self._first_draws[node] = FirstDraw(token, chance)
-
-    def _worth_reading(self, draft: Proposer, nodes: list[Node], trie: Trie) -> list[Node]:
-        """Those at which the draft should run next, with the guesses that lead to them, if they repay its step."""
+    def _next_step(self, draft: Proposer) -> list[Node]:
+        """The nodes at which the draft should run next, parents first; none if it should stop."""
         plan = self._plan
-        unread = [
-            node
-            for node in dict.fromkeys(nodes)
-            if node not in self._read and node.position < self._deepest and draft.can_read(node)
-        ]
-        if plan.fixed_depth:
-            return unread
+        unread = self._unread(draft)
+        gains = dict.fromkeys(unread, 0.0) if plan.fixed_depth else self._worth_reading(unread)
+        if not gains:
+            return []
+        price = plan.step(len(gains)) + self._outgrowing(len(gains))
+        if not plan.fixed_depth and ONWARD * sum(gains.values()) <= price:
+            return []
 
-        row_price = plan.least_reach(len(trie.scored))
+        behind = 0 if self._read else draft.rows_behind()
+        nodes = list(gains)
+        shape = None
+        if plan.draft_detour:
+            nodes, shape = self._held_step(gains, behind)
+        for view in draft.views:
+            view.expect(shape)
+        opening = 0.0 if self._read else plan.costs.opening
+        self._seconds += plan.seconds.step(shape.rows if shape else behind + len(nodes)) + opening
+        return nodes
+
+    def _held_step(self, gains: dict[Node, float], behind: int) -> tuple[list[Node], BatchShape]:
+        """The first few of these nodes, and the shape that is chosen for them."""
+        plan = self._plan
+        nodes = list(gains)
+        needed = list(rows_needed(nodes, behind))
+        brought = list(itertools.accumulate(gains.values()))
+        least = needed[-1] if plan.fixed_depth else needed[0]
+        tokens = [brought[bisect.bisect(needed, rows) - 1] for rows in range(least, needed[-1] + 1)]
+        rows = self._planner.draft_rows.choose(least, tokens, plan.step, plan.draft_detour)
+        return nodes[: bisect.bisect(needed, rows)], self._shape_of(rows, plan.costs.draft)
+
+    def _shape_of(self, rows: int, costs: Costs | None, branches: int = 1) -> BatchShape:
+        slots = max(branches, min(self._plan.branches, branches_for(rows)))
+        return BatchShape(rows=costs.padded(rows) if costs else rows, slots=slots)
+
+    def _unread(self, draft: Proposer) -> list[Node]:
+        """The likely nodes that the draft could draw at. It must have drawn at their parents, or do so first."""
+        frontier = self._frontier
+        likely = frontier.best_first(self._may_repay_a_row, self._most_branches, strict=not self._fixed)
+        unread: list[Node] = []
+        for node in (*frontier.open_roots, *likely):
+            follows = node.parent in unread or frontier.reach_if_waiting(node) is not None
+            if follows and node not in self._read and node.position < frontier.deepest and draft.can_read(node):
+                unread.append(node)
+        return unread
+
+    def _outgrowing(self, count: int) -> float:
+        """The price of keeping this many more rows, if they leave their children no room in the usual shape."""
+        kept = len(self._trie.scored) - len(self._frontier.open_roots)
+        return self._plan.target_detour if kept < self._expected_rows <= kept + count else 0.0
+
+    def _worth_reading(self, unread: list[Node]) -> dict[Node, float]:
+        """With the guesses that lead to them, and what each should add."""
+        plan = self._plan
+        row_price = plan.least_reach(len(self._trie.scored))
+        least_gain = plan.draft_row / ONWARD
         wanted: set[Node | None] = set()
-        gain = 0.0
+        gains = {}
         for node in reversed(unread):  # children before their parents
-            own_gain = self._gain_of_reading(node, row_price)
-            if node in wanted or ONWARD * own_gain > plan.draft_row:
-                wanted |= {node, node.parent}
-                gain += own_gain
-        chosen = [node for node in unread if node in wanted]
-        repays = chosen and ONWARD * gain > plan.rate * plan.costs.step(len(chosen))
-        return chosen if repays else []
+            gain = self._gain_of_reading(node, row_price)
+            if node in wanted or gain > least_gain:
+                wanted.add(node.parent)
+                gains[node] = gain
+        return dict(reversed(gains.items()))
 
     def _gain_of_reading(self, node: Node, row_price: float) -> float:
         """The tokens that the draft's draws here should add: by a first child that beats the guesses, and a second."""
         plan = self._plan
-        reach = self._reach[node]
-        guessed = self._odds_at(node).best_guess()
+        reach = self._frontier.reach[node]
+        guessed = self._frontier.odds_at(node).best_guess()
         with_draft = 1 - 1 / (1 + odds_of(plan.acceptance) + guessed / (1 - guessed))
         gain = max(reach * with_draft, row_price) - max(reach * guessed, row_price)
         if plan.branches > 1:
@@ -195,15 +170,75 @@ class Growth:
             gain += max(0.0, second_reach - row_price)
         return gain
 
-    def _worth_scoring(self, trie: Trie) -> list[Node]:
+    def _take_offer(self, draft: Proposer, node: Node, offer: Offer | None) -> None:
+        """Keep a node and draw its children, unless the draws above it in the same step have made it unlikely."""
+        frontier = self._frontier
+        reach = frontier.reach_if_waiting(node)
+        if reach is None or not (node in self._trie.scored or self._deserves_its_row(node, reach)):
+            return
+        frontier.reach[node] = reach
+        frontier.keep(node)
+        if offer:
+            self._draw(draft, node, offer)
+        frontier.settle(node)
+
+    def _deserves_its_row(self, node: Node, reach: float) -> bool:
+        """Once its likelier siblings have theirs."""
+        trie = self._trie
+        ahead = self._frontier.likelier_siblings(node)
+        rows = len(trie.scored) + ahead
+        new_branches = ahead if node.parent in trie.tips else ahead + 1
+        if rows >= self._plan.rows or (new_branches and len(trie.tips) + new_branches > self._most_branches(rows + 1)):
+            return False
+        return self._may_repay_a_row(reach, rows, forks=new_branches > 0)
+
+    def _draw(self, draft: Proposer, node: Node, offer: Offer) -> None:
+        """Whether to take another draw is settled before it is looked at, by what it is expected to add."""
+        plan = self._plan
+        odds = self._frontier.odds_at(node)
+        scale = self._planner.acceptance[draft].scale
+        proposal = Proposal(tokens=offer.tokens, probs=offer.probs, lenient=draft.lenient)
+        row_price = 0.0 if plan.fixed_width else plan.least_reach(len(self._trie.scored))
+        least_reach = SPARE_DRAWS * max(row_price, plan.shape.refused)
+        count = self._most_branches(len(self._trie.scored))
+        if self._greedy:
+            draws = heaviest_in_turn(offer.probs, count)
+        else:
+            draws = draw_in_turn(offer.probs, self._state.rng.random(count))
+        for rank, (place, share) in enumerate(draws):
+            if rank > 0:
+                expected = odds.all_refused * odds.chance(scale * usual_later_odds(rank))
+                if self._frontier.reach[node] * expected < least_reach:
+                    return
+            token = offer.tokens.item(place)
+            if not self._greedy:
+                self._trie.add_draw(node, proposal, token)
+            stated = draft.odds(offer.confidence.item(place)) if rank == 0 else later_odds(rank, share)
+            chance = odds.add_draw(token, scale * stated)
+            if rank == 0:
+                self._first_draws[node] = FirstDraw(token, chance)
+
+    def _gets_a_look(self, reach: float, rows: int, forks: bool) -> bool:
+        """For the last rows. Up to the size that is held, any real node is better than filler."""
+        plan = self._plan
+        is_asked_for = plan.fixed_width if forks else plan.fixed_depth
+        return is_asked_for or rows < self._expected_rows or reach >= plan.next_row(rows)
+
+    def _settle_rows(self) -> None:
         """The first few by reach that add most tokens beyond their time's worth. Rows may come cheaper in groups."""
         plan = self._plan
-        nodes = list(self._best_first(trie, offered={}, settling=True))
-        if plan.fixed_depth or plan.fixed_width:
-            return nodes
-        added_tokens = itertools.accumulate((self._reach[node] for node in nodes), initial=0.0)
-        gains = [
-            tokens - plan.rate * plan.costs.scoring(rows)
-            for rows, tokens in enumerate(added_tokens, start=len(trie.scored))
-        ]
-        return nodes[: gains.index(max(gains))]
+        trie = self._trie
+        reach = self._frontier.reach
+        nodes = list(self._frontier.best_first(self._gets_a_look, self._most_branches, strict=not self._fixed))
+        kept = len(trie.scored)
+        kept_tokens = sum(reach[node] for node in trie.scored)
+        tokens = list(itertools.accumulate((reach[node] for node in nodes), initial=kept_tokens))
+        least = len(nodes) if self._fixed else 0
+        rows = self._planner.target_rows.choose(kept + least, tokens[least:], plan.scoring, plan.target_detour)
+        added = nodes[: rows - kept]
+        for node in added:
+            trie.score(node)
+        self._tokens = tokens[len(added)]
+        self._seconds += plan.seconds.scoring(rows)
+        if plan.target_detour:
+            self.shape = self._shape_of(rows, plan.costs.target, branches=len(trie.tips))

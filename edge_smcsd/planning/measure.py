@@ -2,13 +2,14 @@
 
 import math
 import random
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from ..caches.model import Checkpoint, Model, Recurrent, Row
-from .costs import Costs
+from .costs import PADDING_MARGIN, Costs
 
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32)
 GPU_SIZES = (*SIZES, 64, 128)
@@ -19,6 +20,7 @@ MOST_SHARED = 0.75  # of what a context costs ATTENTION_ROWS rows
 LEAST_ROW = 0.2  # the share of a row's arithmetic that the wait for the weights is taken never to hide
 LEAST_PASSES = 2
 MOST_PASSES = 9
+REPEATED_SIZES = 3  # on a CPU only the first few are timed again in the same shape: a rebuild stands out most there
 LEAST_STEPS = LEAST_PASSES * (len(SIZES) + 4) + 5  # about
 Turn = Callable[[Callable[[], Any]], Any]  # runs one batch of ours between the rounds of other models
 
@@ -28,6 +30,8 @@ _LONG = 1
 
 
 class Measurable(Model, Protocol):
+    sliding_window: int  # 0 if all its layers see all the context
+
     def replicate(self, sequence: int, copies: int, spare: int) -> int:
         """Add up to this many copies of a sequence's cells to it: a long context, without the wait of reading one."""
 
@@ -62,11 +66,13 @@ def _checkpoint_seconds(model: Recurrent, sequence: int, length: int) -> float:
     return time.perf_counter() - started
 
 
-def _never_free(best: dict[int, float]) -> tuple[float, ...]:
+def _never_free(best: dict[int, float], on_gpu: bool) -> tuple[float, ...]:
     """The first rows cost less than the noise. If they looked free, hopeless guesses would get them in every round."""
+    # A GPU has other kernels for one row, and on some boards they are the slower ones.
+    first = 2 if on_gpu and best[2] < PADDING_MARGIN * best[1] else 1
     most = max(best)
-    arithmetic = (best[most] - best[1]) / max(1, most - 1)
-    return tuple(max(seconds, best[1] + LEAST_ROW * arithmetic * (rows - 1)) for rows, seconds in best.items())
+    arithmetic = (best[most] - best[first]) / max(1, most - first)
+    return tuple(max(seconds, best[first] + LEAST_ROW * arithmetic * (rows - first)) for rows, seconds in best.items())
 
 
 def _context_cost(empty: dict[int, float], long: dict[int, float], context: int) -> _ContextCost:
@@ -79,13 +85,22 @@ def _context_cost(empty: dict[int, float], long: dict[int, float], context: int)
     return _ContextCost(fetch=fetch, attention=(several - fetch) / ATTENTION_ROWS)
 
 
+class _Passes(NamedTuple):
+    """The least seconds by rows, each with its graph at hand."""
+
+    empty: dict[int, float]
+    long: dict[int, float]  # in the long context
+    rebuild: float
+
+
 class _Timer:
     """Times batches of random tokens. Equal tokens would all choose the same experts."""
 
-    def __init__(self, model: Model, vocabulary_size: int, static_shapes: bool, turn: Turn) -> None:
+    def __init__(self, model: Model, vocabulary_size: int, on_gpu: bool, turn: Turn) -> None:
         self._model = model
         self._vocabulary = range(vocabulary_size)
-        self._tries = 3 if static_shapes else 1  # a GPU records its graph on the second pass of a shape
+        self._on_gpu = on_gpu
+        self._tries = 3 if on_gpu else 1  # a GPU records its graph on the second pass of a shape
         self._turn = turn
         self._rng = random.Random(0)
 
@@ -97,35 +112,73 @@ class _Timer:
         def once() -> float:
             if saved is not None and isinstance(self._model, Recurrent):
                 self._model.restore(sequence, saved, start)
-            return _seconds(self._model, sequence, start, self._rng.choices(self._vocabulary, k=rows), logits)
+            return self._once(sequence, rows, start, logits)
 
         return float(self._turn(lambda: min(once() for _ in range(self._tries))))
 
-    def passes(
-        self, sizes: Sequence[int], prompt: int, saved: Checkpoint | None, deadline: float
-    ) -> tuple[dict[int, float], dict[int, float]]:
-        """The least seconds by rows: in an empty context, and in the long one."""
-        empty = dict.fromkeys(sizes, math.inf)
+    def _once(self, sequence: int, rows: int, start: int = 0, logits: bool = True) -> float:
+        return _seconds(self._model, sequence, start, self._rng.choices(self._vocabulary, k=rows), logits)
+
+    def _in_one_shape(self, rows: int) -> list[float]:
+        """The first of these follows a batch of another size."""
+        tries = max(self._tries, 2) if rows <= REPEATED_SIZES else self._tries
+        return list(self._turn(lambda: [self._once(_EMPTY, rows) for _ in range(tries)]))
+
+    def passes(self, sizes: Sequence[int], prompt: int, saved: Checkpoint | None, deadline: float) -> _Passes:
+        changed = dict.fromkeys(sizes, math.inf)
+        repeated: dict[int, float] = {}
         long = dict.fromkeys((1, ATTENTION_ROWS), math.inf)
         for done in range(MOST_PASSES):
             if done >= LEAST_PASSES and time.perf_counter() >= deadline:
                 break
             for size in sizes:
-                empty[size] = min(empty[size], self.batch(_EMPTY, size))
+                first, *later = self._in_one_shape(size)
+                changed[size] = min(changed[size], first)
+                if later:
+                    repeated[size] = min(repeated.get(size, math.inf), *later)
                 # Twice a pass, and close in time to the figure that is subtracted from these.
                 if size in (ATTENTION_ROWS - 1, ATTENTION_ROWS):
                     for rows in long:
                         long[rows] = min(long[rows], self.batch(_LONG, rows, start=prompt, saved=saved))
-        return empty, long
+        rebuild = max(0.0, statistics.median(changed[size] - repeated[size] for size in repeated))
+        if self._on_gpu:
+            return _Passes(empty=repeated, long=long, rebuild=rebuild)
+        # Here every figure but the repeated ones has a rebuild in it. They are kept alike, noise and all.
+        rebuild = min(rebuild, min(changed.values()) / 2)
+        return _Passes(
+            empty={size: seconds - rebuild for size, seconds in changed.items()},
+            long={rows: seconds - rebuild for rows, seconds in long.items()},
+            rebuild=rebuild,
+        )
+
+    def sliding_share(self, start: int, window: int, empty: float) -> float:
+        """Of what the long context costs: the part that is gone for rows so far on that no window shows it."""
+        model = self._model
+        far = start + window
+
+        def least(position: int) -> float:
+            return min(self.batch(_LONG, ATTENTION_ROWS, position) for _ in range(MOST_PASSES // 2))
+
+        def leap() -> None:
+            """Only an empty sequence may begin anywhere."""
+            model.trim(_EMPTY, 0)
+            model.trim(_LONG, start)
+            model.run([Row(0, far - 1, [_EMPTY], wants_logits=False)])
+            model.share(_EMPTY, _LONG, far - 1, far)
+
+        near_seconds = least(start)
+        self._turn(leap)
+        saved = near_seconds - least(far)
+        return min(1.0, saved / (near_seconds - empty)) if saved > 0 and near_seconds > empty else 0.0
 
 
-def measure(model: Measurable, vocabulary_size: int, seconds: float, static_shapes: bool, turn: Turn) -> Costs:
+def measure(model: Measurable, vocabulary_size: int, seconds: float, on_gpu: bool, turn: Turn) -> Costs:
     """Takes about `seconds`, or two passes over the sizes if that is longer. The model's cache must be empty.
 
     Noise only ever adds time, so each figure is the least of its tries, which are spread over the whole run.
     """
     deadline = time.perf_counter() + seconds
-    timer = _Timer(model, vocabulary_size, static_shapes, turn)
+    timer = _Timer(model, vocabulary_size, on_gpu, turn)
     prompt = min(PROMPT_ROWS, model.cells // 4)
     prompt_seconds = min(timer.batch(_LONG, prompt, logits=False) for _ in range(2))
 
@@ -141,21 +194,26 @@ def measure(model: Measurable, vocabulary_size: int, seconds: float, static_shap
     copies = turn(partial(model.replicate, _LONG, wanted_copies, spare=_EMPTY))
     context = prompt * (1 + copies)
     most_rows = model.cells - context - ATTENTION_ROWS
-    wanted_sizes = GPU_SIZES if static_shapes else SIZES
+    wanted_sizes = GPU_SIZES if on_gpu else SIZES
     sizes = [size for size in wanted_sizes if size <= most_rows]
-    empty, long = timer.passes(sizes, prompt, saved, deadline)
+    passes = timer.passes(sizes, prompt, saved, deadline)
+    slides = 0 < model.sliding_window < model.window and copies > 0 and saved is None
+    sliding_share = timer.sliding_share(prompt, model.sliding_window, passes.empty[ATTENTION_ROWS]) if slides else 0.0
     short = turn(partial(_short_share, model)) if model.short_list else 1.0
     for sequence in (_EMPTY, _LONG):
         turn(partial(model.trim, sequence, 0))
 
-    context_cost = _context_cost(empty, long, context)
+    context_cost = _context_cost(passes.empty, passes.long, context)
     return Costs(
         rows=tuple(sizes),
-        seconds=_never_free(empty),
+        seconds=_never_free(passes.empty, on_gpu),
         attention=context_cost.attention,
         prompt_row=prompt_seconds / prompt,
         fetch=context_cost.fetch,
         rollback=rollback,
         checkpoint=checkpoint,
         short=short,
+        rebuild=passes.rebuild,
+        sliding_window=model.sliding_window,
+        sliding_share=sliding_share,
     )

@@ -4,7 +4,8 @@ Each adds odds o(x) to tokens, and x is expected with chance o(x) / (1 + Σ o). 
 either, and one that is sure outweighs the rest.
 """
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +17,12 @@ from .acceptance import Acceptance
 from .proposer import Proposer
 
 
-class Guess(NamedTuple):
-    rate: Acceptance  # its guesser's
-    token: int
-    odds: float  # as corrected by that rate
+class Guesses(NamedTuple):
+    """One guesser's."""
+
+    rate: Acceptance
+    scale: float  # that rate's, when they were made
+    stated: Sequence[tuple[int, float]]  # tokens and their odds
 
 
 class Odds:
@@ -28,20 +31,22 @@ class Odds:
     def __init__(
         self, state: State, node: Node, guessers: Iterable[Proposer], rates: Mapping[Proposer, Acceptance]
     ) -> None:
-        self._guesses: list[Guess] = []
+        self._guesses: list[Guesses] = []
+        pooled: dict[int, float] = {}  # the guessers' odds, by token
         for guesser in guessers:
+            stated = list(guesser.guess(node))
+            if stated and state.constrained:
+                possible = sampler.possible(state, node, np.array([token for token, _ in stated], np.int32))
+                stated = list(itertools.compress(stated, possible))
+            if not stated:
+                continue
             rate = rates[guesser]
-            self._guesses += [Guess(rate, token, odds * rate.scale) for token, odds in guesser.guess(node)]
-        if state.constrained and self._guesses:
-            tokens = np.array([guess.token for guess in self._guesses], np.int32)
-            possible = sampler.possible(state, node, tokens)
-            self._guesses = [guess for guess, kept in zip(self._guesses, possible) if kept]
-
-        self._pooled: dict[int, float] = {}  # the guessers' odds, by token
-        for guess in self._guesses:
-            if guess.token < state.vocabulary_size:
-                self._pooled[guess.token] = self._pooled.get(guess.token, 0.0) + guess.odds
-        self._undrawn = dict(self._pooled)
+            self._guesses.append(Guesses(rate, rate.scale, stated))
+            for token, odds in stated:
+                if token < state.vocabulary_size:
+                    pooled[token] = pooled.get(token, 0.0) + rate.scale * odds
+        self._pooled = pooled
+        self._undrawn = dict(pooled)
         self._drawn: dict[int, float] = {}  # each draw's chance of being the child that is taken
         self.all_refused = 1.0  # the chance that every draw so far is
 
@@ -70,6 +75,8 @@ class Odds:
     def learn(self, taken: int) -> None:
         """The gradient of log chance(taken) in each guesser's log scale."""
         whole = 1 + sum(self._pooled.values())
-        for guess in self._guesses:
-            share_of_hit = guess.odds / self._pooled[taken] if guess.token == taken else 0.0
-            guess.rate.correct(predicted=guess.odds / whole, outcome=share_of_hit)
+        for guesses in self._guesses:
+            all_odds = guesses.scale * sum(odds for _, odds in guesses.stated)
+            taken_odds = guesses.scale * sum(odds for token, odds in guesses.stated if token == taken)
+            share_of_hit = taken_odds / self._pooled[taken] if taken_odds else 0.0
+            guesses.rate.correct(predicted=min(1.0, all_odds / whole), outcome=share_of_hit)

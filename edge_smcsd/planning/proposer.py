@@ -77,12 +77,16 @@ class Proposer(Protocol):
         """What it costs in the coming round; None if the text has outrun it."""
         return Price()
 
+    def rows_behind(self) -> int:
+        """Those that the round's first step will have beyond its nodes, to read what was accepted last."""
+        return 0
+
     def read(self, tips: Sequence[Node], nodes: Collection[Node]) -> Steps[None]:
         """One step of its model, at these nodes on the way to these tips."""
         yield from ()
 
     def learn(self, verified: Round) -> None:
-        """See a round's outcome, with the target's logits at every row."""
+        """See a round's outcome, with the target's logits at every row. Beside a GPU the next round has begun."""
         return None
 
 
@@ -92,7 +96,7 @@ def offers(draft: Proposer, state: State, tips: Sequence[Node], nodes: Collectio
     found = {}
     for node in nodes:
         offer = draft.propose(node)
-        if offer and (state.constrained or offer.tokens[offer.tokens.argmax()] >= state.vocabulary_size):
+        if offer and (state.constrained or offer.tokens.item(offer.tokens.argmax()) >= state.vocabulary_size):
             offer = offer.among(sampler.possible(state, node, offer.tokens))
         if offer:
             found[node] = offer

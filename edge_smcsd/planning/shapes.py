@@ -2,14 +2,15 @@
 
 import functools
 import heapq
+import math
 from typing import NamedTuple
 
 from .acceptance import typical_later_odds
-from .cost_model import CostModel
+from .cost_model import CostModel, prices_of
+from .holding import sizes_among
 
 DEEPEST = 16  # levels of a draft
 LEAST_REACH = 1e-3
-ALWAYS_TRIED = range(1, 9)  # rows; of larger tries only the measured sizes are priced
 PATIENCE = 2  # levels that may gain nothing before the search ends
 ADAPTING = 0.2  # a guess at the share of misses saved by judging a path whole, and by growing where the draft is sure
 
@@ -22,7 +23,7 @@ class Shape(NamedTuple):
     tokens: float = 1.0  # expected in a round: Σ reach
     seconds: float = 1.0
     rows: int = 1
-    weakest: float = 0.0  # the reach of its last row
+    weakest: float = 0.0  # the reach of its last row, for `tune --json`
     refused: float = 0.0  # the reach of the best fork that the limit on branches kept out
 
     @property
@@ -54,60 +55,55 @@ def _chances_by_rank(acceptance: float, branches: int) -> list[float]:
     return chances
 
 
-@functools.lru_cache(maxsize=512)
-def _typical_tries(acceptance: float, branches: int, depth: int) -> list[Shape]:
-    """The best-first trie after each row that is added to its root. Their seconds are not known yet."""
+@functools.lru_cache(maxsize=1024)
+def _typical_tries(acceptance: float, branches: int, depth: int, measured: tuple[int, ...]) -> list[Shape]:
+    """The best-first trie at each size that a batch may be held to, and at its largest; without its seconds."""
+    sizes = sizes_among(measured)
     chances = _chances_by_rank(acceptance, branches)
-    draws: list[_Draw] = []
-
-    def offer(level: int, rank: int, parent_reach: float) -> None:
-        reach = parent_reach * chances[rank]
-        heapq.heappush(draws, _Draw(negated_reach=-reach, level=level, rank=rank, parent_reach=parent_reach))
-
-    offer(level=1, rank=0, parent_reach=1.0)
-    trie = Shape()
+    draws = [_Draw(negated_reach=-chances[0], level=1, rank=0, parent_reach=1.0)]
     tries: list[Shape] = []
+    rows = 1
+    tips = 1
+    levels = 0
+    tokens = 1.0
+    weakest = 0.0
     refused = 0.0
-    while draws and (not tries or draws[0].reach > LEAST_REACH):
+
+    def so_far() -> Shape:
+        return Shape(branches=tips, depth=levels, tokens=tokens, rows=rows, weakest=weakest)
+
+    while draws and rows < sizes[-1] and (rows == 1 or draws[0].reach > LEAST_REACH):
         draw = heapq.heappop(draws)
-        forks = draw.rank > 0
-        if forks and trie.branches == branches:
-            refused = max(refused, draw.reach)
-            continue
-        trie = Shape(
-            branches=trie.branches + 1 if forks else trie.branches,
-            depth=max(trie.depth, draw.level),
-            tokens=trie.tokens + draw.reach,
-            rows=trie.rows + 1,
-            weakest=draw.reach,
-        )
-        tries.append(trie)
-        offer(level=draw.level, rank=draw.rank + 1, parent_reach=draw.parent_reach)
+        if draw.rank > 0:
+            if tips == branches:
+                refused = max(refused, draw.reach)
+                continue
+            tips += 1
+        rows += 1
+        weakest = draw.reach
+        tokens += weakest
+        levels = max(levels, draw.level)
+        if rows in sizes:
+            tries.append(so_far())
+        sibling_reach = draw.parent_reach * chances[draw.rank + 1]
+        heapq.heappush(draws, _Draw(-sibling_reach, draw.level, draw.rank + 1, draw.parent_reach))
         if draw.level < depth:
-            offer(level=draw.level + 1, rank=0, parent_reach=draw.reach)
-    return [trie._replace(refused=refused) for trie in tries]
-
-
-def _seconds(costs: CostModel, trie: Shape, levels: int) -> float:
-    """opening + levels · step(inner nodes a level) + scoring(rows)"""
-    inner_nodes = trie.rows - trie.branches
-    drafting = costs.opening + levels * costs.step(max(1, inner_nodes / levels))
-    return drafting + costs.scoring(trie.rows)
+            heapq.heappush(draws, _Draw(-weakest * chances[0], draw.level + 1, 0, weakest))
+    return [trie._replace(refused=refused) for trie in (*tries, so_far())]
 
 
 @functools.lru_cache(maxsize=4096)
 def best_shape(costs: CostModel, acceptance: float, branches: int, depth: int | None = None) -> Shape:
     """The trie within these limits that gives most tokens a second."""
+    prices = prices_of(costs)
+    opening = costs.opening
     depths = [depth] if depth else range(1, costs.block or DEEPEST + 1)
     best = Shape(tokens=0.0)
     for levels in depths:
         before = best
-        tries = _typical_tries(acceptance, branches, levels)
-        sizes = {*ALWAYS_TRIED, *costs.target.rows, tries[-1].rows}
-        for trie in tries:
-            if trie.rows not in sizes:
-                continue
-            seconds = _seconds(costs, trie, levels)
+        for trie in _typical_tries(acceptance, branches, levels, costs.target.rows):
+            step_rows = math.ceil((trie.rows - trie.branches) / levels)  # the inner nodes of a level
+            seconds = opening + levels * prices.step(step_rows) + prices.scoring(trie.rows)
             if trie.tokens / seconds > best.rate:
                 best = trie._replace(seconds=seconds)
         if best is before and levels > best.depth + PATIENCE:

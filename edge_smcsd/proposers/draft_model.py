@@ -3,13 +3,16 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 
+import numpy as np
+
 from ..caches.view import CacheView
 from ..planning.acceptance import odds_of
 from ..planning.costs import Costs
 from ..planning.proposer import Offer, Price, Proposer
-from ..smc import distribution, sampler
+from ..smc import sampler, scan
+from ..smc.jit import DOUBLES, jit
 from ..smc.node import Node
-from ..smc.round import Logits, Round, Steps
+from ..smc.round import Logits, Steps
 from ..smc.state import State
 
 # A guarded draft is sharper than the target and drops its tail. That offsets the sloppiness that it lets through.
@@ -37,6 +40,12 @@ def skipped(length: int, target_window: int = 0, draft_window: int = 0) -> range
     return range(opening, opening + strides * recent)
 
 
+@jit((DOUBLES,))
+def sharpened(probs: np.ndarray) -> np.ndarray:
+    weights = probs ** (1 / SHARPNESS)
+    return weights / weights.sum()
+
+
 class DraftModel(Proposer):
     """Without a guard nothing makes up for what q leaves out, so it then sees everything, uncut and unsharpened."""
 
@@ -52,8 +61,9 @@ class DraftModel(Proposer):
         self.views = [self._view]
         self._prepare_round()
 
-    def learn(self, verified: Round) -> None:
+    def catch_up(self, roots: Sequence[Node]) -> Steps[None]:
         self._prepare_round()
+        yield from ()
 
     def _prepare_round(self) -> None:
         state = self._state
@@ -70,6 +80,10 @@ class DraftModel(Proposer):
         backlog = seen if assume_cold else self._view.unread(state.particles[0])
         return Price(costs=self._costs, skipped=state.length - seen, backlog=backlog)
 
+    def rows_behind(self) -> int:
+        behind = max(0, self._view.unread(self._state.particles[0]) - 1)
+        return behind if behind <= self._view.inline_prefill else 0
+
     def read(self, tips: Sequence[Node], nodes: Collection[Node]) -> Steps[None]:
         view = self._view
         wanted = {node for node in nodes if view.visibility.seen(node.position) < view.model.window}
@@ -81,16 +95,17 @@ class DraftModel(Proposer):
         if node not in self._logits:
             return None
         logits = sampler.adjusted(self._state, node, self._logits[node])
-        if logits is None:
-            return None
         temperature = self._state.settings["temperature"]
         if self._state.method.guarded:
-            tokens, probs = distribution.propose(logits, temperature or GREEDY_TEMPERATURE, SPAN)
-            weights = probs ** (1 / SHARPNESS)
+            tokens, confidence = scan.likeliest(logits, temperature or GREEDY_TEMPERATURE, SPAN)
+            probs = sharpened(confidence)
         else:
-            tokens, probs = distribution.propose(logits, temperature, math.inf if temperature else 0.0)
-            weights = probs
-        return Offer(tokens=tokens, probs=weights / weights.sum(), confidence=probs)
+            tokens, probs = scan.likeliest(logits, temperature, math.inf)
+            confidence = probs
+        if len(tokens) == 0:
+            sampler.check_numbers(self._logits[node])
+            return None
+        return Offer(tokens=tokens, probs=probs, confidence=confidence)
 
     def odds(self, confidence: float) -> float:
         return float(odds_of(confidence) ** ODDS_POWER)

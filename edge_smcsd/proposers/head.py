@@ -41,6 +41,7 @@ class DraftHead(DraftModel):
         self._view.settle([stop], refusable=False)
 
     def catch_up(self, roots: Sequence[Node]) -> Steps[None]:
+        self._prepare_round()
         yield from self._view.catch_up(roots, allowed=MOST_BEHIND)
 
     def _prepare_round(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from ..planning.proposer import Proposer
-from ..smc import distribution
+from ..smc import scan
 from ..smc.jit import DOUBLES, INT, TABLE, TOKENS, jit
 from ..smc.node import Node
 from ..smc.round import Round
@@ -16,6 +16,7 @@ KEPT = 4  # predictions for each
 TEMPERATURE = 0.7  # one for all replies, whatever their own
 SPAN = 4.0  # nats
 LEAST_WEIGHT = 0.15  # of the newest row in an entry's running mean
+MOST_UNVISITED = 2  # rows of a round that are scanned for this alone
 # A prediction of probability p has the odds ODDS[order] · (p / (CERTAINTY − p))^ODDS_POWER. fit_odds.py fits these.
 ODDS = (0.1, 0.18)  # after one token, and after two
 CERTAINTY = 1.02
@@ -116,6 +117,11 @@ class Recycling(Proposer):
         return recall(self._table, _token_before(node), node.token)
 
     def learn(self, verified: Round) -> None:
-        for node, logits in verified.rows.items():
-            tokens, probs = distribution.propose(logits[: self._vocabulary_size], TEMPERATURE, SPAN)
+        """From the rows that a walk has scanned already, and from the first few others, which were the likeliest."""
+        for node, p in verified.visited.items():
+            tokens, probs = scan.near_peak(p.logits, p.peaks, TEMPERATURE, SPAN)
+            remember(self._table, _token_before(node), node.token, tokens, probs)
+        unvisited = [node for node in verified.rows if node not in verified.visited]
+        for node in unvisited[:MOST_UNVISITED]:
+            tokens, probs = scan.likeliest(verified.rows[node][: self._vocabulary_size], TEMPERATURE, SPAN)
             remember(self._table, _token_before(node), node.token, tokens, probs)

@@ -15,6 +15,7 @@ LONGEST_MATCH = 64
 GUESSES = 4
 EARLIER_VOTE = 0.25  # of a match in another reply, against one in this text
 BREAK = -1  # after each earlier reply
+_STRETCH = 64  # tokens
 # A token has the odds ODDS · votes^VOTES_POWER · (its share of all votes)^SHARE_POWER. fit_odds.py fits these.
 ODDS = 0.43
 VOTES_POWER = 0.43
@@ -30,21 +31,46 @@ class EarlierReplies:
 
 
 @jit()
-def most_voted(text: np.ndarray, earlier: np.ndarray) -> list[tuple[int, float, float]]:
-    """Tokens, their votes, and their shares of all votes. A match of m tokens has m³ votes for the token after it."""
+def _places(source: np.ndarray, token: int) -> list[int]:
+    """Where a token stands, before the end."""
+    found = []
+    wanted = np.int32(token)
+    for start in range(0, len(source) - 1, _STRETCH):
+        stretch = source[start : min(start + _STRETCH, len(source) - 1)]
+        hits = np.int32(0)  # counting vectorises, and collecting does not
+        for i in range(len(stretch)):
+            hits = np.int32(hits + np.int32(stretch[i] == wanted))
+        if hits:
+            for i in range(len(stretch)):
+                if stretch[i] == wanted:
+                    found.append(start + i)
+    return found
+
+
+@jit()
+def _votes(text: np.ndarray, earlier: np.ndarray) -> dict[np.int32, float]:
+    """A match of m tokens has m³ votes for the token after it."""
     votes = {np.int32(BREAK): 0.0}  # an entry tells numba the types
-    total = 0.0
     last = len(text) - 1
     for source, weight in ((text, 1.0), (earlier, EARLIER_VOTE)):
-        for end in range(len(source) - 1):
-            if source[end] == text[last] and source[end + 1] != BREAK:
-                longest = min(LONGEST_MATCH, end + 1, last + 1)
-                matched = 1
-                while matched < longest and source[end - matched] == text[last - matched]:
-                    matched += 1
-                following = source[end + 1]
-                votes[following] = votes.get(following, 0.0) + weight * matched**3
-                total += weight * matched**3
+        for end in _places(source, text[last]):
+            following = source[end + 1]
+            longest = min(LONGEST_MATCH, end + 1, last + 1)
+            matched = 1
+            while matched < longest and source[end - matched] == text[last - matched]:
+                matched += 1
+            votes[following] = votes.get(following, 0.0) + weight * matched**3
+    votes[np.int32(BREAK)] = 0.0
+    return votes
+
+
+@jit()
+def most_voted(text: np.ndarray, earlier: np.ndarray) -> list[tuple[int, float, float]]:
+    """Tokens, their votes, and their shares of all votes."""
+    votes = _votes(text, earlier)
+    total = 0.0
+    for count in votes.values():
+        total += count
     found = []
     for _ in range(min(GUESSES, len(votes) - 1)):
         best = np.int32(BREAK)
@@ -71,14 +97,25 @@ class SuffixStore(Proposer):
         self._earlier = earlier
         self._state = state
         self._text = np.empty(state.last_position + 1, np.int32)
-        self._copied = 0  # committed tokens that are in the text already
+        self._text[: len(state.tokens)] = state.tokens
+        self._path: list[Node] = []  # whose tokens follow the prompt there
 
     def guess(self, node: Node) -> Iterable[tuple[int, float]]:
-        known = len(self._state.tokens)
-        tail = self._state.tokens[self._copied :] + [step.token for step in node.since(known)]
-        self._text[self._copied : node.position + 1] = tail
-        self._copied = known
+        self._write_path(node)
         return continuations(self._text[: node.position + 1], self._earlier.tokens)
+
+    def _write_path(self, node: Node) -> None:
+        """All but the end of the last path that was asked about still serves."""
+        start = self._state.prompt_length
+        path = self._path
+        missing = []
+        for step in node.back_to(start):
+            if step.position - start < len(path) and path[step.position - start] is step:
+                break
+            missing.append(step)
+        for step in reversed(missing):
+            path[step.position - start :] = [step]
+            self._text[step.position] = step.token
 
     def learn(self, verified: Round) -> None:
         if verified.committed and verified.committed[-1].final:

@@ -1,8 +1,9 @@
-"""What the proposers that need no model keep from one reply to the next: under 2 MB in all."""
+"""What the planner and the proposers keep from one reply to the next: under 2 MB in all."""
 
 from collections.abc import Callable
 from functools import partial
 
+from ..planning.planner import Experience
 from ..planning.proposer import Proposer
 from ..settings import Settings
 from ..smc.state import State
@@ -18,6 +19,7 @@ class Tables:
             partial(Recycling, empty_table()),
             Forced,
         ]
+        self.experience = Experience()
 
     def shared_with(self, settings: Settings) -> "Tables":
         """Timing could betray what other replies wrote, as it can through the prompt cache; and a seed must repeat."""

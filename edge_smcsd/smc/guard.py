@@ -11,12 +11,24 @@ import numpy as np
 from .jit import DOUBLES, FLOAT, jit
 
 ROUNDING = 1e-6  # nats: p is in float32, so a divergence under this is noise
+TIGHTEST_TRIED = 1.01  # a guard under this gains too little to be worth judging
 
 
 class Verdict(NamedTuple):
     taken: np.ndarray  # (S,): π, the distribution of the token taken
     taken_outside: float
     error: float  # KL(π‖p)
+
+
+@jit((DOUBLES, FLOAT, DOUBLES, FLOAT, FLOAT, FLOAT))
+def judge_within(p: np.ndarray, p_outside: float, q: np.ndarray, floor: float, guard: float, credit: float) -> Verdict:
+    """The guard tightens until the error fits the credit."""
+    while guard > TIGHTEST_TRIED:
+        verdict = judge(p, p_outside, q, floor, guard)
+        if verdict.error <= credit:
+            return verdict
+        guard = np.sqrt(guard)
+    return judge(p, p_outside, q, floor, 1.0)
 
 
 @jit((DOUBLES, FLOAT, DOUBLES, FLOAT, FLOAT))

@@ -22,7 +22,10 @@ _compilations: list[Callable[[], object]] = []
 
 
 def jit(*signatures: tuple[Any, ...]) -> Callable[[Function], Function]:
-    """Give the types of the arguments with which Python calls it; none if only other kernels do."""
+    """Give the types of the arguments with which Python calls it; none if only other kernels do.
+
+    A kernel may call only those of its own file, since numba's cache would miss a change to any other.
+    """
 
     def decorate(function: Function) -> Function:
         if numba.config.DISABLE_JIT:  # as for a debugger

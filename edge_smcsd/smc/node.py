@@ -46,7 +46,12 @@ class Node:
 
     def since(self, position: int) -> "list[Node]":
         """The path from `position` down to this node."""
-        return list(self.back_to(position))[::-1]
+        path = []
+        node: Node | None = self
+        while node and node.position >= position:
+            path.append(node)
+            node = node.parent
+        return path[::-1]
 
     def ancestor(self, position: float) -> "Node":
         """The node at `position` on the path, or this one if it is shallower."""

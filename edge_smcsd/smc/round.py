@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from . import draws
+from .distribution import Distribution
 from .node import Node
 from .state import State
 from .trie import Proposal, Trie
@@ -13,7 +15,7 @@ from .weights import effective_size
 
 Result = TypeVar("Result")
 Steps = Generator[Any, Any, Result]  # work that pauses while a model runs, so that replies can share a batch
-Logits = dict[Node, np.ndarray]  # (V,) each; they last until the next pause
+Logits = dict[Node, np.ndarray]  # (V,) each; they last until the model's next batch
 
 
 class Round(NamedTuple):
@@ -23,6 +25,7 @@ class Round(NamedTuple):
     ess: float
     resampled: bool
     rows: Logits  # the target's
+    visited: dict[Node, Distribution]  # p at those of them that a walk came to
     drafted: bool  # whether any token was proposed
     branches: int
 
@@ -37,8 +40,8 @@ def draw_independently(
         for i, tip in enumerate(tips):
             if tip in proposals:
                 q = proposals[tip]
-                place = trie.draw(tip, q, q.probs)
-                tips[i] = trie.child(tip, int(q.tokens[place]))
+                place = draws.draw(q.probs, state.rng.random())
+                tips[i] = trie.add_draw(tip, q, q.tokens.item(place))
                 trie.score(tips[i])
 
 
@@ -55,12 +58,13 @@ def smc_round(
     logits = yield from target(list(trie.tips), trie.scored)
 
     # Weigh: each particle walks down, takes a last token from the target, and has w ×= Π p(x)/π(x).
-    walks = Weigher(state, trie, logits).walk_all()
+    weigher = Weigher(state, trie, logits)
+    walks = weigher.walk_all()
     state.advance([walk.end for walk in walks], [walk.log_weight if walk.alive else -np.inf for walk in walks])
 
     # Resample when ESS = (Σw)²/Σw² is under N/2, or a particle has died.
     log_weights = state.log_weights
-    ess = effective_size(log_weights)
+    ess = effective_size(log_weights) if len(walks) > 1 else 1.0
     any_died = -np.inf in log_weights.tolist()
     resampled = bool(ess < len(walks) / 2 or any_died)
     if resampled:
@@ -75,6 +79,7 @@ def smc_round(
         ess=ess,
         resampled=resampled,
         rows=logits,
+        visited=weigher.visited,
         drafted=bool(trie.forks),
         branches=len(trie.tips),
     )

@@ -5,16 +5,16 @@ import math
 import numpy as np
 
 from ..errors import InputError, ModelError
-from . import distribution
+from ..settings import Settings
+from . import scan, truncation
+from .distribution import Distribution, Listed, Softmax
 from .node import Node
 from .state import State
 
 
-def adjusted(state: State, node: Node, logits: np.ndarray) -> np.ndarray | None:
-    """Logits after bias, penalties and grammar; None if the grammar allows nothing."""
+def adjusted(state: State, node: Node, logits: np.ndarray) -> np.ndarray:
+    """Logits after bias, penalties and grammar."""
     logits = logits[: state.vocabulary_size]
-    if not math.isfinite(distribution.peak(logits)):
-        raise ModelError("the model produced logits that are not numbers; its file may be damaged")
     settings = state.settings
     penalised = settings["repeat_penalty"] != 1 or settings["presence_penalty"] or settings["frequency_penalty"]
     if len(state.biased) or penalised:
@@ -24,10 +24,13 @@ def adjusted(state: State, node: Node, logits: np.ndarray) -> np.ndarray | None:
     if penalised:
         _penalise(state, node, logits)
     allowed = _allowed(state, node)
-    if allowed is None:
-        return logits
-    logits = np.where(allowed[: len(logits)], logits, np.float32(-np.inf))
-    return logits if distribution.peak(logits) > -math.inf else None
+    return logits if allowed is None else np.where(allowed[: len(logits)], logits, np.float32(-np.inf))
+
+
+def check_numbers(logits: np.ndarray) -> None:
+    """For a model's own logits, when no token is left of them: is it the model's fault, and not the grammar's?"""
+    if not math.isfinite(scan.peak(logits)):
+        raise ModelError("the model produced logits that are not numbers; its file may be damaged")
 
 
 def _penalise(state: State, node: Node, logits: np.ndarray) -> None:
@@ -36,7 +39,7 @@ def _penalise(state: State, node: Node, logits: np.ndarray) -> None:
     recent_length = settings["repeat_last_n"] if settings["repeat_last_n"] >= 0 else length
     recent = np.array(state.history(node, recent_length), np.int64)
     own = np.array(state.history(node, length - state.prompt_length), np.int64)
-    distribution.penalise(
+    scan.penalise(
         logits, recent, own, settings["repeat_penalty"], settings["presence_penalty"], settings["frequency_penalty"]
     )
 
@@ -46,17 +49,29 @@ def _allowed(state: State, node: Node) -> np.ndarray | None:
     return constraint.allowed if constraint else None
 
 
-def target(state: State, node: Node, logits: np.ndarray) -> np.ndarray:
-    """p, over the whole vocabulary."""
-    settings = state.settings
-    allowed = adjusted(state, node, logits)
-    if allowed is None:
+def target(state: State, node: Node, logits: np.ndarray) -> Distribution:
+    """p."""
+    probs = sampled(adjusted(state, node, logits), state.settings)
+    if probs is None:
+        check_numbers(logits)
         raise InputError("no token of this model can continue the schema", "schema")
-    probs = distribution.softmax(allowed, settings["temperature"])
-    truncated = settings["top_k"] > 0 or settings["top_p"] < 1 or settings["min_p"] > 0
-    if truncated and settings["temperature"] > 0:
-        distribution.truncate(probs, settings["top_k"], settings["top_p"], settings["min_p"])
     return probs
+
+
+def sampled(logits: np.ndarray, settings: Settings) -> Distribution | None:
+    """After temperature, top-k, top-p and min-p. None if no logit is a number."""
+    temperature = settings["temperature"]
+    top_k = settings["top_k"] if settings["top_k"] < len(logits) else 0
+    top_p = settings["top_p"]
+    min_p = settings["min_p"]
+    if temperature == 0:
+        peaks = scan.block_peaks(logits)
+        tokens, probs = scan.near_peak(logits, peaks, 0.0, 0.0)
+        return Listed(logits, peaks, tokens, probs) if len(tokens) else None
+    if top_k or top_p < 1 or min_p > 0:
+        return truncation.truncated(logits, temperature, top_k, top_p, min_p)
+    whole = Softmax(logits, temperature)
+    return whole if math.isfinite(whole.top) else None
 
 
 def possible(state: State, node: Node, tokens: np.ndarray) -> np.ndarray:

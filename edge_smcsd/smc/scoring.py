@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import distribution
+from .distribution import Distribution, Softmax
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 TAIL = 0.01
@@ -19,10 +19,10 @@ class TokenScore(NamedTuple):
     in_tail: bool  # under 1% as likely as the likeliest token
 
 
-def score_token(logits: np.ndarray, probs: np.ndarray, token: int, top: int) -> TokenScore:
-    # log Σ exp(logits), from the likeliest token's logit and its probability.
-    peak = float(distribution.peak(logits))
-    normaliser = peak - math.log(distribution.peak(distribution.softmax(logits, 1.0)))
+def score_token(logits: np.ndarray, probs: Distribution, token: int, top: int) -> TokenScore:
+    own = Softmax(logits, temperature=1.0)
+    normaliser = own.top + math.log(own.total)  # log Σ exp(logits)
+    probability = probs.of(token)
 
     def logprob(of: int) -> float:
         return max(LOWEST_LOGPROB, min(0.0, float(logits[of]) - normaliser))
@@ -33,6 +33,6 @@ def score_token(logits: np.ndarray, probs: np.ndarray, token: int, top: int) -> 
         token=token,
         logprob=logprob(token),
         top=alternatives,
-        excess=-math.log(max(probs[token], 1e-30)) - distribution.entropy(probs),
-        in_tail=bool(probs[token] < TAIL * distribution.peak(probs)),
+        excess=-math.log(max(probability, 1e-30)) - probs.entropy(),
+        in_tail=probability < TAIL * probs.peak,
     )

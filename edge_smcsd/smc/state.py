@@ -98,6 +98,10 @@ class State:
 
     def decide(self, cut: float = math.inf) -> None:
         """Draw a particle by weight, and keep those that equal it up to position `cut`."""
+        if len(self.particles) == 1:  # as in most rounds, which the general case would slow down
+            self.log_evidence += self.log_weights.item()
+            self.log_weights = np.zeros(1)
+            return
         prefixes = [node.ancestor(cut) for node in self.particles]
         chosen = weights.systematic(self.log_weights, 1, self.rng.random())[0]
         self.resample(len(prefixes), among=[prefix is prefixes[chosen] for prefix in prefixes])

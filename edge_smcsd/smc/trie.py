@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import distribution
 from .node import Node
 from .state import State
 
@@ -53,14 +52,14 @@ class Trie:
             self._last_children[parent, token] = self._state.child(parent, token)
         return self._last_children[parent, token]
 
-    def draw(self, node: Node, proposal: Proposal, weights: np.ndarray) -> int:
-        """One more child of a scored node; gives its place in q. Under a guard `weights` is q without earlier draws."""
+    def add_draw(self, node: Node, proposal: Proposal, token: int) -> Node:
+        """One more child of a scored node. Under a guard it was drawn from q without the earlier draws."""
         fork = self._fork(node, proposal)
         assert fork.proposal is proposal and fork.draws == len(fork.children), "draws come before guesses"
-        place = distribution.draw(weights, self._state.rng.random())
-        fork.children.append(self.child(node, int(proposal.tokens[place])))
+        child = self.child(node, token)
+        fork.children.append(child)
         fork.draws += 1
-        return place
+        return child
 
     def score(self, node: Node) -> None:
         """Give a row to a node and those above it. One that was not drawn is a guess: a draw from a point mass."""

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import distribution, guard, sampler, verify
+from . import draws, guard, sampler, verify
+from .distribution import Distribution
 from .guard import Verdict
 from .node import Node
 from .scoring import score_token
@@ -15,12 +16,11 @@ from .trie import Trie
 
 NATS_PER_GUARD = 0.1  # under a budget, L = 1 + unspent nats / this. A guess: any value keeps the budget
 PLAUSIBLE = 0.1  # of the likeliest token's p. Under a budget no rarer token is favoured: those are the wrong digits
-TIGHTEST_TRIED = 1.01  # a guard under this gains too little to be worth judging
 NEVER = 1e-12  # a chance that only rounding sets apart from 0
 
 
 class Target(NamedTuple):
-    probs: np.ndarray  # (V,): p, or under a power p^α / Z
+    probs: Distribution  # p, or under a power p^α / Z
     log_scale: float  # log Z
 
 
@@ -30,6 +30,7 @@ class Judged(NamedTuple):
     tokens: np.ndarray  # (S,)
     q: np.ndarray  # (S,)
     places: np.ndarray  # (n,) of its children
+    p_outside: float
     verdict: Verdict
 
 
@@ -53,6 +54,10 @@ class Weigher:
     def walk_all(self) -> list[Walk]:
         """One walk for each particle."""
         return self._guarded_walks() if self._state.method.guarded else self._unguarded_walks()
+
+    @property
+    def visited(self) -> dict[Node, Distribution]:
+        return {node: target.probs for node, target in self._targets.items()}
 
     def _guarded_walks(self) -> list[Walk]:
         method = self._state.method
@@ -81,7 +86,7 @@ class Weigher:
         """Unguarded, a particle takes its own draws, so π = q."""
         while walk.end in drawn:
             child = next(drawn[walk.end])
-            if self._target(walk.end).probs[child.token] == 0:
+            if self._target(walk.end).probs.of(child.token) == 0:
                 return walk._replace(alive=False)
             walk = self._take(walk, child, self._taken(walk.end, child.token))
         return self._bonus(walk)
@@ -104,35 +109,41 @@ class Weigher:
             if chance <= NEVER:
                 continue
             step = child if child in self._logits else self._trie.last_child(node, child.token)
-            ended = self._traverse(self._take(walk, step, pi[place]), chance, rank)
+            ended = self._traverse(self._take(walk, step, pi.item(place)), chance, rank)
             if ended:
                 return ended
 
         # Every child is refused. So is this node, or else it supplies what is still owed.
         if self._rng.random() < tries.refusal:
             return None
+        return self._supply(walk, judged, tries)
+
+    def _supply(self, walk: Walk, judged: Judged, tries: verify.Tries) -> Walk:
+        """A last token, from what is owed."""
+        node = walk.end
         probs = self._target(node).probs
-        token = int(
-            distribution.draw_reshaped(probs, judged.tokens, tries.owed, tries.owed_outside, self._rng.random())
-        )
-        return self._take(walk, self._trie.last_child(node, token), self._taken(node, token))
+        place = draws.draw_or_outside(tries.owed, tries.owed_outside, self._rng.random())
+        if place != draws.OUTSIDE:
+            token = judged.tokens.item(place)
+            return self._take(walk, self._trie.last_child(node, token), judged.verdict.taken.item(place))
+        if judged.p_outside == 0:  # nothing is owed, but for rounding
+            return self._bonus(walk)
+        token = probs.draw(self._rng, without=judged.tokens)
+        taken = probs.of(token) * judged.verdict.taken_outside / judged.p_outside  # there π is in proportion to p
+        return self._take(walk, self._trie.last_child(node, token), taken)
 
     def _bonus(self, walk: Walk) -> Walk:
         """One more token, from p, if the walk's end has a row."""
         if walk.end not in self._logits:
             return walk
         probs = self._target(walk.end).probs
-        token = int(distribution.draw(probs, self._rng.random()))
-        return self._take(walk, self._trie.last_child(walk.end, token), float(probs[token]))
+        token = probs.draw(self._rng)
+        return self._take(walk, self._trie.last_child(walk.end, token), probs.of(token))
 
     def _taken(self, node: Node, token: int) -> float:
-        """π(token). Outside the fork's tokens, π is in proportion to p."""
+        """π of a token that was drawn."""
         judged = self._judge(node)
-        places = np.flatnonzero(judged.tokens == token)
-        if len(places):
-            return float(judged.verdict.taken[places[0]])
-        probs = self._target(node).probs
-        return float(probs[token]) * judged.verdict.taken_outside / distribution.mass_outside(probs, judged.tokens)
+        return float(judged.verdict.taken[judged.tokens == token][0])
 
     def _take(self, walk: Walk, child: Node, taken: float) -> Walk:
         """One step, to a token x with π(x) = `taken`: w ×= p(x)/π(x)."""
@@ -147,7 +158,7 @@ class Weigher:
         state.record(child, error=error, earned=self._earns(node), score=score)
         if state.method.guard == 1 or taken <= 0:  # at L = 1 only rounding would set the weights apart
             return Walk(child, walk.log_weight)
-        log_ratio = math.log(float(target.probs[child.token]) / taken)
+        log_ratio = math.log(target.probs.of(child.token) / taken)
         return Walk(child, walk.log_weight + target.log_scale + log_ratio)
 
     def _target(self, node: Node) -> Target:
@@ -169,33 +180,22 @@ class Weigher:
             fork = self._trie.forks[node]
             children = np.array([child.token for child in fork.children])
             tokens, q, places = verify.support(fork.proposal.tokens, fork.proposal.probs, children)
-            self._judged[node] = Judged(tokens=tokens, q=q, places=places, verdict=self._verdict(node, tokens, q))
+            p, outside = self._target(node).probs.split(tokens)
+            verdict = self._verdict(node, p, outside, q)
+            self._judged[node] = Judged(tokens=tokens, q=q, places=places, p_outside=outside, verdict=verdict)
         return self._judged[node]
 
-    def _verdict(self, node: Node, tokens: np.ndarray, q: np.ndarray) -> Verdict:
-        """Under a budget the guard tightens until this token's error fits what the reply has left."""
+    def _verdict(self, node: Node, p: np.ndarray, outside: float, q: np.ndarray) -> Verdict:
         method = self._state.method
-        probs = self._target(node).probs
-        p = probs[tokens].astype(np.float64)
-        outside = distribution.mass_outside(probs, tokens)
         limit = method.guard if self._trie.forks[node].proposal.lenient else 1.0
         if method.budget is None:
             return guard.judge(p, outside, q, 0.0, limit)
-
         credit = max(0.0, node.credit + self._earns(node))
-        floor = PLAUSIBLE * distribution.peak(probs)
-        limit = min(limit, 1 + credit / NATS_PER_GUARD)
-        while limit > TIGHTEST_TRIED:
-            verdict = guard.judge(p, outside, q, floor, limit)
-            if verdict.error <= credit:
-                return verdict
-            limit = math.sqrt(limit)
-        return guard.judge(p, outside, q, floor, 1.0)
+        floor = PLAUSIBLE * self._target(node).probs.peak
+        return guard.judge_within(p, outside, q, floor, min(limit, 1 + credit / NATS_PER_GUARD), credit)
 
 
-def _raised(probs: np.ndarray, power: float) -> Target:
-    """p^α / Z. Z is read off the likeliest token, which cannot underflow."""
-    with np.errstate(divide="ignore"):
-        raised = distribution.softmax(np.log(probs), 1 / power)
-    log_scale = power * math.log(distribution.peak(probs)) - math.log(distribution.peak(raised))
-    return Target(raised, log_scale)
+def _raised(probs: Distribution, power: float) -> Target:
+    """Z is read off the likeliest token, which cannot underflow."""
+    raised = probs.raised(power)
+    return Target(raised, log_scale=power * math.log(probs.peak) - math.log(raised.peak))

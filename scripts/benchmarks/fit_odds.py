@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import click
 import numpy as np
-from rereading import Written, logits_of, written
+from rereading import Written, logits_of, softmax, written
 
 from edge_smcsd import load
 from edge_smcsd.evaluate.speed import own_prompts, read_prompts
 from edge_smcsd.planning import acceptance
 from edge_smcsd.proposers import draft_model, recycling, suffix_store
 from edge_smcsd.settings import DEFAULT_MODEL, DEFAULTS
-from edge_smcsd.smc import distribution, verify
+from edge_smcsd.smc import scan, verify
 
 TEMPERATURE = DEFAULTS["temperature"]
 MOST_DRAWS = 4
@@ -106,7 +106,7 @@ def one_option(features: list[float], taken: float, weight: float) -> Choice:
 
 def draws(p: np.ndarray, draft_logits: np.ndarray, rng: np.random.Generator) -> Iterator[Choice]:
     """At one node in `exact`: the first draw, and each later one that may be tried."""
-    tokens, confidence = distribution.propose(draft_logits[: len(p)], TEMPERATURE, draft_model.SPAN)
+    tokens, confidence = scan.likeliest(draft_logits[: len(p)], TEMPERATURE, draft_model.SPAN)
     q = confidence ** (1 / draft_model.SHARPNESS)
     q /= q.sum()
     places = rng.choice(len(q), min(MOST_DRAWS, len(q)), replace=False, p=q)
@@ -158,13 +158,13 @@ def fit_all(texts: list[Written], target: Path, draft: Path) -> None:
     for text, target_rows, draft_rows in zip(texts, logits_of(target, texts), logits_of(draft, texts)):
         for length, (target_logits, draft_logits) in enumerate(zip(target_rows, draft_rows)):
             so_far = text.prompt + text.reply[:length]
-            p = distribution.softmax(target_logits, TEMPERATURE)
+            p = softmax(target_logits, TEMPERATURE)
             first, *later = draws(p, draft_logits, rng)
             first_draws.append(first)
             later_draws += later
             if choice := guesses(so_far, p, earlier.tokens, table):
                 guessed.append(choice)
-            predicted = distribution.propose(target_logits, recycling.TEMPERATURE, recycling.SPAN)
+            predicted = scan.likeliest(target_logits, recycling.TEMPERATURE, recycling.SPAN)
             recycling.remember(table, so_far[-2], so_far[-1], *predicted)
         earlier.add(text.reply)
     print(f"{'':40} {'in use':>8} {'fitted':>8}")

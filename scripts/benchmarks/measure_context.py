@@ -5,7 +5,7 @@ The target answers ordinary questions, and questions about the context. Each var
 
 import click
 import numpy as np
-from rereading import Written, logits_of, written
+from rereading import Written, logits_of, softmax, written
 
 from edge_smcsd import load
 from edge_smcsd.evaluate.background import background
@@ -13,7 +13,6 @@ from edge_smcsd.evaluate.samples import asking
 from edge_smcsd.evaluate.speed import own_prompts
 from edge_smcsd.proposers.draft_model import OPENING, SHARPNESS
 from edge_smcsd.settings import DEFAULT_MODEL, DEFAULTS
-from edge_smcsd.smc.distribution import softmax
 
 ABOUT = [
     "Summarise the handbook.",

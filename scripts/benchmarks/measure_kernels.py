@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 import numpy as np
+from rereading import softmax
 
 from edge_smcsd import machine
 from edge_smcsd.caches.model import Row
@@ -16,7 +17,6 @@ from edge_smcsd.llama.model import LlamaModel
 from edge_smcsd.llama.opening import open_model
 from edge_smcsd.llama.weights import Placement
 from edge_smcsd.settings import KV_TYPES
-from edge_smcsd.smc.distribution import softmax
 from edge_smcsd.text.templates.renderer import Renderer
 from edge_smcsd.text.templates.template import CHATML
 

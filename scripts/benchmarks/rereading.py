@@ -25,6 +25,12 @@ def written(reply: Reply) -> Written:
     return Written(prompt=reply.context[: reply.stats.prompt_tokens], reply=reply.tokens)
 
 
+def softmax(logits: np.ndarray, temperature: float) -> np.ndarray:
+    """Written out over the whole vocabulary, as the engine never needs it."""
+    weights = np.exp((logits - logits.max()) / np.float32(temperature))
+    return np.asarray(weights / weights.sum())
+
+
 def logits_of(
     path: Path, texts: Sequence[Written], kv_type: str = "f16", skipped: range = range(0)
 ) -> Iterator[np.ndarray]:

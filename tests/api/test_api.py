@@ -229,7 +229,7 @@ def test_power_is_refused_with_a_limit_that_it_would_break(gguf, load, given):
 @pytest.mark.parametrize("method", [{"mode": "paper"}, {"power": 2}, {"power": 2, "draft_tokens": 4}])
 def test_a_particle_is_finished_at_its_stop_string(gguf, load, method, monkeypatch):
     llm, rows, run = load(gguf(), gguf(seed=1)), [], LlamaModel.run
-    monkeypatch.setattr(LlamaModel, "run", lambda model, batch: rows.extend(batch) or run(model, batch))
+    monkeypatch.setattr(LlamaModel, "run", lambda model, batch, *_: rows.extend(batch) or run(model, batch))
     bias = {tiny.token_of(letter): 30 for letter in "abcd"}
     for seed in range(10):
         reply = llm.complete(

@@ -53,7 +53,7 @@ def test_any_forks_rollbacks_and_cancellations_give_a_fresh_reads_logits(opened,
 @pytest.fixture
 def batches(monkeypatch):
     found, run = [], RecurrentModel.run
-    monkeypatch.setattr(RecurrentModel, "run", lambda model, rows: found.append((model, rows)) or run(model, rows))
+    monkeypatch.setattr(RecurrentModel, "run", lambda model, rows, *_: found.append((model, rows)) or run(model, rows))
     return found
 
 

@@ -122,7 +122,9 @@ def test_tune_shows_tables_and_compares_drafts(tmp_path):
     target = tiny.write(tmp_path / "large.gguf", layers=8)
     tiny.write(tmp_path / "small.gguf", layers=1)
     shown = cli("tune", "-m", target, "--drafts").stdout
-    assert all(word in shown for word in ("target", "draft", "Particles", "small", "none"))
+    assert all(
+        word in shown for word in ("target", "draft", "a new graph", "Our own code", "Particles", "small", "none")
+    )
 
 
 def test_bench_reports_speed_and_error_and_draws_them(gguf, tmp_path):

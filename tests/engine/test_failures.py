@@ -175,4 +175,5 @@ def test_streams_go_on_while_another_model_is_measured(gguf, load, monkeypatch):
 
     monkeypatch.setattr(measure, "_seconds", timed)
     load(second, "none")
-    assert all(later > earlier for earlier, later in pairwise(progress[2:20])) and len(progress) > 20
+    # A turn has at most two batches.
+    assert all(later > earlier for earlier, later in pairwise(progress[2:20:2])) and len(progress) > 20

@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from toy import DEAR_ROWS, FREE_ROWS, Bench, ToyModel
+from toy import DEAR_ROWS, FREE_ROWS, Bench, ToyModel, published
 
 from edge_smcsd.caches.model import SLOTS
+from edge_smcsd.engine.generation import PLANNED_ROUNDS
 from edge_smcsd.planning.costs import Profile
 from edge_smcsd.proposers import draft_model
 
@@ -154,7 +155,7 @@ def test_replies_share_batches_and_a_long_prompt_does_not_stall_them():
     assert [len(batch) for batch in bench.target.batches[batches:]] == [2 + 64] * 5
 
 
-@pytest.mark.parametrize("profile", [FREE_ROWS, DEAR_ROWS])
+@pytest.mark.parametrize("profile", [FREE_ROWS, DEAR_ROWS, published("dgx-spark")])
 @pytest.mark.parametrize("seed", range(4))
 def test_any_mix_of_requests_finishes_rightly_and_leaks_nothing(seed, profile):
     rng = np.random.default_rng(seed)
@@ -229,4 +230,4 @@ def test_credit_from_the_draft_is_not_spent_on_the_context():
     draft_only_while(job, lambda: len(job.reply) < 20)
     last = bench.finish([job])[0].tip
     assert last.credit > 10
-    assert last.error == last.ancestor(30).error > 0
+    assert last.error == last.ancestor(26 + 4 * PLANNED_ROUNDS).error > 0

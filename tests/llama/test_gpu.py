@@ -12,9 +12,10 @@ import psutil
 import pytest
 from conftest import user
 from contract import KINDS, exercise, linear, stray
+from simulating import ENDLESS, reuse
 from tiny_heads import ALPHABET, BLOCK, write_pair
 from tiny_heads import KINDS as HEADS
-from toy import fits
+from toy import fits, published
 
 from edge_smcsd.evaluate.agreement import divergences
 from edge_smcsd.llama import runtime
@@ -27,6 +28,7 @@ from edge_smcsd.llama.weights import Placement
 from edge_smcsd.models import fit
 from edge_smcsd.models.layout import layout_of, needs, wanted_layout
 from edge_smcsd.planning.costs import Costs, Profile
+from edge_smcsd.planning.measure import measure
 from edge_smcsd.smc.node import chain
 
 GPUS = tuple(runtime.gpus())
@@ -35,7 +37,11 @@ pytestmark = pytest.mark.skipif(not GPUS, reason="llama.cpp sees no GPU")
 ON_GPU, ON_CPU = Placement(512, 1, gpu_layers=-1, devices=GPUS), Placement(512, 1, kernels=False)
 SOFTWARE = any("llvmpipe" in gpu.description for gpu in GPUS)
 TOLERANCE = 0.25  # a GPU sums in half precision; a wrong cell moves logits by several units
-FREE_ROWS = Profile(Costs((1, 128), (0.02, 0.021)), Costs((1, 128), (1e-3, 1.1e-3)), static_shapes=True)
+FREE_ROWS = Profile(
+    target=Costs((1, 16, 32, 128), (0.02, 0.0201, 0.0202, 0.021), rebuild=1e-3),
+    draft=Costs((1, 16, 32, 128), (1e-3, 1.01e-3, 1.02e-3, 1.1e-3), rebuild=1e-3),
+    static_shapes=True,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -105,6 +111,23 @@ def test_every_mode_replies(gguf, load, kv_type):
         {"particles": 16, "lag": 4},
     ):
         assert llm.chat(user("Hi"), **settings).text == "".join(script)
+
+
+def test_graphs_are_reused_and_chores_done_during_a_batch_change_no_token(gguf, load, monkeypatch):
+    monkeypatch.setattr("edge_smcsd.api.loading.profile_of", lambda *_: published("m2-ultra"))
+    llm = load(gguf(), gguf(), cache=False, particles=2, draft_tokens=3, **ENDLESS)
+    assert reuse(llm, tokens=80) > 0.8
+    overlapped = llm.complete("x", max_tokens=60, seed=0).tokens
+    run = LlamaModel.run
+    monkeypatch.setattr(LlamaModel, "run", lambda model, rows, meanwhile: meanwhile() or run(model, rows))
+    assert llm.complete("x", max_tokens=60, seed=0).tokens == overlapped
+
+
+def test_it_can_be_measured_with_its_sliding_window(gguf):
+    with closing(open_model(read_header(gguf(architecture="gemma3")), ON_GPU)) as model:
+        costs = measure(model, model.vocabulary.size, seconds=0, on_gpu=True, turn=lambda task: task())
+        assert costs.sliding_window == model.sliding_window > 0
+        assert 64 in costs.rows and not any(map(model.held, range(model.slots)))
 
 
 def test_the_widest_rounds_of_several_replies_stay_within_the_room_for_logits(gguf, load):

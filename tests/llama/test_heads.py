@@ -126,7 +126,7 @@ def test_a_head_scores_only_the_frequent_tokens_while_the_text_keeps_to_them(tmp
     if not llm.pair.models[1].kernels.plugin:
         pytest.skip("only our kernels can cut a product short")
     widths, run = set(), Head.run
-    monkeypatch.setattr(Head, "run", lambda head, rows: (logits := run(head, rows), widths.add(logits.shape[1]))[0])
+    monkeypatch.setattr(Head, "run", lambda *given: (logits := run(*given), widths.add(logits.shape[1]))[0])
     assert rounds(llm) == 6 and widths == {128}
     assert llm.complete("é" * 9 + "A", max_tokens=24, draft_tokens=DEPTH).stats.rounds == 6 and max(widths) > 256
 

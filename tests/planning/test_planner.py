@@ -3,17 +3,18 @@
 import statistics
 from collections import Counter
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from types import SimpleNamespace
 
 import pytest
-from toy import Bench, ToyModel, costs
+from toy import HOST, Bench, ToyModel, costs, published
 
 from edge_smcsd.planning import measure
 from edge_smcsd.planning.acceptance import Acceptance
 from edge_smcsd.planning.cost_model import CostModel
 from edge_smcsd.planning.costs import Profile
-from edge_smcsd.planning.planner import Planner
+from edge_smcsd.planning.holding import Holder, branches_for
+from edge_smcsd.planning.planner import Experience, Planner
 from edge_smcsd.planning.proposer import Price, Proposer
 from edge_smcsd.planning.shapes import best_shape
 from edge_smcsd.smc.method import Method
@@ -28,7 +29,7 @@ LARGE_GPU = Profile(costs(lambda n: 25 + 0.02 * n), costs(lambda n: 1 + 0.002 * 
 
 
 def shape(profile, acceptance=0.78, **situation):
-    return best_shape(CostModel(profile.target, draft=profile.draft, **situation), acceptance, 32)
+    return best_shape(CostModel(profile.target, draft=profile.draft, host=HOST, **situation), acceptance, 32)
 
 
 class Priced(Proposer):
@@ -104,6 +105,42 @@ def test_noise_never_makes_a_row_free_and_a_cheaper_larger_batch_is_still_padded
     assert table.batch(2) == pytest.approx(54 + 0.2 * 11) and table.padded(3) == 4 and table.batch(8) == 107
 
 
+def measured(monkeypatch, seconds, on_gpu=False, sliding_window=0):
+    model = ToyModel(1, window=4000)
+    model.sliding_window = sliding_window
+    model.replicate = lambda sequence, copies, spare: copies
+    model.run = model.share = lambda *_: None
+    monkeypatch.setattr(measure, "_seconds", lambda model, sequence, start, tokens, logits: seconds(len(tokens), start))
+    return measure.measure(model, 3, 0, on_gpu, lambda task: task())
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_rebuild_is_told_apart_from_the_batch_that_needs_it(on_gpu, monkeypatch):
+    shapes = [None]
+
+    def seconds(rows, start):
+        shapes.append((rows, start))
+        return 20 + rows + (3 if shapes[-1] != shapes[-2] else 0)
+
+    table = measured(monkeypatch, seconds, on_gpu)
+    assert (table.rebuild, table.batch(1), table.batch(8), table.attention) == (3, 21, 28, 0)
+
+
+def test_one_row_is_padded_to_two_on_a_gpu_where_that_is_cheaper(monkeypatch):
+    table = measured(monkeypatch, lambda rows, start: 68 if rows == 1 else 58 + rows / 3, on_gpu=True)
+    assert table.padded(1) == 2 and table.batch(1) == table.batch(2) < 59
+
+
+def test_context_beyond_a_sliding_window_costs_only_the_layers_that_see_it(monkeypatch):
+    def seconds(rows, start):
+        layers = 0 if start == 0 else 1 if start > 512 else 6
+        return 20 + rows + layers * rows * measure.CONTEXT / 1000
+
+    table = measured(monkeypatch, seconds, sliding_window=512)
+    assert table.attending(1, 400) == pytest.approx(6 * 0.4)
+    assert table.attending(1, 8000) == pytest.approx(5 * 0.512 + 8)
+
+
 @pytest.mark.parametrize("right", [0.0, 0.1, 0.7])
 def test_a_guessers_chance_nears_its_true_rate_in_a_hundred_tries(right):
     rate = Acceptance(Proposer.prior_draws)
@@ -138,7 +175,7 @@ def test_tries_shrink_under_load_down_to_plain_batching():
 def test_a_reply_planned_as_if_alone_drafts_as_much_in_a_crowd():
     def steps(parallel, alone):
         bench = Bench(ToyModel(1, 200), ToyModel(2, 200, 0.3, like=ToyModel(1, 200)), (), OUR_CPU, parallel)
-        return sum(job.draft_steps for job in bench.many(8, max_tokens=30, alone=alone))
+        return sum(job.draft_steps for job in bench.many(32, max_tokens=30, alone=alone))
 
     assert steps(8, True) > 0.9 * steps(1, False) > 4 * steps(8, False)
 
@@ -194,27 +231,49 @@ def test_a_poor_draft_is_dropped_and_probed_now_and_then():
     assert sum(later - earlier > 30 for earlier, later in pairwise(drafted)) >= 3
 
 
-@pytest.mark.parametrize("profile", [JETSON, LARGE_GPU])
-def test_a_gpu_sees_the_same_shape_again_and_again(profile):
-    def repeats(static_shapes):
-        bench = pair(1.5, replace(profile, static_shapes=static_shapes))
-        bench.one(max_tokens=400, seed=0, mode="exact")
-        shapes = [
-            (len(b), sum(r.wants_logits for r in b), len({s for r in b for s in r.sequences}))
-            for b in bench.target.batches
-        ]
-        return Counter(a == b for a, b in pairwise(shapes))[True] / len(shapes)
+def test_the_next_reply_knows_that_a_draft_is_hopeless():
+    def steps(experience):
+        bench = pair(40.0, OUR_CPU)
+        bench.experience = experience
+        return [job.draft_steps for job in bench.many(6, max_tokens=60)]
 
-    assert repeats(True) > 0.6 > 0.55 > repeats(False)
+    afresh = steps(None)
+    carried = steps(Experience())
+    assert carried[0] == afresh[0] and sum(carried[1:]) < sum(afresh[1:]) / 3
 
 
-def test_a_gpu_keeps_one_shape_through_a_drafts_steps_and_leaves_plain_decoding_unpadded():
-    bench = pair(1.5, JETSON)
-    bench.one(max_tokens=200, seed=0, mode="exact", particles=2)
-    sizes = [len(batch) for batch in bench.draft.batches]
-    assert sum(a != b for a, b in pairwise(sizes)) < 0.1 * len(sizes)
+def test_a_size_is_held_through_small_losses_left_for_a_great_gain_and_moved_by_a_steady_one():
+    holder = Holder()
+    holder.begin(sizes=[1, 2, 4, 8], expected=3)
+
+    def choose(reaches):
+        rows = holder.choose(1, list(accumulate(reaches)), price=lambda rows: 0.2 * rows, detour=0.5)
+        holder.learn()
+        return rows
+
+    assert [choose([1, 0.6, 0.1, 0.1]), choose([1, 0.6, 0.5]), choose([1, 0.6, 0.5, 0.4, 0.3])] == [4, 4, 4]
+    assert [choose([1] * 8), choose([1, 0.6, 0.5, 0.4])] == [8, 4]
+    assert [choose([1, 0.6]) for _ in range(8)][::7] == [4, 2]
+
+
+def test_several_slots_never_divide_the_rows():
+    assert all(rows % branches_for(rows) for rows in range(3, 1025))
+
+
+def test_held_shapes_have_real_nodes_and_hardly_any_filler():
+    bench = pair(1.5, published("dgx-spark"))
+    job = bench.one(max_tokens=400, seed=0)
+    sizes = [len(batch) for batch in bench.target.batches[1:]]
+    assert Counter(sizes).most_common(1)[0][1] > 0.7 * len(sizes)
+    assert job.tally.target_rows > 0.97 * sum(sizes) > 6 * len(sizes)
+
+
+@pytest.mark.parametrize(("name", "rows"), [("rtx3090", 1), ("orin-nano", 2)])
+def test_plain_decoding_takes_the_cheapest_shape_whatever_came_before(name, rows):
+    bench = pair(1.5, published(name))
+    bench.one(max_tokens=40, seed=0)
     bench.one(max_tokens=40, mode="plain")
-    assert {len(batch) for batch in bench.target.batches[-25:]} == {1}
+    assert {len(batch) for batch in bench.target.batches[-39:]} == {rows}
 
 
 def test_no_batch_wants_more_logits_than_the_model_has_room_for():

@@ -5,7 +5,7 @@ import numpy as np
 from click.testing import CliRunner
 
 from edge_smcsd.proposers import recycling, suffix_store
-from edge_smcsd.smc import distribution
+from edge_smcsd.smc import scan
 
 
 def test_known_constants_are_found_even_where_two_options_share_a_token():
@@ -23,7 +23,7 @@ def test_its_features_give_the_odds_that_the_proposers_state():
     rng, table = np.random.default_rng(0), recycling.empty_table()
     text, earlier = rng.integers(0, 4, 40).tolist(), np.array([1, 2, 3, 1, 2, 0], np.int32)
     for before, token in zip(text, text[1:]):  # noqa: RUF007
-        recycling.remember(table, before, token, *distribution.propose(rng.normal(size=4).astype(np.float32), 0.7, 4.0))
+        recycling.remember(table, before, token, *scan.likeliest(rng.normal(size=4).astype(np.float32), 0.7, 4.0))
     choice = fit_odds.guesses(text, np.full(4, 0.25), earlier, table)
     stated = [*suffix_store.continuations(np.array(text, np.int32), earlier), *recycling.recall(table, *text[-2:])]
     in_use = [constant.coefficient for constant in fit_odds.GUESSES]

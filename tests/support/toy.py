@@ -8,11 +8,12 @@ from collections import Counter
 import numpy as np
 
 from edge_smcsd.caches.attention import AttentionView
-from edge_smcsd.caches.model import SLOTS, CacheFull, Model
+from edge_smcsd.caches.model import SLOTS, CacheFull, Model, nothing
 from edge_smcsd.engine.generation import Generation
 from edge_smcsd.engine.runner import Runner
 from edge_smcsd.engine.scheduler import Scheduler
-from edge_smcsd.planning.costs import Costs, Profile
+from edge_smcsd.evaluate.simulation.devices import device_named
+from edge_smcsd.planning.costs import Costs, HostCosts, Profile
 from edge_smcsd.proposers.draft_model import DraftModel
 from edge_smcsd.proposers.tables import Tables
 from edge_smcsd.smc.method import resolve
@@ -22,22 +23,36 @@ PROMPT = [0, 1]
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128)
 
 
-def costs(cost_of_rows, attention=0.0, prompt_row=0.0):
-    return Costs(SIZES, tuple(cost_of_rows(rows) / 1e3 for rows in SIZES), attention, prompt_row)
+HOST = HostCosts(round=2e-4, step=3e-4, row=1.5e-4, mask=3e-4)
+
+
+def costs(cost_of_rows, attention=0.0, prompt_row=0.0, rebuild=0.0):
+    return Costs(SIZES, tuple(cost_of_rows(rows) / 1e3 for rows in SIZES), attention, prompt_row, rebuild=rebuild)
 
 
 FREE_ROWS = Profile(costs(lambda rows: 20 + 0.02 * rows), costs(lambda rows: 1 + 0.002 * rows))
-DEAR_ROWS = Profile(costs(lambda rows: max(24, 3.5 * rows)), costs(lambda rows: 2.5 + 0.3 * rows))
+DEAR_ROWS = Profile(
+    costs(lambda rows: max(24, 3.5 * rows), rebuild=7e-4), costs(lambda rows: 2.5 + 0.3 * rows, rebuild=7e-4)
+)
+
+
+def published(name):
+    device = device_named(name)
+    return Profile(device.target, device.draft, static_shapes=True)
 
 
 class ToyModel(Model):
     """Its logits are a random function of the last `memory` tokens that a row can really see in the cache."""
+
+    sliding_window = 0
+    busy = False  # between submitting a batch and collecting it
 
     def __init__(self, seed, size=3, spread=1.0, window=64, cells=4096, memory=8, like=None):
         self.seed, self.size, self.spread, self.window, self.cells = seed, size, spread, window, cells
         self.memory, self.like = memory, like
         self.held = [[] for _ in range(SLOTS)]
         self.batches = []
+        self._last_logits = np.empty(0)
         self._cell_ids = itertools.count()
         self._random = functools.cache(self._random)
 
@@ -52,7 +67,7 @@ class ToyModel(Model):
     def used(self):
         return len({cell for cells in self.held for cell, _ in cells})
 
-    def run(self, rows):
+    def run(self, rows, meanwhile=nothing):
         if self.cells < 4096 and self.used + len(rows) > self.cells:
             raise CacheFull
         self.batches.append(rows)
@@ -67,7 +82,12 @@ class ToyModel(Model):
                 self.held[sequence].append(cell)
             if wanted:
                 logits.append(self.logits([token for _, token in self.held[sequences[0]][-self.memory :]]))
-        return np.array(logits, np.float32).reshape(-1, self.size)
+        self._last_logits[:] = np.nan  # as llama.cpp overwrites them
+        self.busy = True
+        meanwhile()
+        self.busy = False
+        self._last_logits = np.array(logits, np.float32).reshape(-1, self.size)
+        return self._last_logits
 
     def share(self, source, destination, start, stop):
         assert len(self.held[destination]) == start and len(self.held[source]) >= stop
@@ -99,10 +119,11 @@ class Bench:
         self.runners = [Runner(model, cache, table, profile.static_shapes) for model, table in tables if model]
         self.scheduler = Scheduler(self.runners[0], self.runners[1:], parallel)
         self.drafts = [functools.partial(DraftModel, one.view, one.costs) for one in self.runners[1:]]
+        self.experience = None
         tables = Tables()
         self.guessers = lambda settings: tables.shared_with(settings).proposers
 
-    def submit(self, prompt=PROMPT, constraint=None, alone=False, **settings):
+    def submit(self, prompt=PROMPT, constraint=None, alone=False, deliver=lambda _: True, **settings):
         settings = resolve({"temperature": 1.0, "max_tokens": 3, **settings})
         state = State(
             prompt,
@@ -112,7 +133,8 @@ class Bench:
             ends=lambda n: n.token in self.ends,
             constraint=constraint,
         )
-        job = Recorded(state, self.runners[0], [*self.guessers(settings), *self.drafts], lambda _: True, alone=alone)
+        proposers = [*self.guessers(settings), *self.drafts]
+        job = Recorded(state, self.runners[0], proposers, deliver, host=HOST, experience=self.experience, alone=alone)
         self.scheduler.waiting.append(job)
         return job
 

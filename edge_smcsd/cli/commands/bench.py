@@ -32,6 +32,12 @@ def _peer_drafting(flags: str | None) -> list[str] | None:
     return shlex.split(flags or "") or None
 
 
+def _refuse_beside_simulate(options: dict[str, Any]) -> None:
+    for flag, value in options.items():
+        if value:
+            raise InputError(f"--simulate times lone, free replies on a cold cache, so it takes no {flag}")
+
+
 @click.command(cls=GroupedCommand)
 @click.option("--data", type=click.Path(path_type=Path), help="Prompts as JSON Lines. [default: our own mix]")
 @click.option("--limit", type=click.IntRange(1), default=12, show_default=True, help="The most prompts to run.")
@@ -56,6 +62,11 @@ def _peer_drafting(flags: str | None) -> list[str] | None:
 )
 @click.option("--peer-draft", metavar="FLAGS", help="Its draft flags, or 'none'. [default: the best of a sweep]")
 @click.option(
+    "--simulate",
+    metavar="NAME|FILE",
+    help="Charge another device's costs: rtx3090, m2-ultra, dgx-spark, orin-nano, or doctor --check --json's report.",
+)
+@click.option(
     "--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the results into a PNG, SVG or PDF."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -71,6 +82,7 @@ def bench(
     contexts: list[int],
     peer: Path | None,
     peer_draft: str | None,
+    simulate: str | None,
     plot: Path | None,
     as_json: bool,
     **given: Any,
@@ -80,7 +92,11 @@ def bench(
     from ...evaluate import plot as plotting
     from ...evaluate import speed
     from ...evaluate.benchmark import Benchmark
+    from ...evaluate.simulation.devices import device_named
 
+    if simulate is not None:
+        crowding = {"--clients": clients, "--contexts": contexts, "--cached": cached, "--schema": schema}
+        _refuse_beside_simulate(crowding | {"--peer": peer, "--peer-draft": peer_draft})
     if plot:
         if plot.suffix not in plotting.FORMATS or clients:
             endings = ", ".join(plotting.FORMATS)
@@ -97,7 +113,7 @@ def bench(
         peer_program=peer,
         peer_drafting=_peer_drafting(peer_draft),
     )
-    report = benchmark.run(clients, contexts)
+    report = benchmark.run(clients, contexts) if simulate is None else benchmark.simulate(device_named(simulate))
     if as_json:
         print_json(report)
     else:

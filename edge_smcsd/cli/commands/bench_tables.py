@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...files import size_text
-from ..output import print_table, with_error
+from ..output import print_table, printable, with_error
 
 Row = dict[str, Any]
 
@@ -71,6 +71,54 @@ def _print_race(race: dict[str, Any]) -> None:
     print(f"\nPeak memory {peak}; the files and KV caches are {size_text(race['files_and_caches'])}.")
 
 
+def _simulated_speed(row: Row) -> list[str]:
+    return [
+        f"{row['tokens_per_second']:.1f}",
+        with_error(row["against_free_plain"], row["against_free_plain_se"], ".2f"),
+        with_error(row["against_free_ordinary"], None, ".2f"),
+        with_error(row.get("ratio"), row.get("ratio_se"), ".2f"),
+        f"{row['kl_per_token']:.3f}",
+        with_error(row["excess_surprise"], row["excess_surprise_se"], "+.3f"),
+    ]
+
+
+def _simulated_round(row: Row) -> list[str]:
+    return [
+        f"{row['tokens_per_round']:.2f}, {row['rows_per_round']:.1f}, {row['steps_per_round']:.1f}",
+        f"{row['particles']:.1f}",
+        *(f"{1e3 * seconds:.2f}" for seconds in row["seconds_per_round"].values()),
+        f"{row['graphs_reused']:.0%}",
+    ]
+
+
+def _print_simulation(report: dict[str, Any]) -> None:
+    simulated = report["simulated"]
+    modes = report["modes"]
+    print(printable("Simulated, not measured: {device}, with the costs of {source}.\n".format(**simulated)))
+    headings = ["Mode", "Simulated tokens/s", "× plain*", "× ordinary*", "× our plain", "KL", "Excess surprise"]
+    print_table(headings, ([name, *_simulated_speed(row)] for name, row in modes.items()))
+    print()
+    headings = [
+        "Simulated round",
+        "Tokens, rows, steps",
+        "Particles",
+        "Device ms",
+        "Rebuilds",
+        "Ours",
+        "Of that hidden",
+    ]
+    print_table([*headings, "Graphs reused"], ([name, *_simulated_round(row)] for name, row in modes.items()))
+    free = report["free_host"]
+    print(
+        "\n* With a host that costs nothing. Plain decoding: {tokens_per_second:.1f} tokens/s.".format(**free["plain"])
+    )
+    if ordinary := free["ordinary"]:
+        print("  Ordinary speculation at its best depth, {depth}: {tokens_per_second:.1f} tokens/s.".format(**ordinary))
+    else:
+        print("  Ordinary speculation needs a draft model, and no head, whose context holds each reply.")
+    print(f"Assumed: {'; '.join(simulated['assumed'])}.")
+
+
 def _print_crowds(crowds: dict[int, dict[str, Row]]) -> None:
     headings = ["Clients", "Mode", "Tokens/s in all", "× peer", "First token: median, 95%", "Gaps: median, 95%"]
     rows = ([clients, name, *_crowd(row)] for clients, modes in crowds.items() for name, row in modes.items())
@@ -78,7 +126,9 @@ def _print_crowds(crowds: dict[int, dict[str, Row]]) -> None:
 
 
 def _print_results(results: dict[str, Any]) -> None:
-    if "clients" in results:
+    if "simulated" in results:
+        _print_simulation(results)
+    elif "clients" in results:
         _print_crowds(results["clients"])
     else:
         _print_race(results)

@@ -53,8 +53,17 @@ def _print_costs(profile: "Profile") -> None:
     for name, costs in {"target": profile.target, "draft": profile.draft}.items():
         if costs:
             batches = [f"{1e3 * seconds:.1f}" for seconds in costs.seconds]
-            rows.append([name, *batches, f"{1e6 * costs.fetch:.1f}, {1e6 * costs.attention:.1f}"])
-    print_table(["Rows", *map(str, profile.target.rows), "+ per 1,000 of context: once, a row"], rows)
+            context = f"{1e6 * costs.fetch:.1f}, {1e6 * costs.attention:.1f}"
+            rows.append([name, *batches, context, f"{1e3 * costs.rebuild:.2f}"])
+    print_table(["Rows", *map(str, profile.target.rows), "+ per 1,000 of context: once, a row", "+ a new graph"], rows)
+    target = profile.target
+    if target.sliding_share:
+        print(
+            f"Past {target.sliding_window} tokens, a sliding window saves {target.sliding_share:.0%} of context's cost."
+        )
+    host = {name: 1e3 * seconds for name, seconds in dataclasses.asdict(profile.host).items()}
+    own = "Our own code: {round:.2f} a round, {step:.2f} a draft step, {row:.2f} a row, {mask:.2f} a grammar's mask."
+    print(own.format(**host))
 
 
 def _print_plans(plans: list[dict[str, Any]]) -> None:
