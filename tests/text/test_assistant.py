@@ -11,6 +11,8 @@ from assistant import BRIEF, CALL, CITY, TOOLS, prompt_text
 from conftest import user
 
 from edge_smcsd import InputError
+from edge_smcsd.text.constraints.grammar import Grammars
+from edge_smcsd.text.constraints.lark import schema_grammar
 from edge_smcsd.text.output import OutputParser
 from edge_smcsd.text.reasoning import BLOCKS
 from edge_smcsd.text.templates.template import CHATML
@@ -48,6 +50,14 @@ SCHEMAS = [
     {"type": "string", "pattern": r"\A[x[]a{,2}{\<\Z"},
     {"type": "array", "items": {"type": "boolean"}, "uniqueItems": False, "maxItems": 10**12},
 ]
+
+
+@pytest.mark.parametrize(("form", "time"), [("date", ""), ("date-time", "T10:00:00Z")])
+def test_a_date_is_one_of_the_calendar(gguf, load, form, time):
+    grammar = Grammars(load(gguf()).pair.vocabulary).compile(schema_grammar({"format": form}), (), "schema")
+    real = ["2024-02-29", "2000-02-29", "0004-02-29", "2023-02-28", "2023-12-31", "0001-03-29"]
+    unreal = ["8102-02-29", "1900-02-29", "0000-01-01", "0000-02-29", "2024-02-30", "2023-04-31"]
+    assert [day for day in real + unreal if grammar.after_text(f'"{day}{time}"'.encode())] == real
 
 
 @pytest.mark.parametrize("schema", SCHEMAS)

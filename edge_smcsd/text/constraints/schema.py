@@ -33,6 +33,10 @@ _SINGLES = ("items", "additionalProperties")
 _IN_PLACE = {"allOf", "anyOf", "oneOf", "$ref", "enum", "const"}
 _REFUSED = ("not", "if", "contains", "dependentSchemas", "dependentRequired", "$dynamicRef")
 _IMPLIED_TYPES = {"properties": "object", "required": "object", "items": "array", "prefixItems": "array"}
+# llguidance's dates may have the year 0, and a 29th of February in any year. This leaves the rest to it.
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_YEAR = "([1-9]...|0[1-9]..|00[1-9].|000[1-9])"
+_IN_THE_CALENDAR = f"^({_YEAR}-(1|0[^2]|02-([01]|2[0-8]))|(..{_FOURTH}|{_FOURTH}00)-02-29).*$"
 
 
 class _Kind(NamedTuple):
@@ -222,6 +226,9 @@ def prepared(schema: Any, field: str) -> Schema:
     if not any(map(_intersects, parts)):  # narrowed parts could have nothing in common
         for part in parts:
             _narrow(part)
+    for part in parts:
+        if part.get("format") in ("date", "date-time"):
+            part.setdefault("pattern", _IN_THE_CALENDAR)
     return document
 
 

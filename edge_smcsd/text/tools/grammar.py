@@ -243,7 +243,7 @@ def _text(schema: Schema, marker: str) -> str:
 
     lengths = f"{schema.get('minLength', 0)},{schema.get('maxLength', '')}"
     conditions = [f"/(?s:.{{{lengths}}})/", f"~(ANY {literal(marker)} ANY)"]
-    if pattern := schema.get("pattern", _FORMATS.get(schema.get("format", ""))):
+    for pattern in filter(None, [schema.get("pattern"), _FORMATS.get(schema.get("format", ""))]):
         conditions.append(f"/{regex_to_lark(pattern, 'dw')}/")
     return f"({' & '.join(conditions)})"
 
