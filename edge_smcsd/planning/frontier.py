@@ -5,16 +5,16 @@ A node's reach is the estimated chance that the reply passes through it, which i
 
 import heapq
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from ..smc.node import Node
 from ..smc.state import State
 from ..smc.trie import Trie
-from .acceptance import Acceptance
+from .holding import branches_for
 from .odds import Odds
 from .plan import Plan
-from .proposer import Proposer
+from .planner import Planner
 
 NEGLIGIBLE = 0.004  # a reach that would not repay our own time for its row
 
@@ -36,11 +36,13 @@ class Candidate(NamedTuple):
 class Frontier:
     """It lasts through all of a round's draft steps, so none of them visits the nodes that have their rows."""
 
-    def __init__(self, state: State, plan: Plan, rates: Mapping[Proposer, Acceptance], trie: Trie) -> None:
+    def __init__(self, state: State, plan: Plan, planner: Planner, trie: Trie) -> None:
         self._state = state
         self._plan = plan
-        self._rates = rates
-        self._trie = trie
+        self._rates = planner.acceptance
+        self._held_rows = planner.target_rows.usual if plan.target_detour else 0
+        self.expected_rows = max(self._held_rows, plan.shape.rows) if plan.target_detour else 0
+        self.trie = trie
         # The last token of a reply comes from the target: drafting it would save nothing.
         self.deepest = min(state.length - 1 + plan.depth, state.last_position - 1)
         self.reach = {root: state.particles.count(root) / len(state.particles) for root in trie.scored}
@@ -48,7 +50,14 @@ class Frontier:
         self.open_roots = list(trie.scored)  # not yet settled
         self._waiting: dict[tuple[Node, int], Candidate] = {}  # the children of settled nodes
         self._ages = itertools.count()
-        self._least_reach = 0.0 if plan.fixed_depth or plan.fixed_width else NEGLIGIBLE
+        self._least_reach = 0.0 if plan.has_fixed_size else NEGLIGIBLE
+
+    def most_branches(self, rows: int) -> int:
+        """Of a trie of this size. While a shape is held, no more than that has slots for."""
+        plan = self._plan
+        if not self._held_rows or plan.fixed_width:
+            return plan.branches
+        return min(plan.branches, branches_for(max(rows, self._held_rows)))
 
     def odds_at(self, node: Node) -> Odds:
         if node not in self.odds:
@@ -57,12 +66,12 @@ class Frontier:
 
     def keep(self, node: Node) -> None:
         """Give a node its row for good. Its parent has one."""
-        if node in self._trie.scored:
+        if node in self.trie.scored:
             self.open_roots.remove(node)
         else:
             assert node.parent
             del self._waiting[node.parent, node.token]
-            self._trie.score(node)
+            self.trie.score(node)
 
     def settle(self, node: Node) -> None:
         """No more is drawn at this kept node, so its children's reaches are final."""
@@ -83,12 +92,10 @@ class Frontier:
         own = chances[node.token]
         return sum(chance > own and (node.parent, token) in self._waiting for token, chance in chances.items())
 
-    def best_first(self, admits: Admits, most_branches: Callable[[int], int], strict: bool) -> Iterator[Node]:
-        """Nodes without rows, by falling reach, and always after their parents. Nothing is kept.
-
-        If `strict`, it ends at the first that is not admitted.
-        """
-        trie = self._trie
+    def best_first(self, admits: Admits) -> Iterator[Node]:
+        """Nodes without rows, by falling reach, and always after their parents. Nothing is kept."""
+        strict = not self._plan.has_fixed_size  # a size that the user has fixed may call for a less likely node
+        trie = self.trie
         heap = list(self._waiting.values())
         for root in self.open_roots:
             heap += self._candidates(root)
@@ -103,7 +110,7 @@ class Frontier:
                 if strict:
                     return
                 continue
-            if forks and len(tips) >= most_branches(rows + 1):
+            if forks and len(tips) >= self.most_branches(rows + 1):
                 continue
             child = trie.child(best.parent, best.token)
             if child.final:

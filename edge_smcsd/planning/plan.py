@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+from ..caches.model import BatchShape
 from .cost_model import CostModel, Prices
+from .holding import branches_for
 from .proposer import Proposer
 from .shapes import Shape
 
@@ -26,6 +28,13 @@ class Plan(NamedTuple):
     # The price of leaving the usual shape of a model's batches, and coming back to it. At 0 no shape is held.
     target_detour: float = 0.0
     draft_detour: float = 0.0
+
+    @property
+    def has_fixed_size(self) -> bool:
+        return self.fixed_width or self.fixed_depth
+
+    def batch_shape(self, rows: int, branches: int = 1) -> BatchShape:
+        return BatchShape(rows=rows, slots=max(branches, min(self.branches, branches_for(rows))))
 
     def scoring(self, rows: int) -> float:
         return self.rate * self.seconds.scoring(rows)

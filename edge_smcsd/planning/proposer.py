@@ -1,7 +1,7 @@
 """What a source of tokens implements. One is made from each reply's `State`.
 
 One that costs nothing needs only `guess`. One that runs a model has `views`, `price`, `read`, `propose` and `odds`.
-One that reads what the target computes also has `attach`, `prompt_stride`, `read_along` and `catch_up`.
+One that reads what the target computes also has `attach`, `prompt_stride` and `read_along`.
 """
 
 from collections.abc import Collection, Iterable, Sequence

@@ -4,6 +4,7 @@ With a sampler, llama.cpp keeps a graph only while every row's first sequence id
 steady ids, as in one chain, and on changing ones, as in a trie.
 """
 
+import ctypes
 import statistics
 import time
 from contextlib import closing
@@ -46,7 +47,7 @@ class DeviceTopK(HostTopK):
             chain = api.llama_sampler_chain_init(api.llama_sampler_chain_default_params())
             api.llama_sampler_chain_add(chain, api.llama_sampler_init_top_k(TOP_K))
             config.seq_id = slot
-            config.sampler = chain
+            config.sampler = ctypes.cast(chain, ctypes.c_void_p)
         params.samplers = self._samplers
         params.n_samplers = SLOTS
         params.n_outputs_max_per_seq = 1

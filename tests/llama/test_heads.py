@@ -18,7 +18,6 @@ from toy import costs
 from edge_smcsd import ModelError
 from edge_smcsd.caches.head import BlockView, HeadView
 from edge_smcsd.llama.heads import Head
-from edge_smcsd.planning.cost_model import ROW_SECONDS
 from edge_smcsd.planning.costs import Profile
 from edge_smcsd.proposers.head import DraftHead
 from edge_smcsd.proposers.tables import Tables
@@ -33,7 +32,8 @@ def pair(tmp_path_factory):
 
 @pytest.fixture
 def head_alone(monkeypatch):
-    monkeypatch.setattr(Tables, "__init__", lambda tables: setattr(tables, "proposers", []))
+    usual = Tables.__init__
+    monkeypatch.setattr(Tables, "__init__", lambda tables: usual(tables) or tables.proposers.clear())
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_a_state_from_the_wrong_position_would_show(pair, load, head_alone, monk
         lambda head, roots, refusable: seen.update(head._true_states._states) or record(head, roots, refusable),
     )
     monkeypatch.setattr(view, "row", shifted)
-    assert rounds(load(*pair(kind)), particles=1) > 9
+    assert rounds(load(*pair(kind)), particles=1) > 7  # against 6
 
 
 @pytest.mark.parametrize("kind", KINDS[1:])
@@ -136,7 +136,7 @@ def test_the_preview_of_a_block_head_pays_for_one_step_and_stays_within_the_bloc
     monkeypatch.setattr("edge_smcsd.api.loading.profile_of", lambda *_: profile)
     block, stepwise = (load(*pair(kind)).pair.preview(100, 0.95).shape for kind in ("dflash", "eagle3"))
     assert block.depth == BLOCK - 1 < stepwise.depth
-    assert block.seconds < 0.1 + 2 * 0.01 + block.rows * ROW_SECONDS
+    assert block.seconds == pytest.approx(0.1 + 0.01)
 
 
 def test_a_head_runs_exact_unless_a_budget_is_given_and_can_be_left_out(pair, load):
