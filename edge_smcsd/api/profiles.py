@@ -137,8 +137,9 @@ def profile_of(models: list[LlamaModel], again: bool = False) -> Profile:
     placement = models[0].placement
     static_shapes = placement.offloaded and not placement.remote
     tables = [_costs(model, seconds, again, static_shapes) for model, seconds in zip(models, SECONDS)]
+    # On a CPU a rebuild can be lost in the noise of the target's batches. It takes no less than the draft's.
     return Profile(
-        target=tables[0],
+        target=dataclasses.replace(tables[0], rebuild=max(table.rebuild for table in tables)),
         draft=tables[1] if len(tables) > 1 else None,
         static_shapes=static_shapes,
         host=host_costs(models[0].vocabulary, again),

@@ -114,20 +114,25 @@ class DraftSteps:
                 unread.append(node)
         return unread
 
+    @property
+    def _kept_rows(self) -> int:
+        """Of the nodes that it has drawn at."""
+        return len(self._trie.scored) - len(self._frontier.open_roots)
+
     def _outgrowing(self, count: int) -> float:
         """The price of keeping this many more rows, if they leave their children no room in the usual shape."""
-        kept = len(self._trie.scored) - len(self._frontier.open_roots)
+        kept = self._kept_rows
         return self._plan.target_detour if kept < self._frontier.expected_rows <= kept + count else 0.0
 
     def _worth_reading(self, unread: list[Node]) -> dict[Node, float]:
         """With the guesses that lead to them, and what each should add."""
         plan = self._plan
-        row_price = plan.least_reach(len(self._trie.scored))
         least_gain = plan.draft_row / ONWARD
         wanted: set[Node | None] = set()
         gains = {}
+        rows_up_to = dict(zip(unread, itertools.count(self._kept_rows + 1)))
         for node in reversed(unread):  # children before their parents
-            gain = self._gain_of_reading(node, row_price)
+            gain = self._gain_of_reading(node, row_price=plan.least_reach(rows_up_to[node]))
             if node in wanted or gain > least_gain:
                 wanted.add(node.parent)
                 gains[node] = gain
