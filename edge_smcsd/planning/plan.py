@@ -9,6 +9,7 @@ from .proposer import Proposer
 from .shapes import Shape
 
 PRICED_STEP = 4  # rows of a draft's step, over which the price of one is averaged
+AGAINST_A_CHAIN = 0.4  # of its last row's reach: where one chain is typical, a weaker node would only displace that
 
 
 class Plan(NamedTuple):
@@ -52,4 +53,5 @@ class Plan(NamedTuple):
 
     def least_reach(self, rows: int) -> float:
         """What earns a node a row after these, while later levels may yet make better use of it."""
-        return self.rate * self.seconds.next_row(max(rows, self.shape.rows - 1))
+        price = self.next_row(max(rows, self.shape.rows - 1))
+        return max(price, AGAINST_A_CHAIN * self.shape.weakest) if self.shape.branches == 1 else price

@@ -23,7 +23,7 @@ class Shape(NamedTuple):
     tokens: float = 1.0  # expected in a round: Σ reach
     seconds: float = 1.0
     rows: int = 1
-    weakest: float = 0.0  # the reach of its last row, for `tune --json`
+    weakest: float = 0.0  # the reach of its last row
     refused: float = 0.0  # the reach of the best fork that the limit on branches kept out
 
     @property
