@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from simulating import reuse, simulating
+from simulating import blurred, reuse, simulating
 from toy import published
 
 from edge_smcsd import InputError
@@ -24,14 +24,8 @@ def steady_host(monkeypatch):
     monkeypatch.setattr("edge_smcsd.evaluate.simulation.simulator.host_costs_without_masks", lambda _: host)
 
 
-def blurred(tensors):
-    output = tensors["output"]
-    return tensors | {"output": output * np.random.default_rng(1).normal(1, 0.2, output.shape)}
-
-
 @pytest.fixture
 def pair(gguf):
-    """The draft is the target with some noise in its output layer."""
     return gguf(), gguf(edit=blurred)
 
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from conftest import user
 from contract import KINDS, exercise, linear, stray
-from simulating import ENDLESS, reuse
+from simulating import ENDLESS, blurred, reuse
 from tiny_heads import ALPHABET, BLOCK, write_pair
 from tiny_heads import KINDS as HEADS
 from toy import fits, published
@@ -115,8 +115,8 @@ def test_every_mode_replies(gguf, load, kv_type):
 
 def test_graphs_are_reused_and_chores_done_during_a_batch_change_no_token(gguf, load, monkeypatch):
     monkeypatch.setattr("edge_smcsd.api.loading.profile_of", lambda *_: published("m2-ultra"))
-    llm = load(gguf(), gguf(), cache=False, particles=2, draft_tokens=3, **ENDLESS)
-    assert reuse(llm, tokens=80) > 0.8
+    llm = load(gguf(), gguf(edit=blurred), cache=False, **ENDLESS)
+    assert 0.8 < reuse(llm) < 1
     overlapped = llm.complete("x", max_tokens=60, seed=0).tokens
     run = LlamaModel.run
     monkeypatch.setattr(LlamaModel, "run", lambda model, rows, meanwhile: meanwhile() or run(model, rows))

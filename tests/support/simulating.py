@@ -2,10 +2,18 @@
 
 from contextlib import contextmanager
 
+import numpy as np
+
 from edge_smcsd.api.loading import load_with
 from edge_smcsd.evaluate.simulation.simulator import Simulator
 
 ENDLESS = {"temperature": 1, "logit_bias": {0: -99, 2: -99}}
+
+
+def blurred(tensors):
+    """Makes a draft of a target: some noise in its output layer."""
+    output = tensors["output"]
+    return tensors | {"output": output * np.random.default_rng(1).normal(1, 0.2, output.shape)}
 
 
 @contextmanager
