@@ -56,9 +56,9 @@ class Costs:
         """The cheapest batch size that holds `rows`."""
         return self._padded[rows]
 
-    def unpadded(self, rows: int) -> float:
-        """The seconds of a batch of just this size, in an empty context."""
-        return self._raw[rows]
+    def unpadded(self, rows: int, context: int) -> float:
+        """The seconds of a lone reply's batch of just this size."""
+        return self._raw[rows] + self.attending(rows, context)
 
     def seen(self, context: int) -> float:
         """The tokens of context that a layer attends to, on average."""

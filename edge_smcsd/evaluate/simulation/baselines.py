@@ -7,7 +7,7 @@ import numpy as np
 
 from ...api.llm import LLM, reread
 from ...api.reply import Reply
-from ...planning.costs import Costs, Profile
+from ...planning.costs import Profile
 from ...smc.distribution import Distribution
 
 DEPTHS = range(1, 17)
@@ -19,10 +19,6 @@ class Ordinary(NamedTuple):
     depth: int
     tokens_per_round: float
     tokens_per_second: float
-
-
-def batch_seconds(costs: Costs, rows: int, context: int) -> float:
-    return costs.unpadded(rows) + costs.attending(rows, context)
 
 
 def _probability(logits: np.ndarray, probs: Distribution, token: int) -> float:
@@ -52,10 +48,10 @@ def ordinary(texts: Sequence[Sequence[float]], profile: Profile, context: int) -
     """From the `acceptances` of plain replies, so all depths meet the same text."""
     assert profile.draft
     tokens = sum(map(len, texts))
-    step = batch_seconds(profile.draft, 1, context)
+    step = profile.draft.unpadded(1, context)
     tried = []
     for depth in DEPTHS:
         tokens_per_round = tokens / sum(expected_rounds(text, depth) for text in texts)
-        seconds = depth * step + batch_seconds(profile.target, depth + 1, context)
+        seconds = depth * step + profile.target.unpadded(depth + 1, context)
         tried.append(Ordinary(depth, tokens_per_round, tokens_per_second=tokens_per_round / seconds))
     return max(tried, key=lambda one: one.tokens_per_second)

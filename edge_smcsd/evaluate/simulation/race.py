@@ -10,7 +10,7 @@ from ...progress import progress_bar
 from .. import speed
 from ..samples import Contender, Request, Sample
 from ..statistics import ratio_of_sums
-from .baselines import Ordinary, acceptances, batch_seconds, ordinary
+from .baselines import Ordinary, acceptances, ordinary
 from .simulator import Ledger, Simulator
 
 PLAIN = "plain"
@@ -39,7 +39,7 @@ def _baselines(llm: LLM, replies: Sequence[Reply]) -> _Baselines:
     """A head cannot read a text without the target, nor a draft one beyond its context: then there is only one."""
     lengths = [reply.stats.prompt_tokens + len(reply.tokens) / 2 for reply in replies]
     context = round(sum(lengths) / len(lengths))
-    plain = 1 / batch_seconds(llm.profile.target, 1, context)
+    plain = 1 / llm.profile.target.unpadded(1, context)
     drafts = llm.pair.models[1:]
     if not drafts or llm.info.head or any(len(reply.context) >= drafts[0].window for reply in replies):
         return _Baselines(plain, ordinary=None)
@@ -47,7 +47,7 @@ def _baselines(llm: LLM, replies: Sequence[Reply]) -> _Baselines:
 
 
 def _simulated(samples: Sequence[Sample], ledgers: Sequence[Ledger], baselines: _Baselines) -> dict[str, Any]:
-    speed = ratio_of_sums([sample.tokens for sample in samples], [ledger.seconds for ledger in ledgers])
+    rate = ratio_of_sums([sample.tokens for sample in samples], [ledger.seconds for ledger in ledgers])
     stats = [sample.reply.stats for sample in samples if sample.reply]
     rounds = sum(one.rounds for one in stats)
 
@@ -55,9 +55,9 @@ def _simulated(samples: Sequence[Sample], ledgers: Sequence[Ledger], baselines: 
         return float(sum(getattr(ledger, name) for ledger in ledgers))
 
     return {
-        "against_free_plain": speed.value / baselines.plain,
-        "against_free_plain_se": None if speed.standard_error is None else speed.standard_error / baselines.plain,
-        "against_free_ordinary": speed.value / baselines.ordinary.tokens_per_second if baselines.ordinary else None,
+        "against_free_plain": rate.value / baselines.plain,
+        "against_free_plain_se": None if rate.standard_error is None else rate.standard_error / baselines.plain,
+        "against_free_ordinary": rate.value / baselines.ordinary.tokens_per_second if baselines.ordinary else None,
         "steps_per_round": sum(one.draft_steps for one in stats) / rounds,
         "seconds_per_round": {
             part: total(f"{part}_seconds") / rounds for part in ("device", "rebuild", "own", "hidden")

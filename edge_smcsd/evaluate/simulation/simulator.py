@@ -101,7 +101,7 @@ class _SimulatedRunner(Runner):
     def _charge(self, rows: Sequence[Row], rebuilt: bool, chore_seconds: float) -> None:
         costs = self.costs
         ledger = self._simulator.ledger
-        seconds = costs.unpadded(len(rows)) + costs.attending(len(rows), context=rows[0].position)
+        seconds = costs.unpadded(len(rows), context=rows[0].position)
         ledger.device_seconds += seconds
         ledger.batches += 1
         if self.on_gpu:
