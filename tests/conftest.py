@@ -108,12 +108,17 @@ def plugin(any_plugin):
 
 
 @pytest.fixture(scope="session")
-def templates():
-    """The real chat templates in llama.cpp's source, which lies beside the worker's build."""
+def llama_source():
+    """It lies beside the worker's build."""
     if not (worker := os.environ.get("EDGE_SMCSD_TEST_WORKER")):
         pytest.skip("set EDGE_SMCSD_TEST_WORKER to the ggml-rpc-server that .ci/run builds")
-    folder = next(Path(worker).parents[2].glob("source/*/vendor/llama.cpp/models/templates"))
-    return {path.stem: path.read_text("utf-8") for path in folder.glob("*.jinja")}
+    return next(Path(worker).parents[2].glob("source/*/vendor/llama.cpp"))
+
+
+@pytest.fixture(scope="session")
+def templates(llama_source):
+    """The real chat templates."""
+    return {path.stem: path.read_text("utf-8") for path in llama_source.glob("models/templates/*.jinja")}
 
 
 @pytest.fixture

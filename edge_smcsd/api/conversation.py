@@ -5,12 +5,26 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..errors import EdgeError
-from .reply import Reply
+from .reply import Reading, Reply, message_of
 
 
 class _Turn(NamedTuple):
     asked: list[Mapping[str, Any]]
-    reply: Reply
+    reading: Reading
+
+    def messages(self) -> list[Mapping[str, Any]]:
+        """A reply that nobody has begun to read is waited for. One that was left half read stops there."""
+        reading = self.reading
+        channel = reading.channel
+        if reading.unread:
+            with contextlib.suppress(EdgeError):
+                reading.unread._finished()
+        reading.cancel()
+        if channel.error:
+            return []
+        if reading.ended:
+            return [*self.asked, message_of(channel.chunks, channel.tool_calls)]
+        return [*self.asked, message_of(channel.chunks[: reading.position], calls=())]
 
 
 class Conversation:
@@ -24,10 +38,9 @@ class Conversation:
 
     @property
     def messages(self) -> list[Mapping[str, Any]]:
-        """The turns so far, which may be edited. It waits for the last reply; a turn that failed is left out."""
+        """The turns so far, which may be edited. A turn that failed is left out."""
         if self._pending:
-            with contextlib.suppress(EdgeError):
-                self._messages += [*self._pending.asked, self._pending.reply.message]
+            self._messages += self._pending.messages()
             self._pending = None
         return self._messages
 
@@ -37,5 +50,6 @@ class Conversation:
             {"role": "user", "content": one} if isinstance(one, str) else one for one in messages
         ]
         reply = self._chat([*self.messages, *asked], **self._options | options)
-        self._pending = _Turn(asked, reply)
+        reply._reading.unread = reply
+        self._pending = _Turn(asked, reply._reading)
         return reply

@@ -30,7 +30,9 @@ class Delivery:
     """It runs on the engine's thread."""
 
     def __init__(self, prompt: Prompt, settings: Settings, vocabulary: Vocabulary, watch: bool) -> None:
-        self.channel = Channel(vocabulary=vocabulary, settings=settings, prompt_tokens=prompt.tokens)
+        self.channel = Channel(
+            vocabulary=vocabulary, settings=settings, prompt_tokens=prompt.tokens, expectation=prompt.expectation
+        )
         self._vocabulary = vocabulary
         self._watch = watch
         self._parser = prompt.parser
@@ -87,9 +89,12 @@ class Delivery:
             logprobs=[self._logprob(score.token, score.logprob, score.top) for score in scores],
             calls=self._parser.call_stream.take(),
         )
-        if chunk.text or chunk.reasoning or chunk.logprobs or chunk.calls:
+        chunks = [chunk] if any(chunk) else []
+        if parsed.broken_call:
+            chunks.append(Chunk(text=parsed.broken_call, reasoning="", logprobs=[], repeats_call=True))
+        if chunks:
             with channel.changed:
-                channel.chunks.append(chunk)
+                channel.chunks += chunks
                 channel.changed.notify_all()
 
     def end(self, tally: Tally, mode: str, done: Future[None]) -> None:

@@ -1,6 +1,6 @@
 """A loaded embedding model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Integral
 
@@ -9,10 +9,12 @@ import numpy as np
 from ..engine.thread import engine
 from ..errors import ContextError, InputError, ModelError
 from ..llama.encoder import Encoder
+from ..text.tokenizer import check_tokens
 from .loaded import Info, Loaded
 from .reply import Embeddings
 
 SHORTEST_VECTOR = 1e-30  # a zero vector is not divided by its length
+_FOREIGN_TOKENS = "; LangChain sends another model's unless check_embedding_ctx_length=False"
 
 
 class Embedder(Loaded):
@@ -21,10 +23,18 @@ class Embedder(Loaded):
         self._encoder = encoder
         self._opening, self._closing = encoder.vocabulary.frame()
 
-    def embed(self, texts: Sequence[str], *, dimensions: int | None, truncate: bool, normalize: bool) -> Embeddings:
+    def embed(
+        self,
+        texts: Sequence[str | list[int]],
+        *,
+        dimensions: int | None,
+        truncate: bool,
+        normalize: bool,
+        progress: Callable[[int, int], None] | None,
+    ) -> Embeddings:
         width = self._encoder.width
-        if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
-            raise InputError("the input must be a text or a list of texts", "input")
+        if not isinstance(texts, Sequence) or not all(isinstance(text, str | list) for text in texts):
+            raise InputError("the input must be a text, or a list of texts or of lists of tokens", "input")
         if dimensions is not None and not (isinstance(dimensions, Integral) and 1 <= dimensions <= width):
             raise InputError(f"dimensions must be a whole number from 1 to {width}", "dimensions")
         with self.held():
@@ -32,7 +42,11 @@ class Embedder(Loaded):
 
         pooled = [np.empty((0, width), np.float32)]
         # One batch at a time, so that other models' replies go on between them, and `close` is not kept waiting.
+        done = 0
         for batch in self._encoder.batches(tokens):
+            if progress:
+                progress(done, len(texts))
+            done += len(batch)
             with self.held():
                 pooled.append(engine.call(partial(self._encoder.pooled, batch)))
         vectors = np.vstack(pooled)[:, :dimensions]
@@ -42,11 +56,18 @@ class Embedder(Loaded):
             vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(SHORTEST_VECTOR)
         return Embeddings(vectors=vectors, tokens=sum(map(len, tokens)))
 
-    def _tokens(self, number: int, text: str, truncate: bool) -> list[int]:
+    def _unframed(self, tokens: list[int]) -> list[int]:
+        """A caller's tokens may or may not have those that open and close every text."""
+        check_tokens(tokens, self._encoder.vocabulary, "input", _FOREIGN_TOKENS)
+        start = len(self._opening) if tokens[: len(self._opening)] == list(self._opening) else 0
+        stop = len(tokens) - len(self._closing)
+        return tokens[start:stop] if tokens[stop:] == list(self._closing) else tokens[start:]
+
+    def _tokens(self, number: int, text: str | list[int], truncate: bool) -> list[int]:
         vocabulary = self._encoder.vocabulary
         room = self.info.ctx - len(self._opening) - len(self._closing)
         most_characters = (room + 1) * vocabulary.longest_token  # any more could not fit, so they are never read
-        tokens = vocabulary.encode(text[:most_characters])
+        tokens = vocabulary.encode(text[:most_characters]) if isinstance(text, str) else self._unframed(text)
         if not truncate and (len(tokens) > room or len(text) > most_characters):
             problem = f"this model's maximum context length is {self.info.ctx} tokens, and input {number} has more"
             raise ContextError(f"{problem}; shorten it or set truncate", "input")

@@ -17,8 +17,8 @@ from ..engine.thread import engine
 from ..errors import InputError
 from ..llama.vocabulary import Vocabulary
 from ..planning.costs import HostCosts
+from ..text.constraints.contract import Contract
 from ..text.constraints.grammar import Grammars
-from ..text.constraints.lark import schema_grammar
 
 VERSION = 1
 SAMPLE = b'{"title": "The Ferry at Six", "year": 1987, "tags": ["sea", "family"], "in_print": true}'
@@ -40,7 +40,7 @@ def _mask_seconds(vocabulary: Vocabulary) -> float:
         return 0.0
     best = math.inf
     for _ in range(MASK_TRIES):
-        grammar = grammars.compile(schema_grammar("json"), (), "schema")
+        grammar = grammars.compile(Contract.of_reply("json").grammar(), (), "schema")
         started = time.perf_counter()
         masks = 1
         while grammar.allowed[tokens[masks - 1]] and masks < len(tokens):

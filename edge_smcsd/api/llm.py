@@ -1,40 +1,48 @@
 """A loaded model, as its users see it."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from typing_extensions import Unpack
 
-from ..errors import InputError
+from ..errors import ContextError, InputError
 from ..planning.costs import Profile
 from ..proposers.tables import Tables
 from ..settings import EMBEDDING_MODEL, Settings, parse
-from ..text.prompt import Prompt
+from ..text.prompt import Prompt, too_long
 from ..text.request import ChatRequest
 from .conversation import Conversation
 from .embedder import Embedder
 from .pair import Found, Judge, Pair
 from .reply import Embeddings, Reply, Surprise
 from .signatures import explained
+from .typed import Typed, typed
 
 
 class LLM:
     """Made by `load`. Any number of threads may use it at once, and their replies share batches."""
 
     def __init__(
-        self, loaded: Pair | Embedder, defaults: dict[str, Any], *, tables: Tables | None = None, alone: bool = False
+        self,
+        loaded: Pair | Embedder,
+        defaults: dict[str, Any],
+        *,
+        tables: Tables | None = None,
+        alone: bool = False,
+        window: int | None = None,
     ) -> None:
-        """Measurements make further ones on the same pair.
+        """Measurements and the server make further ones on the same pair.
 
         tables: For all its replies, even seeded ones, in place of the pair's own.
         alone: Plan each reply as if no other shared its batches.
+        window: Answer as if the context held no more than this.
         """
         self.info = loaded.info
         self.defaults = defaults
         self._loaded = loaded
         self._tables = tables
         self._alone = alone
+        self._window = window
 
     @property
     def pair(self) -> Pair:
@@ -56,7 +64,7 @@ class LLM:
         system: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
-        schema: Mapping[str, Any] | str | type | None = None,
+        schema: Any = None,
         think: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
@@ -69,27 +77,26 @@ class LLM:
         messages, tools: In OpenAI's shape, or just the user's text. Their text never becomes a control token.
         system: The system prompt, unless the messages open with one.
         tool_choice: "auto", "none", "required", or a tool's name.
-        schema: A JSON Schema or a pydantic model for the reply to keep to, or "json" for any object.
+        schema: What the answer keeps to: a JSON Schema, a type that pydantic knows, or "json" for any object.
         think: Whether a reasoning model reasons first.
         chat_template_kwargs: Further variables for the template.
         continue_final_message: If the last message is the assistant's, go on with its text.
         context: An earlier `Reply.context`, which the messages follow.
         watch: Keep `Reply.latest_round` up to date.
         """
+        wanted = typed(schema)
         request = ChatRequest(
             messages=[{"role": "user", "content": messages}] if isinstance(messages, str) else messages,
             system=system,
             tools=tools,
             tool_choice=tool_choice,
-            schema=schema,
+            schema=wanted.schema,
             think=think,
             variables=chat_template_kwargs,
             continue_final_message=continue_final_message,
             context=context,
         )
-        with self.pair.held():
-            checked = self._settings(settings)
-            return self._start(self.pair.prompter.chat(request), checked, watch, schema)
+        return self._start(lambda: self.pair.prompter.chat(request), settings, watch, wanted)
 
     def conversation(self, **options: Any) -> Conversation:
         """One that keeps its turns. The options are those of `chat`, for all its replies."""
@@ -98,41 +105,46 @@ class LLM:
     @explained
     def complete(
         self,
-        prompt: str,
+        prompt: str | Sequence[int],
         *,
         suffix: str | None = None,
-        schema: Mapping[str, Any] | str | type | None = None,
+        schema: Any = None,
         watch: bool = False,
         **settings: Unpack[Settings],
     ) -> Reply:
         """Continue raw text, with no chat template.
 
-        prompt: The text, in which control spellings are control tokens.
+        prompt: The text, in which control spellings are control tokens; or a list of token ids, to be read as it is.
         suffix: The text that follows, to fill in the middle.
         schema, watch: As for `chat`.
         """
-        with self.pair.held():
-            checked = self._settings(settings)
-            return self._start(self.pair.prompter.completion(prompt, suffix, schema), checked, watch, schema)
+        wanted = typed(schema)
+        return self._start(
+            lambda: self.pair.prompter.completion(prompt, suffix, wanted.schema), settings, watch, wanted
+        )
 
     def embed(
         self,
-        texts: str | Sequence[str],
+        texts: str | Sequence[str | list[int]],
         *,
         dimensions: int | None = None,
         truncate: bool = True,
         normalize: bool = True,
+        progress: Callable[[int, int], None] | None = None,
     ) -> Embeddings:
-        """With an embedding model: a vector for each text, by the file's own pooling.
+        """With an embedding model: a vector for each text, or list of token ids, by the file's own pooling.
 
         dimensions: Keep only this many of the first. Models that were not trained for it lose much.
         truncate: Cut a text that is longer than the context, and do not raise `ContextError`.
         normalize: Scale each vector to length 1.
+        progress: Called before each batch, with the texts that are done and all of them. If it raises, the work stops.
         """
         if isinstance(self._loaded, Pair):
             raise InputError(f"{self.info.name} writes text and makes no embeddings; {EMBEDDING_MODEL} does", "model")
         texts = [texts] if isinstance(texts, str) else texts
-        return self._loaded.embed(texts, dimensions=dimensions, truncate=truncate, normalize=normalize)
+        return self._loaded.embed(
+            texts, dimensions=dimensions, truncate=truncate, normalize=normalize, progress=progress
+        )
 
     def prompt_length(
         self,
@@ -152,7 +164,7 @@ class LLM:
 
     @property
     def stale(self) -> bool:
-        """Whether one of its files was written over, so that it must be loaded again."""
+        """Whether one of its files was written over or replaced since it was loaded."""
         return self._loaded.stale
 
     @property
@@ -167,18 +179,27 @@ class LLM:
         """
         return self.pair.surprise(reply._finished())
 
-    def _settings(self, given: Settings) -> Settings:
-        return self.pair.settings(self.defaults | parse(Settings, given))
+    def _start(self, prepare: Callable[[], Prompt], given: Settings, watch: bool, wanted: Typed) -> Reply:
+        with self.pair.held():
+            settings = self.pair.settings(self.defaults | parse(Settings, given))
+            prompt = self._within_window(prepare, settings)
+            tables = self._tables or self.pair.tables.shared_with(settings)
+            return self.pair.start(prompt, settings, tables=tables, alone=self._alone, watch=watch, parse=wanted.parse)
 
-    def _start(self, prompt: Prompt, settings: Settings, watch: bool, schema: Any) -> Reply:
-        return self.pair.start(
-            prompt,
-            settings,
-            tables=self._tables or self.pair.tables.shared_with(settings),
-            alone=self._alone,
-            watch=watch,
-            parse=getattr(schema, "model_validate_json", json.loads),
-        )
+    def _within_window(self, prepare: Callable[[], Prompt], settings: Settings) -> Prompt:
+        """It lowers `max_tokens` to the room that is left."""
+        window = self._window
+        if not window or window >= self.info.ctx:
+            return prepare()
+        try:
+            prompt = prepare()
+        except ContextError as error:
+            raise too_long(window, error.tokens) from None
+        room = window - len(prompt.tokens)
+        if room < 1:
+            raise too_long(window, len(prompt.tokens))
+        settings["max_tokens"] = min(room, settings["max_tokens"] or room)
+        return prompt
 
     def close(self) -> None:
         """Cancel the replies under way and free both models, as soon as no other thread is preparing a prompt."""

@@ -48,7 +48,7 @@ class Loaded:
 
     @property
     def stale(self) -> bool:
-        return self._files.changed() is not None
+        return self._files.changed() is not None or self._files.replaced()
 
     @contextmanager
     def held(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """A reply as its caller sees it: a stream of text, then the results."""
 
 import asyncio
+import functools
 import json
 import threading
 import weakref
@@ -14,8 +15,10 @@ from ..engine.statistics import Stats
 from ..engine.thread import engine
 from ..errors import ModelError
 from ..settings import Settings
+from ..text.expectation import Expectation
 from ..text.tools.parse import ToolCall
 from ..text.tools.stream import CallPiece
+from .typed import reason_of
 
 WAIT_SECONDS = 0.1  # the longest that a waiting task holds one of the event loop's threads
 _UNFINISHED = {"length": "was cut at its length limit", "cancelled": "was cancelled"}
@@ -33,6 +36,7 @@ class Chunk(NamedTuple):
     reasoning: str
     logprobs: list[Logprob]
     calls: Sequence[CallPiece] = ()
+    repeats_call: bool = False  # its text is that of a broken call, whose pieces have gone out
 
 
 class Embeddings(NamedTuple):
@@ -64,6 +68,7 @@ class Channel:
     vocabulary: object  # tells which model wrote it
     settings: Settings
     prompt_tokens: list[int]
+    expectation: Expectation = field(default_factory=Expectation)
     changed: threading.Condition = field(default_factory=threading.Condition)
     chunks: list[Chunk] = field(default_factory=list)
     cells: Callable[[], int] = lambda: 0  # that the target has read
@@ -79,6 +84,28 @@ class Channel:
     done: bool = False
 
 
+@dataclass
+class Reading:
+    """How far its caller has come with a reply."""
+
+    channel: Channel
+    cancel: Callable[[], None]
+    # A conversation's caller may leave a reply alone. So that is held, and can be dropped only once reading has begun.
+    unread: "Reply | None" = None
+    position: int = 0  # of the first chunk that is not read yet
+    ended: bool = False
+
+
+def message_of(chunks: Sequence[Chunk], calls: Sequence[ToolCall]) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": "".join(chunk.text for chunk in chunks)}
+    if reasoning := "".join(chunk.reasoning for chunk in chunks):
+        message["reasoning_content"] = reasoning
+    for call in calls:
+        function = {"name": call.name, "arguments": json.dumps(call.arguments)}
+        message.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
+    return message
+
+
 class Reply:
     """Iterate over it for the text as it comes. Reading a result waits for the end. Dropping it cancels it."""
 
@@ -87,7 +114,7 @@ class Reply:
     ) -> None:
         self._model = model  # a model that nothing refers to is freed
         self._channel = channel
-        self._position = 0  # of the first chunk that is not read yet
+        self._reading = Reading(channel, cancel)
         self._parse = parse
         self._cancel = weakref.finalize(self, cancel)
 
@@ -97,11 +124,14 @@ class Reply:
 
     def read(self, timeout: float | None = None) -> list[Chunk] | None:
         """The chunks not read yet; an empty list if none came in time; None after the last."""
+        reading = self._reading
+        reading.unread = None
         self._wait(timeout)
         channel = self._channel
         with channel.changed:
-            chunks = channel.chunks[self._position :]
-            self._position = len(channel.chunks)
+            chunks = channel.chunks[reading.position :]
+            reading.position = len(channel.chunks)
+            reading.ended = channel.done
             if chunks or not channel.done:
                 return chunks
         self._finished()
@@ -112,7 +142,7 @@ class Reply:
         if not channel.done:
             engine.check()
         with channel.changed:
-            channel.changed.wait_for(lambda: channel.done or len(channel.chunks) > self._position, timeout)
+            channel.changed.wait_for(lambda: channel.done or len(channel.chunks) > self._reading.position, timeout)
 
     async def __aiter__(self) -> AsyncIterator[str]:
         # Only waiting is left to a thread, so a task that is cancelled loses no text.
@@ -150,6 +180,8 @@ class Reply:
             engine.check()
             with channel.changed:
                 channel.changed.wait_for(lambda: channel.done)
+        self._reading.ended = True
+        self._reading.unread = None
         if channel.error:
             raise channel.error
         return channel
@@ -174,23 +206,32 @@ class Reply:
 
     @property
     def parsed(self) -> Any:
-        """Under a schema: the value, or an instance if the schema was a pydantic model."""
+        """Under a schema: the value, or an instance if the schema was a Python type."""
         try:
-            return self._parse(self.text)
+            value = self._parse(self.text)
         except ValueError as error:
-            fault = _UNFINISHED.get(self.finish_reason, "is not valid")
-            raise ModelError(f"the reply {fault}, so it cannot be parsed") from error
+            if fault := _UNFINISHED.get(self.finish_reason):
+                raise ModelError(f"the reply {fault}, so it cannot be parsed") from error
+            if self.tool_calls:
+                raise ModelError("the reply calls a tool, so it has no answer to parse yet") from error
+            raise ModelError(f"the reply is not valid: {reason_of(error)}") from error
+        if self.finish_reason == "invalid":
+            raise ModelError(self.misfit)
+        return value
+
+    @functools.cached_property
+    def misfit(self) -> str | None:
+        """Why the answer or a call does not fit its schema, where the grammar could not hold all of that."""
+        channel = self._finished()
+        if channel.finish_reason in _UNFINISHED:
+            return None
+        return channel.expectation.misfit(self.text, channel.tool_calls)
 
     @property
     def message(self) -> dict[str, Any]:
         """The assistant's turn, ready to append to the messages."""
-        message: dict[str, Any] = {"role": "assistant", "content": self.text}
-        if self.reasoning:
-            message["reasoning_content"] = self.reasoning
-        for call in self.tool_calls:
-            function = {"name": call.name, "arguments": json.dumps(call.arguments)}
-            message.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
-        return message
+        channel = self._finished()
+        return message_of(channel.chunks, channel.tool_calls)
 
     @property
     def reasoning(self) -> str:
@@ -219,7 +260,8 @@ class Reply:
 
     @property
     def finish_reason(self) -> str:
-        return self._finished().finish_reason
+        reason = self._finished().finish_reason
+        return "invalid" if reason == "stop" and self.misfit else reason
 
     @property
     def stats(self) -> Stats:

@@ -41,8 +41,20 @@ def stored(root: Path | None = None) -> Iterator[StoredFile]:
 
 
 def clear() -> None:
-    with contextlib.suppress(FileNotFoundError):
-        shutil.rmtree(folder())
+    """The folder itself stays, since it may be a link to another disk."""
+    for entry in folder().glob("*"):
+        with contextlib.suppress(FileNotFoundError):
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink()
+
+
+def forget(since: float, until: float) -> None:
+    """Delete the files that were last used between these times."""
+    for file in stored():
+        if since <= file.last_used / 1e9 <= until:
+            Path(file.path).unlink(missing_ok=True)
 
 
 @dataclass
@@ -76,6 +88,11 @@ class Quota:
 
 @functools.cache
 def shared_quota(root: Path, limit: int) -> Quota:
+    """What a killed process left half written goes. If a living one was writing it, that loses only this file."""
+    for file in stored(root):
+        if file.path.endswith(".unfinished"):
+            with contextlib.suppress(OSError):
+                os.unlink(file.path)
     return Quota(root, limit)
 
 
@@ -119,6 +136,8 @@ class DiskStore:
                 with unfinished.open("wb") as file:
                     file.write(self._check(name, data))
                     file.write(data.data)
+        except FileNotFoundError:
+            return False  # another process has cleared up
         except OSError as error:
             if not self._warned:
                 logging.getLogger("edge_smcsd").warning("Cannot keep prompts in %s: %s.", root, error.strerror)

@@ -1,14 +1,13 @@
-"""The entry point."""
+"""The group of all commands."""
 
 import gc
-import os
-import signal
 import sys
 from typing import Any
 
 import click
 
 from ..errors import EdgeError, InputError
+from . import signals
 from .chat.command import chat
 from .commands.batch import batch
 from .commands.bench import bench
@@ -29,14 +28,8 @@ class _Commands(click.Group):
         return list(self.commands)
 
     def invoke(self, context: click.Context) -> Any:
-        try:
+        with signals.ending_by_signal():  # here, before click makes "Aborted!" of it
             return super().invoke(context)
-        except (KeyboardInterrupt, click.Abort):
-            # A shell's loop stops only if its command ends by the signal itself.
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
-            sys.stdout.flush()
-            os.kill(os.getpid(), signal.SIGINT)
-            return None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -70,7 +63,9 @@ def main() -> None:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
     try:
-        commands(prog_name="edge-smcsd")
+        with signals.ending_by_signal():
+            signals.catch_ctrl_c()
+            commands(prog_name="edge-smcsd")
     except EdgeError as error:
         note(f"edge-smcsd: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)

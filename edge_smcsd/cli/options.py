@@ -93,6 +93,13 @@ _DRAFT = click.option(
     "--draft", metavar="NAME|PATH", help="The draft model, or 'none'. [default: the pair's, or the best on the disk]"
 )
 _THINK = click.option("--think/--no-think", default=None, help="Let a reasoning model think, or not.")
+_NO_SAVE = click.option(
+    "--no-save",
+    is_flag=True,
+    envvar="EDGE_SMCSD_NO_SAVE",
+    show_envvar=True,
+    help="Keep nothing that is written: no conversation, no typed lines and no prompts on the disk.",
+)
 
 
 def loading_options(command: Command) -> Command:
@@ -100,13 +107,15 @@ def loading_options(command: Command) -> Command:
 
 
 def model_options(command: Command) -> Command:
-    return decorated(command, [_MODEL, _DRAFT, *_options(Sampling, Settings, Loading), _THINK])
+    return decorated(command, [_MODEL, _DRAFT, *_options(Sampling, Settings, Loading), _THINK, _NO_SAVE])
 
 
 def split(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The given options as arguments of `load` and of `chat`. The settings are checked before anything loads."""
     given = {name: value for name, value in options.items() if value is not None and value != ()}
     loading = {name: given.pop(name) for name in ("model", "draft", *Loading.__annotations__) if name in given}
+    if given.pop("no_save", False):
+        loading["disk_cache"] = 0
     resolve(pick(Settings, given))
     return loading, given
 

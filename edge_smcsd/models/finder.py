@@ -3,8 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePath
+from typing import TypeVar
 
 import platformdirs
 
@@ -14,6 +15,8 @@ from .ollama import ollama_models
 
 _QUANTIZATION = re.compile(r"(?:^|[-._])((?:UD-)?(?:I?Q\d_\w+?|Q\d|B?F16|F32|MXFP4))(?:-\d{5}-of-\d{5})?\.gguf$", re.I)
 HEAD_PREFIXES = ("mtp-", "eagle3-", "dflash-")  # the best first
+DEFAULT_TAG = "Q4_K_M"
+AnyPath = TypeVar("AnyPath", bound=PurePath)
 _OTHER_FILE = re.compile(r"mmproj|^imatrix|imatrix\.gguf$", re.I)
 _LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 
@@ -27,6 +30,17 @@ def tag_of(path: PurePath) -> str:
     """What follows the colon in owner/repo:TAG. A head goes by its whole name, to tell it from its target."""
     found = None if is_head_file(path) else _QUANTIZATION.search(path.name)
     return found[1].upper() if found else path.name.removesuffix(".gguf")
+
+
+def choose_by_tag(files: Sequence[AnyPath], tag: str | None) -> AnyPath | None:
+    """As llama.cpp does: a tag may be any word of a model's name, and without one some model is taken."""
+    models = [path for path in files if not is_head_file(path)]
+    for wanted in [tag] if tag else [DEFAULT_TAG, "Q8_0"]:
+        word = re.compile(rf"(?:^|[-.]){re.escape(wanted)}[-.]", re.I)
+        named = [path for path in files if tag_of(path).upper() == wanted.upper()]
+        if matches := named or [path for path in models if word.search(path.name)]:
+            return matches[0]
+    return models[0] if models and not tag else None
 
 
 def is_main_file(file_name: str) -> bool:

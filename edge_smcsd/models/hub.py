@@ -16,14 +16,13 @@ from ..errors import ModelError
 from ..files import size_text
 from ..llama.gguf.parts import parts_of
 from ..progress import progress_bar
-from .finder import HEAD_PREFIXES, is_head_file, is_main_file, tag_of
+from .finder import DEFAULT_TAG, HEAD_PREFIXES, choose_by_tag, is_head_file, is_main_file, tag_of
 from .found import POOLING, store
 
 if TYPE_CHECKING:
     from .download import RemoteFile
 
 log = logging.getLogger("edge_smcsd")
-DEFAULT_TAG = "Q4_K_M"
 CONVERTIBLE_TAGS = ("Q4_0", "Q4_K_M", "Q5_0", "Q5_K_M", "Q6_K", "Q8_0", "F16")
 _WEIGHTS = "model.safetensors"
 _CHECKPOINT = ("config.json", "tokenizer.json", "tokenizer_config.json", _WEIGHTS)
@@ -141,14 +140,10 @@ class Pull:
     def _choose_file(self, paths: list[PurePosixPath]) -> str | None:
         """None if the repository's checkpoint must be converted."""
         files = [path for path in paths if is_main_file(path.name)]
-        by_tag = {tag_of(path).upper(): str(path) for path in files}
-        if self._tag in by_tag:
-            return by_tag[self._tag]
-        models = [path for path in files if not is_head_file(path)]
-        if len(models) == 1 and not self.reference.tag:
-            return str(models[0])
-        offered = sorted(by_tag)
-        if not by_tag and PurePosixPath(_WEIGHTS) in paths:
+        if chosen := choose_by_tag(files, self.reference.tag):
+            return str(chosen)
+        offered = sorted({tag_of(path).upper() for path in files})
+        if not files and PurePosixPath(_WEIGHTS) in paths:
             if self._tag in CONVERTIBLE_TAGS:
                 return None
             offered = list(CONVERTIBLE_TAGS)

@@ -9,7 +9,7 @@ from ..llama.gguf.header import Header, read_header, token_texts
 from ..llama.vetting.trial import vet
 from . import resolve
 from .finder import on_disk
-from .found import Found
+from .found import OURS, Found
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def _ollamas_own(path: Path, _stamp: object) -> str | None:
 def _stamp_of(path: Path) -> object:
     """Changes with the file, so that what is cached about it is read again."""
     status = path.stat()
-    return status.st_mtime_ns, status.st_size
+    return status.st_mtime_ns, status.st_size, status.st_ino
 
 
 def describe(name: str, owner: str, models: list[Found]) -> Entry:
@@ -67,6 +67,14 @@ def _problem(entry: Entry) -> str | None:
         return entry.found.problem
     path = entry.found.path
     return _ollamas_own(path, _stamp_of(path)) if entry.owner == "Ollama" else None
+
+
+def repeats_a_pair(entry: Entry, entries: list[Entry]) -> bool:
+    """A file that we fetched for a name with no draft is listed under that name alone."""
+    return entry.owner == OURS and any(
+        other.owner in ("pair", "") and [header.path for header in other.headers] == [entry.found.path]
+        for other in entries
+    )
 
 
 def inventory(skipped: list[str]) -> list[Entry]:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from ..errors import ModelError
 from . import hub
-from .finder import is_head_file, on_disk
+from .finder import choose_by_tag, on_disk
 from .found import OURS, Found
-from .hub import DEFAULT_TAG, Reference
+from .hub import Reference
 from .pairs import NamedPair, all_pairs
 
 NO_DRAFT = "none"
@@ -31,6 +31,11 @@ def simplified(name: str) -> str:
     return name.lower().removeprefix("hf.co/").removeprefix("huggingface.co/").removesuffix(":latest")
 
 
+def as_pair_name(name: str) -> str:
+    """Our qwen3-8b, for Ollama's qwen3:8b."""
+    return simplified(name).replace(":", "-")
+
+
 def locate(text: str, disk: list[Found], folder: Path = Path()) -> Found | None:
     """The file for a path, a listed name or a Hub reference, if it is on the disk."""
     path = folder / os.path.expanduser(text)
@@ -39,21 +44,21 @@ def locate(text: str, disk: list[Found], folder: Path = Path()) -> Found | None:
     name = simplified(text)
     matches = [model for model in disk if simplified(model.name) == name]
     reference = Reference.parse(text)
-    if not matches and reference and not reference.tag:
+    if not matches and reference:
         matches = _in_repository(reference, disk)
     return matches[0] if matches else None
 
 
 def _in_repository(reference: Reference, disk: list[Found]) -> list[Found]:
-    """The file that it names; or else the repository's only model, or that of the default quantization."""
+    """The file that it names, or the one that a pull would choose."""
     prefix = f"{reference.repository.lower()}:"
     held = [model for model in disk if simplified(model.name).startswith(prefix)]
     if reference.file:
         return [model for model in held if model.path.name == Path(reference.file).name]
-    models = [model for model in held if not is_head_file(model.path)]
-    if len(models) > 1:
-        return [model for model in models if model.name.endswith(f":{DEFAULT_TAG}")]
-    return models
+    # Ollama's files are named by their hashes.
+    by_file = {one.path if one.path.suffix else Path(f"{one.name.partition(':')[2]}.gguf"): one for one in held}
+    chosen = choose_by_tag(list(by_file), reference.tag)
+    return [by_file[chosen]] if chosen else []
 
 
 def members(pair: NamedPair) -> list[str]:
@@ -114,11 +119,19 @@ def _wanted_draft(draft: str | None, own_pair: NamedPair | None, pairs: dict[str
     return _Wanted(draft)
 
 
+def named_pair(name: str, disk: list[Found]) -> NamedPair | None:
+    """Ollama's spelling, such as qwen3:8b, stands for our pair unless a model of that very name is on the disk."""
+    pairs = all_pairs()
+    if simplified(name) in pairs or locate(name, disk):
+        return pairs.get(simplified(name))
+    return pairs.get(as_pair_name(name))
+
+
 def pair(model: str, draft: str | None, download: bool) -> Resolved:
     """A pair's name stands for its target as `model`, and for its draft as `draft`."""
     pairs = all_pairs()
     disk = on_disk()
-    named = pairs.get(simplified(model))
+    named = named_pair(model, disk)
     wanted = [_Wanted(named.target, named.folder, named) if named else _Wanted(model)]
     wanted_draft = _wanted_draft(draft, named, pairs)
     if wanted_draft and wanted_draft.text != NO_DRAFT:

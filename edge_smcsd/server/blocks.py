@@ -19,6 +19,7 @@ class Block:
     pieces: list[str] = field(default_factory=list)
     name: str = ""  # of the tool
     id: str = field(default_factory=lambda: secrets.token_hex(12))
+    cut: bool = False  # the reply's limit ended it
 
     @property
     def text(self) -> str:
@@ -31,7 +32,7 @@ def whole_blocks(reply: Reply, several_calls: bool) -> list[Block]:
     if reply.reasoning:
         blocks.append(Block("reasoning", index=len(blocks), pieces=[reply.reasoning]))
     if reply.text or not reply.tool_calls:
-        blocks.append(Block("text", index=len(blocks), pieces=[reply.text]))
+        blocks.append(Block("text", index=len(blocks), pieces=[reply.text], cut=reply.finish_reason == "length"))
     calls = reply.tool_calls if several_calls else reply.tool_calls[:1]
     for call in calls:
         arguments = json.dumps(call.arguments, ensure_ascii=False)
@@ -66,7 +67,7 @@ def _pieces(chunk: Chunk, open_block: Block | None, several_calls: bool) -> Iter
     yield from (call for call in calls if call.belongs_to(open_block))
     if chunk.reasoning:
         yield _Piece("reasoning", chunk.reasoning)
-    if chunk.text:
+    if chunk.text and not chunk.repeats_call:
         yield _Piece("text", chunk.text)
     yield from (call for call in calls if not call.belongs_to(open_block))
 
@@ -90,4 +91,5 @@ async def block_events(exchange: Exchange, several_calls: bool) -> AsyncIterator
     if block is None:
         block = Block("text", index=0)
         yield Event("open", block)
+    block.cut = exchange.replies[0].finish_reason == "length"
     yield Event("close", block)

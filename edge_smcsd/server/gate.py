@@ -21,6 +21,14 @@ _LOCAL_ORIGIN = re.compile(
 )
 
 
+_VERSIONED = re.compile(r"^(?:/v1)*(?=/(?:chat/completions|completions|embeddings|models|responses|messages)(?:/|$))")
+
+
+def _route(path: str) -> str:
+    """A client's base address may end in a slash, or lack its /v1, or have one that the client adds again."""
+    return _VERSIONED.sub("/v1", re.sub("//+", "/", path), count=1)
+
+
 @dataclass(frozen=True)
 class Access:
     loopback: bool = True
@@ -64,7 +72,7 @@ class Gate:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        scope = {**scope, "path": re.sub("//+", "/", scope["path"])}  # from a base address that ends in a slash
+        scope["path"] = _route(scope["path"])
         headers = Headers(scope=scope)
         origin = headers.get("origin")
 

@@ -28,9 +28,11 @@ class Pulls:
 
     def start(self, name: str) -> "Future[str | None]":
         """Its result is the cause of a failure."""
-        name = resolve.simplified(name)
-        if name not in all_pairs():
+        pairs = all_pairs()
+        pair = pairs.get(resolve.simplified(name)) or pairs.get(resolve.as_pair_name(name))
+        if not pair:
             raise Refusal(404, f"{json.dumps(name):.200} is not in models.txt, so it cannot be pulled")
+        name = pair.name
         if name not in self._under_way or self._under_way[name].done():
             self._under_way[name] = Future()
             threading.Thread(target=_pull, args=(name, self._under_way[name]), daemon=True).start()

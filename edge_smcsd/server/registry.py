@@ -1,18 +1,20 @@
 """The models on offer: which names exist, which are loaded, and when they give their memory back."""
 
+import contextlib
 import math
 import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from .. import load
 from ..api.llm import LLM
-from ..errors import InputError
+from ..errors import InputError, ModelError
 from ..models import fit, resolve
 from ..models.found import Found
-from ..models.inventory import Entry, describe, inventory
+from ..models.inventory import Entry, describe, inventory, repeats_a_pair
 from ..models.layout import Layout, wanted_layout
 from ..settings import DEFAULT_MODEL
 from .wire import Refusal
@@ -32,11 +34,9 @@ class Resident:
     asked: int = 0  # the largest context that it was loaded for, whether or not that fitted
 
 
-def _entry_of(llm: LLM, model: str) -> Entry:
+def _described(name: str, target: Found, paths: list[Path]) -> Entry:
     """For the model of -m, which may be a path that no list shows."""
-    files = [Found("", path) for path in (llm.info.target, llm.info.draft) if path]
-    target = resolve.pair(model, resolve.NO_DRAFT, download=False).target
-    return replace(describe(llm.info.name, owner="", models=files), found=target)
+    return replace(describe(name, owner="", models=[Found("", path) for path in paths]), found=target)
 
 
 class ModelRegistry:
@@ -49,7 +49,8 @@ class ModelRegistry:
         self._state = threading.Lock()  # guards `_loaded` and its entries, and is never held for long
         self._loading = threading.RLock()  # one model loads or unloads at a time
         llm = load(**options)
-        self._first = _entry_of(llm, options.get("model", DEFAULT_MODEL))
+        target = resolve.pair(options.get("model", DEFAULT_MODEL), resolve.NO_DRAFT, download=False).target
+        self._first = _described(llm.info.name, target, [path for path in (llm.info.target, llm.info.draft) if path])
         self._loaded = {self._first.name: Resident(self._first, llm, expires=time.monotonic() + self._idle_seconds)}
         offered = self.offered()
         for alias, name in aliases.items():
@@ -57,8 +58,20 @@ class ModelRegistry:
                 self.close()
                 raise InputError(f"--alias {alias}={name}: no model of that name is on the disk")
 
+    def _first_now(self) -> Entry:
+        """Its files may have been replaced. If they have gone, it still runs from memory."""
+        first = self._first
+        with contextlib.suppress(ModelError, OSError):
+            self._first = _described(first.name, first.found, [header.path for header in first.headers])
+        return self._first
+
+    def listed(self) -> dict[str, Entry]:
+        offered = self.offered()
+        entries = list(offered.values())
+        return {name: one for name, one in offered.items() if name in self._aliases or not repeats_a_pair(one, entries)}
+
     def offered(self) -> dict[str, Entry]:
-        entries = {self._first.name: self._first}
+        entries = {self._first.name: self._first_now()}
         for entry in inventory([]):
             entries.setdefault(entry.name, entry)
         # Of two names that differ only in spelling, the first stands.
@@ -70,10 +83,12 @@ class ModelRegistry:
 
     def find(self, name: str | None) -> Entry:
         if not name or resolve.simplified(name) == resolve.simplified(self._first.name):
-            return self._first
-        for offered, entry in self.offered().items():
-            if resolve.simplified(offered) == resolve.simplified(name):
-                return entry
+            return self._first_now()
+        offered = self.offered()
+        for wanted in (resolve.simplified(name), resolve.as_pair_name(name)):
+            for other, entry in offered.items():
+                if resolve.simplified(other) == wanted:
+                    return entry
         problem = f"model {name!r:.200} not found; the model list has the names"
         raise Refusal(404, problem, field="model", code="model_not_found")
 
@@ -119,13 +134,13 @@ class ModelRegistry:
         for other in sorted(self.loaded(), key=lambda other: other.last_used):
             if not fit.fits_now(self._layout(entry)):
                 self._unload(other)
-        options = dict(self._options)
-        if entry is not self._first:
+        options: dict[str, Any] = {**self._options, "download": False}
+        if entry.name != self._first.name:
             options = {name: value for name, value in options.items() if name not in _FIRST_MODEL_ONLY}
             options["model"] = entry.name
         if window and fit.fits_now(self._layout(entry, window)):
             options["ctx"] = window
-        loaded = Resident(entry, load(**options, download=False), users=1, asked=window)
+        loaded = Resident(entry, load(**options), users=1, asked=window)
         with self._state:
             self._loaded[entry.name] = loaded
         return loaded

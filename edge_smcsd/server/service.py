@@ -13,10 +13,11 @@ from starlette.types import Receive, Scope, Send
 from ..api.llm import LLM
 from ..api.reply import Chunk, Reply
 from ..errors import EdgeError
+from ..progress import Progress
 from .metrics import Metrics
 from .pulling import Pulls
 from .registry import ModelRegistry, Resident
-from .wire import Dialect, Refusal, json_response
+from .wire import Dialect, Misfit, Refusal, json_response
 
 POLL_SECONDS = 0.1  # how often a waiting request looks whether its client is still there
 SILENCE_SECONDS = 5
@@ -50,29 +51,41 @@ class Service:
         ctx: int | None = None,
     ) -> "Exchange":
         """Everything that a caller can get wrong fails here, before a status line is sent."""
+        exchange = self._admitted(request, keep_alive)
+        await exchange.open(model, start, ctx)
+        return exchange
+
+    def _admitted(self, request: Request, keep_alive: float | None) -> "Exchange":
         if self.in_flight >= self.capacity:
             raise Refusal(503, f"the server is busy with {self.in_flight} requests; try again", code="queue_full")
         self.in_flight += 1
-        exchange = Exchange(self, request, keep_alive)
-        try:
-            await self.in_thread(exchange.begin, model, start, ctx)
-        except BaseException:
-            await exchange.close()
-            raise
-        return exchange
+        return Exchange(self, request, keep_alive)
 
     async def compute(
-        self, request: Request, model: str | None, task: Callable[[LLM], Any], keep_alive: float | None = None
+        self, request: Request, model: str | None, task: Callable[[LLM, Progress], Any], keep_alive: float | None = None
     ) -> Response:
-        """For a request that needs a model and no reply. It answers with what `task` returns."""
+        """For a request that needs a model and no reply. It answers with what `task` returns.
+
+        Reporting its progress stops a task whose answer is no longer wanted.
+        """
+        exchange = self._admitted(request, keep_alive)
         answers = []
 
+        def go_on(_done: int, _total: int) -> None:
+            if exchange.abandoned:
+                raise exchange.abandoned
+
         def start(llm: LLM) -> Iterator[Reply]:
-            answers.append(json_response(task(llm)))
+            answers.append(json_response(task(llm, go_on)))
             return iter(())
 
-        exchange = await self.open(request, model, start, keep_alive)
+        await exchange.open(model, start, ctx=None)
         return await exchange.whole(answers.pop)
+
+
+def _is_invalid(reply: Reply) -> bool:
+    """The check of its schemas runs here, off the event loop, and is remembered."""
+    return bool(reply.misfit) and reply.finish_reason == "invalid"
 
 
 @dataclass
@@ -84,8 +97,27 @@ class Exchange:
     loaded: Resident | None = None
     started: float = field(default_factory=time.perf_counter)
     load_seconds: float = 0.0
+    abandoned: Refusal | None = None  # why its answer is no longer wanted
 
-    def begin(self, model: str | None, start: Callable[[LLM], Iterator[Reply]], ctx: int | None) -> None:
+    async def _look_up(self) -> None:
+        if self.service.stopping:
+            self.abandoned = Refusal(503, "the server is shutting down")
+        elif await self.request.is_disconnected():
+            self.abandoned = Refusal(499, "the client has gone")
+
+    async def open(self, model: str | None, start: Callable[[LLM], Iterator[Reply]], ctx: int | None) -> None:
+        beginning = asyncio.ensure_future(self.service.in_thread(self._begin, model, start, ctx))
+        try:
+            while not beginning.done():
+                await asyncio.wait([beginning], timeout=POLL_SECONDS)
+                await self._look_up()
+            beginning.result()
+        except BaseException:
+            beginning.cancel()
+            await self.close()
+            raise
+
+    def _begin(self, model: str | None, start: Callable[[LLM], Iterator[Reply]], ctx: int | None) -> None:
         self.loaded = self.service.registry.acquire(self.service.registry.find(model), ctx)
         self.load_seconds = time.perf_counter() - self.started
         for reply in start(self.loaded.llm):  # one by one, so that those before a failure are cancelled
@@ -95,10 +127,9 @@ class Exchange:
         """None stands for a silence after which something should keep the connection alive."""
         spoke = time.monotonic()
         while (chunks := await self.service.in_thread(reply.read, POLL_SECONDS)) is not None:
-            if self.service.stopping:
-                raise Refusal(503, "the server is shutting down")
-            if await self.request.is_disconnected():
-                raise Refusal(499, "the client has gone")
+            await self._look_up()
+            if self.abandoned:
+                raise self.abandoned
             if chunks:
                 for chunk in chunks:
                     yield chunk
@@ -106,11 +137,18 @@ class Exchange:
             elif time.monotonic() - spoke > SILENCE_SECONDS:
                 yield None
                 spoke = time.monotonic()
+        if await self.service.in_thread(_is_invalid, reply):
+            raise Misfit(reply)
 
     @property
     def model(self) -> str:
         assert self.loaded
         return self.loaded.entry.name
+
+    @property
+    def window(self) -> int:
+        assert self.loaded
+        return self.loaded.llm.info.ctx
 
     async def whole(self, build: Callable[[], Response]) -> Response:
         try:

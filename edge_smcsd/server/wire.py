@@ -1,5 +1,6 @@
 """Reading requests and writing answers, in any dialect."""
 
+import dataclasses
 import json
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -8,9 +9,10 @@ import numpy as np
 import pydantic
 from fastapi import APIRouter, Request, Response
 
-from ..api.reply import Logprob
+from ..api.reply import Logprob, Reply
 from ..errors import ContextError, InputError, ModelError
 from ..settings import Settings, parse, pick
+from .fields import Fields
 
 MOST_BODY_BYTES = 8 << 20
 MOST_INPUTS = 2048  # to embed at once
@@ -23,6 +25,14 @@ class Refusal(Exception):
         self.status = status
         self.field = field
         self.code = code
+
+
+class Misfit(Refusal):
+    """A reply that does not fit its schema. The status is one that clients do not try again."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(422, str(reply.misfit), code="json_validate_failed")
+        self.text = reply.text
 
 
 class Body(pydantic.BaseModel, extra="allow"):
@@ -51,7 +61,7 @@ def as_parts(content: Any) -> Any:
 Parsed = TypeVar("Parsed", bound=Body)
 
 
-async def read_body(request: Request, model: type[Parsed]) -> Parsed:
+async def read_body(request: Request, model: type[Parsed], fields: Fields | None = None) -> Parsed:
     """As JSON whatever its declared type, since `curl -d` calls it a form."""
     too_large = Refusal(413, f"the body is over the limit of {MOST_BODY_BYTES >> 20} MB")
     if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
@@ -62,13 +72,22 @@ async def read_body(request: Request, model: type[Parsed]) -> Parsed:
         if len(data) > MOST_BODY_BYTES:
             raise too_large
     try:
-        return model.model_validate(json.loads(data))
+        body = model.model_validate(json.loads(data))
     except pydantic.ValidationError as invalid:
         error = invalid.errors(include_input=False, include_url=False)[0]
         field = str(error["loc"][0]) if error["loc"] else None
         raise InputError(f"{field or 'the body'}: {error['msg']}", field) from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"the body is not valid JSON: {error}") from None
+    if fields:
+        fields.check(body.model_extra or {})
+    return body
+
+
+def remarks(reply: Reply) -> Json:
+    """What every dialect adds of our own. A call that does not fit is still given out: an agent can answer it."""
+    told = {"misfit": reply.misfit} if reply.misfit else {}
+    return {"stats": dataclasses.asdict(reply.stats), **told}
 
 
 def encode(value: Any) -> str:
@@ -91,7 +110,12 @@ def openai_error(refusal: Refusal) -> Json:
         kind = "server"
     else:
         kind = "invalid_request"
-    return {"error": {"message": str(refusal), "type": f"{kind}_error", "param": refusal.field, "code": refusal.code}}
+    error = {"message": str(refusal), "type": f"{kind}_error", "param": refusal.field, "code": refusal.code}
+    return {"error": error | failed_text(refusal)}
+
+
+def failed_text(refusal: Refusal) -> Json:
+    return {"failed_generation": refusal.text} if isinstance(refusal, Misfit) else {}
 
 
 def as_floats(vectors: np.ndarray) -> list[list[float]]:

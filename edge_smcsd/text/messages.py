@@ -13,6 +13,7 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # clients and t
 MOST_MESSAGES = 4096
 MOST_TOOLS = 256
 DEEPEST_JSON = 64
+_TEXT_PARTS = ("text", "refusal")
 Message = dict[str, Any]
 
 
@@ -32,7 +33,8 @@ def check_json(value: Any, field: str, depth: int = DEEPEST_JSON) -> None:
 
 
 def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+    """Its text is under the name of its type."""
+    return isinstance(part, Mapping) and part.get("type") in _TEXT_PARTS and isinstance(part.get(part["type"]), str)
 
 
 def _text(content: Any, field: str) -> str:
@@ -42,7 +44,7 @@ def _text(content: Any, field: str) -> str:
         raise InputError(f"{field} must be a string or a list of text parts", field)
     if not all(map(_is_text_part, content)):
         raise InputError(f"{field} may hold only text parts: images and audio are not supported", field)
-    return "\n".join(part["text"] for part in content)
+    return "\n".join(part[part["type"]] for part in content)
 
 
 def _function(item: Any, field: str) -> Mapping[str, Any]:
@@ -78,7 +80,8 @@ def _normal_message(message: Any, number: int, earlier_thought: str) -> Message:
     if message.get("images"):
         raise InputError(f"{field}.images: images are not supported", f"{field}.images")
     role = "system" if message["role"] == "developer" else message["role"]
-    entry: Message = {"role": role, "content": _text(message.get("content"), f"{field}.content")}
+    content = _text(message.get("content"), f"{field}.content") or _text(message.get("refusal"), f"{field}.refusal")
+    entry: Message = {"role": role, "content": content}
     thought = next((message[key] for key in REASONING_KEYS if message.get(key)), earlier_thought)
     if role == "assistant" and thought and isinstance(thought, str):
         entry |= dict.fromkeys(REASONING_KEYS, thought)
@@ -91,9 +94,11 @@ def _normal_message(message: Any, number: int, earlier_thought: str) -> Message:
     return entry
 
 
-def _pair_with_call(result: Message, unanswered: list[Message]) -> None:
-    """By its id. Ollama's clients send none, so results then pair with calls by order."""
-    call = next((call for call in unanswered if call["id"] == result["tool_call_id"]), unanswered[0])
+def _pair_with_call(result: Message, tool_name: Any, unanswered: list[Message]) -> None:
+    """By its id. Ollama's clients send none, so results then pair with calls by their tool, or else by order."""
+    by_id = [call for call in unanswered if call["id"] == result["tool_call_id"]]
+    by_name = [call for call in unanswered if call["function"]["name"] == tool_name]
+    call = (by_id or by_name or unanswered)[0]
     unanswered.remove(call)
     result["tool_call_id"] = call["id"]
     result["name"] = call["function"]["name"]
@@ -114,7 +119,7 @@ def normal_messages(messages: Any, limited: bool = True) -> list[Message]:
         if "tool_calls" in entry:
             unanswered = list(entry["tool_calls"])
         if entry["role"] == "tool" and unanswered:
-            _pair_with_call(entry, unanswered)
+            _pair_with_call(entry, message.get("tool_name") or message.get("name"), unanswered)
         normal.append(entry)
     if not normal:
         raise InputError("messages holds nothing but reasoning", "messages")
@@ -137,13 +142,6 @@ def normal_tools(tools: Any) -> list[Message]:
         }
         normal.append({"type": "function", "function": described})
     return normal
-
-
-def one_system(messages: list[Message]) -> list[Message]:
-    """For templates that know a system message only at the start."""
-    texts = [message["content"] for message in messages if message["role"] == "system"]
-    first = [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
-    return first + [message for message in messages if message["role"] != "system"]
 
 
 def alternating(messages: list[Message]) -> list[Message]:

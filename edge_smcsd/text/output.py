@@ -9,6 +9,7 @@ from .stream import split_at
 from .tools import parse
 from .tools.formats import HARMONY, PLAIN, CallFormat
 from .tools.parse import ToolCall, Tools
+from .tools.spellings import own_markers
 from .tools.stream import CallStream
 
 _MESSAGE = "<|message|>"
@@ -21,6 +22,7 @@ class Parsed(NamedTuple):
 
     reasoning: str = ""
     answer: str = ""
+    broken_call: str = ""  # the end of the answer, if that also went out as the pieces of a call
 
 
 class OutputParser:
@@ -33,7 +35,11 @@ class OutputParser:
         tools: Mapping[str, Any] = {},
         trim: bool = False,
         form: CallFormat = PLAIN,
+        json_answer: bool = False,
     ) -> None:
+        """With `json_answer` the reply is either calls or JSON, whose strings may spell anything."""
+        self._json_answer = json_answer
+        self._left_open = ""  # the closing marker of a block that a call has ended
         self._blocks = () if inside else blocks  # those with which the reply may still open
         self._inside = inside
         self._tools = tools
@@ -63,11 +69,15 @@ class OutputParser:
         reasoning = ""
         if self._inside:
             closing = self._inside.closing
-            split = split_at(self._trimmed(), [closing])
+            call_markers = own_markers(self._form) if self._tools else []
+            split = split_at(self._trimmed(), [closing, *call_markers])
             reasoning = self._take_words(split.length)
             if not split.found:
                 return Parsed(reasoning=reasoning)
-            _, _, self._held = self._held.partition(closing)
+            self._held = self._held.lstrip()
+            if not self._held.startswith(closing):
+                self._left_open = closing
+            self._held = self._held.removeprefix(closing)
             self._inside = None
             self._trim = True
         answer = self._answer()
@@ -108,6 +118,13 @@ class OutputParser:
 
     def _answer(self) -> str:
         held = self._trimmed()
+        if self._tools and self._json_answer and not self._calling:
+            is_call = parse.opens_call(held, self._form, self._tools)
+            if is_call is None:
+                return ""
+            self._calling = is_call
+            if not is_call:
+                self._tools = {}
         if not self._tools:
             return self._take(len(held))
         if not self._answering:
@@ -128,14 +145,22 @@ class OutputParser:
     def flush(self) -> Parsed:
         """What only looked like a call or a marker is given back as text."""
         rest = self._trimmed()
-        if self._calling:
-            calls, prose = parse.split_calls(rest, self._form, self._tools)
-            self.tool_calls = self.call_stream.finish(calls)
-            if self.tool_calls:
-                gap = "\n\n" if self._answering and prose else ""
-                rest = gap + "\n\n".join(prose)
         self._held = ""
-        return Parsed(reasoning=rest.rstrip()) if self._inside else Parsed(answer=rest)
+        if self._inside:
+            return Parsed(reasoning=rest.rstrip())
+        if not self._calling:
+            return Parsed(answer=rest)
+        calls, prose = parse.split_calls(rest, self._form, self._tools)
+        self.tool_calls = self.call_stream.finish(calls)
+        if self.tool_calls:
+            prose = [text for part in prose if (text := part.removeprefix(self._left_open).lstrip())]
+            gap = "\n\n" if self._answering and prose else ""
+            rest = gap + "\n\n".join(prose)
+        if not self.call_stream.broke_off:
+            return Parsed(answer=rest)
+        call = split_at(rest, parse.openings(self._form))
+        words = rest[: call.length].rstrip() if call.found else ""
+        return Parsed(answer=words, broken_call=rest[len(words) :])
 
 
 class ChannelParser(OutputParser):
@@ -171,6 +196,8 @@ class ChannelParser(OutputParser):
         if self._header is not None:
             self._sort(self._take(len(self._held)), found)
         self.tool_calls = self.call_stream.finish(self.tool_calls)
+        if self.call_stream.broke_off and self._recipient():
+            found["broken_call"] = found.pop("answer", "")
         return Parsed(**found)
 
     def _open_message(self) -> bool:

@@ -7,16 +7,15 @@ from typing import Any
 from ..errors import ContextError, InputError
 from ..smc.node import Constraint
 from . import checkpoints, reasoning
+from .constraints.contract import Contract
 from .constraints.grammar import Grammars
-from .constraints.lark import schema_grammar
+from .expectation import Expectation, constraint_for
 from .output import ChannelParser, OutputParser
 from .reasoning import ReasoningBlock
 from .request import ChatRequest, Turn, turn_of
 from .templates.renderer import Renderer
-from .tokenizer import Tokenizer, with_start
+from .tokenizer import Tokenizer, check_tokens, with_start
 from .tools.formats import HARMONY, PLAIN, CallFormat
-from .tools.grammar import call_grammar
-from .tools.open_call import BeforeCall, Watch
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,7 @@ class Prompt:
     tokens: list[int]
     constraint: Constraint | None = None
     parser: OutputParser = field(default_factory=OutputParser)
+    expectation: Expectation = field(default_factory=Expectation)
     checkpoint_positions: tuple[int, ...] = ()  # after which later prompts are likely to differ
 
 
@@ -72,14 +72,18 @@ class Prompter:
 
     def chat(self, request: ChatRequest) -> Prompt:
         context = request.context or ()
-        self._check_context(context)
+        check_tokens(context, self._tokenizer, "context")
         turn = turn_of(request, self._system)
         self._check_size(sum(len(message["content"]) for message in turn.messages) + len(turn.begun))
         rendered = self._render(turn, follows_context=bool(context))
         tokens = self._encode(rendered.text, context)
+        answer = None if turn.forced or turn.schema is None else Contract.of_reply(turn.schema)
         return Prompt(
             tokens=tokens,
-            constraint=self._constraint_for(turn, rendered),
+            constraint=constraint_for(
+                turn, answer, rendered.call_format, rendered.block, rendered.within_block, self._grammars
+            ),
+            expectation=Expectation(answer, turn.callable_tools),
             parser=self._parser_for(turn, rendered),
             checkpoint_positions=checkpoints.in_chat(tokens, turn, self.renderer) if self._wants_checkpoints else (),
         )
@@ -116,51 +120,39 @@ class Prompter:
             tools=turn.callable_tools,
             trim=opens_with_space and not turn.begun,
             form=rendered.call_format,
+            json_answer=turn.schema is not None and not turn.forced,
         )
 
-    def _constraint_for(self, turn: Turn, rendered: _Rendered) -> Constraint | None:
-        form = rendered.call_format
-        if not turn.constrained:
-            return BeforeCall(Watch(self._grammars, form, turn.callable_tools)) if turn.callable_tools else None
-        block = rendered.block
-        lead = block.resuming if rendered.within_block else ""
-        markers = [block.resuming, block.answering]
-        if turn.forced:
-            answer = self._grammars.compile(call_grammar(turn.forced, form, lead), markers + form.markers, "tools")
+    def completion(self, prompt: str | Sequence[int], suffix: str | None, schema: Any) -> Prompt:
+        if isinstance(prompt, list | tuple) and not suffix:
+            check_tokens(prompt, self._tokenizer, "prompt")
+            tokens = self._fitting(list(prompt))
         else:
-            answer = self._grammars.compile(schema_grammar(turn.schema, lead + block.answering), markers, "schema")
-        if rendered.within_block:
-            return reasoning.AfterReasoning(answer, block.closing.encode(), self._tokenizer)
-        return answer
+            tokens = self._fitting(with_start(self._text_tokens(prompt, suffix), self._tokenizer))
+        answer = None if schema is None else Contract.of_reply(schema)
+        return Prompt(
+            tokens=tokens,
+            constraint=self._grammars.compile(answer.grammar(), (), "schema") if answer else None,
+            expectation=Expectation(answer),
+            checkpoint_positions=checkpoints.in_completion(tokens) if self._wants_checkpoints else (),
+        )
 
-    def completion(self, text: str, suffix: str | None, schema: Any) -> Prompt:
+    def _text_tokens(self, text: Any, suffix: str | None) -> list[int]:
         self._check_text("prompt", text)
         if suffix is not None:
             self._check_text("suffix", suffix)
         tokenizer = self._tokenizer
         if not suffix:
-            tokens = tokenizer.encode(text, controls=True)
-        elif tokenizer.infill:
-            before, after, middle = tokenizer.infill
-            tokens = [before, *tokenizer.encode(text), after, *tokenizer.encode(suffix), middle]
-        else:
+            return tokenizer.encode(text, controls=True)
+        if not tokenizer.infill:
             raise InputError("suffix needs a model with fill-in-the-middle tokens, and this one has none", "suffix")
-        tokens = self._fitting(with_start(tokens, tokenizer))
-        return Prompt(
-            tokens=tokens,
-            constraint=None if schema is None else self._grammars.compile(schema_grammar(schema), (), "schema"),
-            checkpoint_positions=checkpoints.in_completion(tokens) if self._wants_checkpoints else (),
-        )
+        before, after, middle = tokenizer.infill
+        return [before, *tokenizer.encode(text), after, *tokenizer.encode(suffix), middle]
 
     def _check_text(self, field: str, text: object) -> None:
         if not isinstance(text, str):
             raise InputError(f"{field} must be a string", field)
         self._check_size(len(text))
-
-    def _check_context(self, context: Sequence[int]) -> None:
-        size = self._tokenizer.size
-        if not all(type(token) is int and 0 <= token < size for token in context):
-            raise InputError(f"context must hold this model's tokens, 0 to {size - 1}", "context")
 
     def _check_size(self, characters: int) -> None:
         """Refuse a hopeless text before spending time on its tokens."""

@@ -1,5 +1,6 @@
 """Reasoning blocks: which markers a model uses, and a grammar that waits for the block to end."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -54,25 +55,22 @@ def steered(rendered: str, block: ReasoningBlock, think: bool | None, constraine
 
 
 class AfterReasoning:
-    """Allows any text up to the closing marker, and hands over to `answer` there."""
+    """Allows any text up to one of the markers that end the reasoning, and hands over to that one's grammar."""
 
     forced = None
 
-    def __init__(self, answer: Constraint, closing: bytes, tokenizer: Tokenizer, tail: bytes = b"") -> None:
-        self._answer = answer
-        self._closing = closing
+    def __init__(self, exits: Mapping[bytes, Constraint], tokenizer: Tokenizer, tail: bytes = b"") -> None:
+        self._exits = exits
         self._tokenizer = tokenizer
-        self._tail = tail  # the last bytes so far, which may have begun the marker
+        self._tail = tail  # the last bytes so far, which may have begun a marker
 
     @property
     def allowed(self) -> np.ndarray:
         tokenizer = self._tokenizer
         allowed = np.ones(tokenizer.size, bool)
         allowed[list(tokenizer.ends)] = False
-        for begun in range(1, len(self._closing)):
-            if not self._tail.endswith(self._closing[:begun]):
-                continue
-            rest = self._closing[begun:]
+        rests = [one[begun:] for one in self._exits for begun in range(1, len(one)) if self._tail.endswith(one[:begun])]
+        for rest in rests:
             # Text in the token that ends the marker would escape the grammar.
             for token in tokenizer.tokens_starting(rest):
                 after_marker = tokenizer.piece(token)[len(rest) :]
@@ -81,6 +79,7 @@ class AfterReasoning:
 
     def after(self, token: int) -> Constraint:
         text = self._tail + self._tokenizer.piece(token)
-        if self._closing in text:
-            return self._answer
-        return AfterReasoning(self._answer, self._closing, self._tokenizer, tail=text[-len(self._closing) :])
+        for marker, answer in self._exits.items():
+            if marker in text:
+                return answer
+        return AfterReasoning(self._exits, self._tokenizer, tail=text[-max(map(len, self._exits)) :])

@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import InputError
 from .messages import Message, check_json, normal_messages, normal_tools
 from .templates.traits import SWITCHES
-from .tools.offering import forced_functions
+from .tools.offering import allowed_tools, forced_functions
 from .tools.parse import Tools
 
 
@@ -19,7 +19,7 @@ class ChatRequest:
     system: str | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
     tool_choice: str | Mapping[str, Any] | None = None
-    schema: Mapping[str, Any] | str | type | None = None
+    schema: Mapping[str, Any] | str | None = None
     think: bool | None = None
     variables: Mapping[str, Any] | None = None
     continue_final_message: bool = False
@@ -48,6 +48,7 @@ class Turn:
     begun: str  # the assistant's words that the reply goes on from
     tools: list[Message]  # those that the template shows
     forced: list[Message]  # the functions of which one must be called
+    several_calls: bool  # may be written
     schema: Any
     think: bool | None  # None leaves it to the template
     variables: dict[str, Any]
@@ -59,10 +60,8 @@ class Turn:
 
     @property
     def callable_tools(self) -> Tools:
-        """A schema for the reply leaves no room for a call, unless one is forced."""
-        if self.schema is not None and not self.forced:
-            return {}
-        return {tool["function"]["name"]: tool["function"]["parameters"] for tool in self.tools}
+        functions = self.forced or [tool["function"] for tool in self.tools]
+        return {function["name"]: function["parameters"] for function in functions}
 
 
 def turn_of(request: ChatRequest, default_system: str | None) -> Turn:
@@ -71,9 +70,9 @@ def turn_of(request: ChatRequest, default_system: str | None) -> Turn:
     if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
 
-    tools = normal_tools(request.tools)
-    forced = forced_functions(tools, request.tool_choice)
-    if request.tool_choice == "none":
+    tools, choice = allowed_tools(normal_tools(request.tools), request.tool_choice)
+    forced = forced_functions(tools, choice)
+    if choice == "none":
         tools = []
 
     begun = ""
@@ -91,6 +90,7 @@ def turn_of(request: ChatRequest, default_system: str | None) -> Turn:
         begun=begun,
         tools=tools,
         forced=forced,
+        several_calls=not forced or choice == "required",
         schema=request.schema,
         think=think,
         variables=variables,

@@ -1,7 +1,9 @@
 """What the text layer needs from a vocabulary."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Protocol
+
+from ..errors import InputError
 
 
 class Tokenizer(Protocol):
@@ -23,6 +25,11 @@ class Tokenizer(Protocol):
     def encode(self, text: str, controls: bool = False) -> list[int]: ...
 
     def piece(self, token: int) -> bytes: ...
+
+
+def check_tokens(tokens: Sequence[object], tokenizer: Tokenizer, field: str, advice: str = "") -> None:
+    if not all(type(token) is int and 0 <= token < tokenizer.size for token in tokens):
+        raise InputError(f"{field} must hold this model's tokens, 0 to {tokenizer.size - 1}{advice}", field)
 
 
 def continued(tokenizer: Tokenizer, text: str, controls: bool = False) -> list[int]:

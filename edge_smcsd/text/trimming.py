@@ -6,26 +6,37 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import ContextError
+from .messages import MOST_MESSAGES
 
 REPLY_SHARE = 1 / 8  # of the context, which is left for the reply
+_ALWAYS_KEPT = ("system", "developer")
 
 
 def trimmed(messages: list[Any], length: Callable[[list[Any]], int], window: int) -> list[Any]:
-    """System messages stay, and all from the user's last one. `length` counts a prompt's tokens, and checks it."""
+    """System messages stay, the user's last one, and the last step of the tool loop after it.
+
+    `length` counts a prompt's tokens, and checks it.
+    """
+    roles = [one.get("role") if isinstance(one, Mapping) else None for one in messages]
+    questions = [i for i, role in enumerate(roles) if role == "user"]
+    if not questions or None in roles:
+        return messages
+    question = questions[-1]
+    steps = [i for i in range(question + 1, len(roles)) if roles[i] == "assistant" and messages[i].get("tool_calls")]
 
     def fits(kept: list[Any]) -> bool:
         try:
-            return length(kept) <= window * (1 - REPLY_SHARE)
+            return len(kept) <= MOST_MESSAGES and length(kept) <= window * (1 - REPLY_SHARE)
         except ContextError:
             return False
 
     def since(start: int) -> list[Any]:
-        return [one for i, one in enumerate(messages) if i >= start or one["role"] in ("system", "developer")]
+        return [one for i, one in enumerate(messages) if i >= start or i == question or roles[i] in _ALWAYS_KEPT]
 
-    turns = [i for i, one in enumerate(messages) if isinstance(one, Mapping) and one.get("role") == "user"]
+    turns = questions + steps[1:]
     if len(turns) < 2 or fits(messages):
         return messages
-    cuts = _cuts(messages, turns, window)
+    cuts = _cuts(messages, questions, window) + _cuts(messages, steps, window)
     # The last cut is taken untried, so that the caller meets the error if even that is too long.
     first_that_fits = bisect.bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda cut: fits(since(cut)))
     return since(cuts[first_that_fits])

@@ -1,12 +1,14 @@
 """Embeddings, with the real MiniLM and a random decoder that pools."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import numpy as np
 import openai
 import pytest
 from conftest import cli, user
-from serving import serving
+from serving import serving, until
 
 from edge_smcsd import ContextError, InputError, ModelError
 
@@ -27,6 +29,8 @@ def test_vectors_have_the_published_similarities_however_they_are_batched(minilm
     assert vectors[1:3] @ vectors[0] == pytest.approx([0.943, 0.257], abs=0.01)  # the example on the model's page
     assert min(llm.embed(text).vectors[0] @ vectors[95 + i] for i, text in enumerate(TEXTS)) > 0.999
     assert llm.embed("[SEP]").tokens > 3
+    hello, *as_tokens = llm.embed(["hello", [7592], [101, 7592, 102]]).vectors
+    assert min(as_tokens @ hello) > 0.999
     short = llm.embed(TEXTS[0], dimensions=8).vectors[0]
     assert short == pytest.approx(vectors[0, :8] / np.linalg.norm(vectors[0, :8]), abs=0.03)
     assert llm.embed("word " * 9999).tokens == 512
@@ -42,6 +46,20 @@ def test_vectors_have_the_published_similarities_however_they_are_batched(minilm
 def test_a_decoder_pools_as_its_file_says(gguf, load):
     first, last = (load(gguf(keys={"pooling_type": kind})).embed(["ab", "ac", "ab"]).vectors for kind in (2, 3))
     assert first[0] @ first[1] > 0.999 > last[0] @ last[1] and last[0] @ last[2] > 0.999
+
+
+def test_embedding_stops_when_its_client_or_the_server_goes(minilm, tmp_path):
+    body = {"input": ["word " * 500] * 2000}  # minutes of work
+    with ThreadPoolExecutor() as clients, serving(tmp_path, "-m", minilm) as server:
+        with pytest.raises(httpx.ReadTimeout):
+            server.http.post("/api/embed", json=body, timeout=httpx.Timeout(60, read=0.5))
+        until(lambda: server.metric('refusals_total{status="499"}'))
+        last = clients.submit(server.http.post, "/api/embed", json=body)
+        until(lambda: server.metric("requests_in_flight"))
+    assert "shutting down" in last.result().json()["error"]
+    assert [one["name"] for one in json.loads(cli("list", "--json").stdout) if "minilm" in one["name"].lower()] == [
+        minilm
+    ]
 
 
 def test_the_command_and_the_routes_agree(minilm, gguf, tmp_path):
@@ -60,7 +78,7 @@ def test_the_command_and_the_routes_agree(minilm, gguf, tmp_path):
         wrong = [
             {"model": chat.stem},
             {"input": "word " * 999},
-            {"input": [[1, 2]]},
+            {"input": [[1, 99999]]},
             {"input": ["a", None]},
             {"dimensions": 385},
             {"input": []},

@@ -114,4 +114,4 @@ def test_the_limit_holds_and_a_command_empties_the_folder(root, gguf, load):
     with load(gguf(), "none", disk_cache=0.001) as llm:
         assert ask(llm, "c") >= 800 > ask(llm, "a")
     assert str(disk.folder()) in cli("cache").stdout
-    assert cli("cache", "--clear").returncode == 0 and not disk.folder().exists()
+    assert cli("cache", "--clear").returncode == 0 and not list(disk.stored())

@@ -1,4 +1,4 @@
-"""`run`, `batch` and `history` as a shell uses them."""
+"""`run` and `history` as a shell uses them."""
 
 import json
 import os
@@ -8,9 +8,11 @@ import sys
 
 import pytest
 import tiny
-from conftest import COMMAND, cli
+from conftest import COMMAND, cli, user
 from serving import serving
-from terminal import hear_ctrl_c
+from terminal import hear_signals
+
+from edge_smcsd.caches import disk
 
 SCRIPT = ("It ", "rains.")
 
@@ -55,33 +57,65 @@ def test_a_cut_reply_says_so_and_cut_json_fails(gguf):
 
 def test_ctrl_c_ends_the_process_by_its_signal(gguf):
     words = [*COMMAND, "run", "-n", "-m", gguf(context=8192), "--mode", "plain", "--top-k", "2", "Go on"]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=hear_ctrl_c) as child:
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=hear_signals) as child:
         child.stdout.read(1)
         child.send_signal(signal.SIGINT)
         assert b"Traceback" not in child.communicate()[1]
     assert child.returncode == -signal.SIGINT
 
 
-def test_a_batch_keeps_its_order_and_resumes(gguf, tmp_path):
-    rows = [{"prompt": f"Question {i}", "max_tokens": 30 - i} for i in range(20)]
-    rows += [
-        "bare",
-        {"id": "long", "prompt": "x" * 2000},
-        {"messages": [{"role": "user", "content": "x"}], "schema": {"const": 7}},
-    ]
-    (prompts := tmp_path / "in.jsonl").write_text("\r\n".join(map(json.dumps, rows)) + "\r\n\r\n", "utf-8-sig")
-    words = ("batch", prompts, "-o", out := tmp_path / "out.jsonl", "-m", gguf(), "--temperature", 0, "--max-tokens", 5)
-    assert "1 of 23 prompts were refused" in cli(*words).stderr
-    lines = out.read_text().splitlines(keepends=True)
-    out.write_text("".join(lines[:9]) + lines[9][:40])
-    assert cli(*words).returncode == 1 and out.read_text().startswith("".join(lines[:9]))
-    results = [json.loads(line) for line in out.read_text().splitlines()]
-    assert [result["id"] for result in results] == [*range(1, 22), "long", 23]
-    assert [len(result["tokens"]) for result in results[:21]] == [*range(30, 10, -1), 5]
-    assert "maximum context" in results[21]["error"] and json.loads(results[22]["text"]) == 7
-    before = out.read_text()
-    assert cli(*words, "--top-k", 2).returncode == cli("batch", prompts, "-o", prompts).returncode == 2
-    assert out.read_text() == before and "line 2" in cli("batch", "-", stdin='"a"\n{"text": 1}').stderr
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_in_mid_reply_keeps_what_was_printed(root, gguf, number):
+    words = [*COMMAND, "run", "-n", "-m", gguf(context=8192), "--mode", "plain", "--top-k", "2", "Go on"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=hear_signals) as child:
+        child.stdout.read(1)
+        child.send_signal(number)
+        assert b"Traceback" not in child.communicate()[1]
+    assert child.returncode == -number and json.loads(cli("history", "export").stdout)["messages"][1]["content"]
+
+
+@pytest.mark.parametrize("module", ["click", "numpy"])
+def test_ctrl_c_during_an_import_is_quiet(gguf, module):
+    program = f"""
+import os, signal, sys
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] == {module!r}:
+        try:
+            os.kill(os.getpid(), signal.SIGINT)
+            for _ in range(99): pass
+        except KeyboardInterrupt as error:
+            raise ImportError from error
+sys.addaudithook(interrupt)
+from edge_smcsd.__main__ import main
+main()"""
+    words = [sys.executable, "-c", program, "run", "-n", "-m", gguf(), "x"]
+    done = subprocess.run(words, capture_output=True, preexec_fn=hear_signals)
+    assert (done.returncode, done.stderr) == (-signal.SIGINT, b"")
+
+
+def test_what_is_not_to_be_kept_leaves_the_prompt_cache(root, gguf):
+    model, long = ("-m", gguf(script=SCRIPT), "--threads", 1), "word " * 120
+    (root / "elsewhere").mkdir()
+    disk.folder().parent.mkdir()
+    disk.folder().symlink_to(root / "elsewhere")
+    unsaved = cli("batch", *model, "-", stdin=json.dumps(long), env=os.environ | {"EDGE_SMCSD_NO_SAVE": "1"})
+    assert unsaved.returncode == 0 and not list(disk.stored())
+
+    (left := root / "elsewhere/.0123.unfinished").write_text("half")
+    (older := root / "elsewhere/of-an-earlier-chat").touch()
+    os.utime(older, (0, 0))
+    cli("run", "-n", *model, long)
+    assert len(list(disk.stored())) > 1 and not left.exists()
+    cli("history", "rm", "last")
+    assert [file.path for file in disk.stored()] == [str(disk.folder() / older.name)]
+    assert cli("cache", "--clear").returncode == 0 and not list(disk.stored()) and disk.folder().is_symlink()
+
+
+def test_a_conversation_goes_on_past_the_limit_on_messages(root, gguf):
+    messages = [{"role": role, "content": "x"} for role in ("user", "assistant") * 2048]
+    (root / "long.json").write_text(json.dumps({"version": 1, "model": str(gguf(script=SCRIPT)), "messages": messages}))
+    done = cli("chat", "--resume", root / "long.json", stdin="Hi")
+    assert done.stdout == "It rains.\n" and "no longer sees" in done.stderr and len(asked()) == 2049
 
 
 def test_a_running_server_is_used_with_nothing_heavy_imported_and_notices_a_changed_file(tmp_path):
@@ -114,20 +148,10 @@ def test_a_running_server_is_used_with_nothing_heavy_imported_and_notices_a_chan
             assert cause in cli("run", *words, "x", env=env).stderr
         path.write_bytes(tiny.write(tmp_path / "other.gguf", script=("New",), layers=1, width=32).read_bytes())
         assert cli("run", "x", env=env).stdout == "New\n"
+        tiny.write(tmp_path / "moved.gguf", script=("[1, 1]",), layers=3).replace(path)
+        assert server.http.post("/api/chat", json={"messages": user("x")}, headers={"X-Api-Key": "k"}).is_success
+        (loaded,) = server.http.get("/api/ps", headers={"X-Api-Key": "k"}).json()["models"]
+        assert loaded["size"] == path.stat().st_size
+        unfit = cli("run", "--schema", '{"uniqueItems": true}', "x", env=env)
+        assert (unfit.returncode, unfit.stdout) == (1, "[1, 1]\n") and "non-unique" in unfit.stderr
     assert "cannot reach the server" in cli("run", "x", env=env).stderr
-
-
-def test_batch_refuses_a_conversation_that_is_too_long_with_a_server_as_without(gguf, tmp_path):
-    turns = [{"role": role, "content": "word " * 20} for role in ("user", "assistant") * 4]
-    line = json.dumps({"messages": [*turns, {"role": "user", "content": "Hi"}]})
-    path = gguf(script=SCRIPT)
-    with serving(tmp_path, "-m", path, "--ctx", 128) as server:
-        for where in (["--server", server.url], ["-m", path, "--ctx", 128]):
-            done = cli("batch", *where, "-", stdin=line)
-            assert done.returncode == 1 and "maximum context length" in json.loads(done.stdout)["error"]
-
-
-def test_batch_refuses_only_the_line_whose_messages_are_no_list(gguf):
-    done = cli("batch", "-m", gguf(script=SCRIPT), "-", stdin='{"prompt": "a", "messages": null}\n"b"')
-    refused, answered = map(json.loads, done.stdout.splitlines())
-    assert done.returncode == 1 and "messages must be a list" in refused["error"] and answered["text"] == "It rains."

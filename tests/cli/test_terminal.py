@@ -2,11 +2,12 @@
 
 import json
 import os
+import signal
 
 import pexpect
 import pytest
 from conftest import cli
-from serving import serving, until
+from serving import serving
 from terminal import Terminal
 
 from edge_smcsd import InputError
@@ -14,6 +15,9 @@ from edge_smcsd.cli.chat.markdown import Styler
 from edge_smcsd.cli.conversations.saved import SavedConversation
 
 SCRIPT = ("**Hello**", " vector<int>", " [red]x", "\x1b]0;title\x07")
+
+
+FIRST_TEXT = r"\x1b\[2K[^\x1b\s]"  # a redrawn line that is not empty
 
 
 def test_a_conversation_whose_settings_clash_still_opens(gguf, tmp_path):
@@ -69,6 +73,23 @@ def test_ctrl_c_stops_the_reply_and_particles_are_drawn(gguf, tmp_path):
     terminal.child.sendintr()
     terminal.child.expect("Ctrl-D.*>>>")
     terminal.leave()
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_chat_that_is_ended_in_mid_reply_keeps_the_reply(gguf, tmp_path, closes):
+    child = Terminal(tmp_path, "-m", gguf(context=8192), "--mode", "plain", "--top-k", 2).child
+    child.send("Go on\r")
+    child.expect(FIRST_TEXT)
+    if closes:
+        child.ptyproc.fileobj.close()
+    else:
+        child.kill(signal.SIGTERM)
+        child.expect(pexpect.EOF)
+        assert child.getecho() and "Traceback" not in child.before
+    child.wait()
+    (saved,) = tmp_path.glob("conversations/*.json")
+    assert child.signalstatus == (signal.SIGHUP if closes else signal.SIGTERM)
+    assert json.loads(saved.read_text())["messages"][1]["content"]
 
 
 def test_a_full_context_drops_old_turns_and_says_so(gguf, tmp_path):
@@ -185,7 +206,7 @@ def test_a_chat_through_a_server(gguf, tmp_path):
     with serving(tmp_path, "-m", gguf(context=8192), "--draft", "none", "--top-k", 2) as server:
         terminal = Terminal(tmp_path, "--server", server.url, "--mode", "plain")
         terminal.child.send("go on\r")
-        until(lambda: server.metric("kv_cells") > 40)
+        terminal.child.expect(FIRST_TEXT)
         terminal.child.sendintr()
         terminal.child.expect("stopped.*>>>")
         terminal.say("/set parameter num_predict 3", "max_tokens 3")

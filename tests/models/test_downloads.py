@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import PurePath
 from types import SimpleNamespace
 
 import pytest
@@ -16,7 +17,7 @@ from conftest import cli
 
 from edge_smcsd import ModelError
 from edge_smcsd.models import download, removal, resolve
-from edge_smcsd.models.finder import on_disk
+from edge_smcsd.models.finder import choose_by_tag, on_disk
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -155,6 +156,28 @@ def test_a_commands_model_is_fetched_before_llama_cpp_is_there(root, hub, argume
     program = "import runpy, sys; sys.modules['llama_cpp'] = None; runpy.run_module('edge_smcsd.cli.ahead', run_name='__main__')"
     subprocess.run([sys.executable, "-c", program, *arguments.split()], check=True)
     assert len(list(root.rglob("m-Q4_0.gguf"))) == pulled
+
+
+@pytest.mark.parametrize(
+    ("tags", "wanted", "chosen"),
+    [
+        ("Q8_0 UD-Q4_K_XL", "q4_k_xl", "UD-Q4_K_XL"), ("Q8_0 MXFP4_MOE", "MXFP4_MOE", "MXFP4_MOE"), ("Q8_0 TQ1_0", "TQ1_0", "TQ1_0"),
+        ("BF16 fp16-00001-of-00002", "fp16", "fp16-00001-of-00002"), ("UD-Q4_K_M Q4_K_M", "Q4_K_M", "Q4_K_M"), ("BF16", "F16", None),
+        ("F16 Q8_0 Q4_K_M", None, "Q4_K_M"), ("F16 Q8_0", None, "Q8_0"), ("F16 Q2_K", None, "F16"),
+    ],
+)  # fmt: skip
+def test_a_tag_is_any_word_of_a_files_name(tags, wanted, chosen):
+    files = [PurePath("mtp-m-Q8_0.gguf"), *(PurePath(f"m-{tag}.gguf") for tag in tags.split())]
+    assert choose_by_tag(files, wanted) == (chosen and PurePath(f"m-{chosen}.gguf"))
+
+
+def test_ollamas_spelling_of_a_pair_pulls_that_pair(root, hub):
+    (root / "EDGE_SMCSD_HOME").mkdir()
+    (root / "EDGE_SMCSD_HOME/models.txt").write_text("mine-8b o/m:Q8_0 none\n")
+    assert (
+        cli("pull", "mine:8b").stdout.endswith("m-Q8_0.gguf\n")
+        and resolve.pair("mine:8b", None, False).target.name == "mine-8b"
+    )
 
 
 def test_a_pull_explains_what_stops_it(root, hub):

@@ -8,9 +8,10 @@ import pexpect
 from conftest import COMMAND
 
 
-def hear_ctrl_c():
-    """A shell starts background jobs, and so perhaps these tests, with SIGINT ignored."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+def hear_signals():
+    """A shell starts background jobs, and so perhaps these tests, with SIGINT ignored; and nohup, with SIGHUP."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
 
 class Terminal:
@@ -20,7 +21,7 @@ class Terminal:
         local = () if "--server" in arguments else ("--threads", "1", "--kernels", "off")
         words = [*COMMAND[1:], "chat", *local, *map(str, arguments)]
         self.child = pexpect.spawn(
-            COMMAND[0], words, env=env, encoding="utf-8", timeout=60, dimensions=(30, 120), preexec_fn=hear_ctrl_c
+            COMMAND[0], words, env=env, encoding="utf-8", timeout=60, dimensions=(30, 120), preexec_fn=hear_signals
         )
         if pick:
             self.child.expect("Which")

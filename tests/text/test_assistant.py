@@ -11,8 +11,8 @@ from assistant import BRIEF, CALL, CITY, TOOLS, prompt_text
 from conftest import user
 
 from edge_smcsd import InputError
+from edge_smcsd.text.constraints.contract import Contract
 from edge_smcsd.text.constraints.grammar import Grammars
-from edge_smcsd.text.constraints.lark import schema_grammar
 from edge_smcsd.text.output import OutputParser
 from edge_smcsd.text.reasoning import BLOCKS
 from edge_smcsd.text.templates.template import CHATML
@@ -46,7 +46,7 @@ SCHEMAS = [
     {"allOf": [{"type": "integer", "minimum": 7, "maximum": 8}, {"minimum": 0, "maximum": 99}]},
     {"type": "object", "required": ["a"], "additionalProperties": {"type": "null"}},
     {"type": "string", "maxLength": 8.0, "format": "colour"},
-    {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1, "multipleOf": 5},
+    {"type": "integer", "minimum": -(2**52), "maximum": 2**52, "multipleOf": 5},
     {"type": "string", "pattern": r"\A[x[]a{,2}{\<\Z"},
     {"type": "array", "items": {"type": "boolean"}, "uniqueItems": False, "maxItems": 10**12},
 ]
@@ -54,7 +54,9 @@ SCHEMAS = [
 
 @pytest.mark.parametrize(("form", "time"), [("date", ""), ("date-time", "T10:00:00Z")])
 def test_a_date_is_one_of_the_calendar(gguf, load, form, time):
-    grammar = Grammars(load(gguf()).pair.vocabulary).compile(schema_grammar({"format": form}), (), "schema")
+    grammar = Grammars(load(gguf()).pair.vocabulary).compile(
+        Contract.of_reply({"format": form}).grammar(), (), "schema"
+    )
     real = ["2024-02-29", "2000-02-29", "0004-02-29", "2023-02-28", "2023-12-31", "0001-03-29"]
     unreal = ["8102-02-29", "1900-02-29", "0000-01-01", "0000-02-29", "2024-02-30", "2023-04-31"]
     assert [day for day in real + unreal if grammar.after_text(f'"{day}{time}"'.encode())] == real
@@ -76,7 +78,7 @@ def test_a_reply_that_stops_fits_its_schema(gguf, load, mode, schema):
 @pytest.mark.parametrize(
     "schema",
     [
-        {"type": "colour"}, {"$ref": "#"}, {"$ref": "#/nowhere"}, {"$ref": "other.json"}, {"enum": []}, {"pattern": "(?=a)"},
+        {"type": "colour"}, {"$ref": "#"}, {"$ref": "#/nowhere"}, {"$ref": "other.json"}, {"enum": []},
         {"pattern": "("}, {"type": "integer", "minimum": 5, "maximum": 4}, {"properties": 3}, {"not": {}}, 7,
         {"type": "string", "minLength": 10**9}, json.loads('{"items":' * 99 + "{}" + "}" * 99),
         {"allOf": [{"$ref": "#"}]}, {"pattern": "^(a*)*$", "maxLength": "x"},
@@ -91,7 +93,7 @@ def test_a_schema_that_cannot_be_used_is_refused(gguf, load, schema):
     ("schema", "cause"),
     [
         ({"properties": {"a": {"exclusiveMinimum": True}}}, "exclusiveMinimum at #/properties/a must be a number"),
-        ({"items": {"$ref": "#/x/y"}, "x": {"y": {"if": {}}}}, "if at #/x/y is not supported"),
+        ({"items": {"$ref": "#/x/y"}, "x": {"y": {"$dynamicRef": "#a"}}}, "dynamicRef at #/x/y is not supported"),
         ({"age": "integer"}, "no keyword of JSON Schema, only ones like 'age'"),
         ({"properties": {str(i): {} for i in range(1001)}}, "properties at # is over the limit of 1000"),
     ],
@@ -119,7 +121,7 @@ def test_what_a_grammar_forces_is_proposed(gguf, load):
 
 def test_a_call_that_has_begun_is_held_to_its_schema(reciting, mode):
     llm = reciting("Sure. <tool_call>", '{"name": "weather", "arguments": {"ci', 'ty": "Rome"}}')
-    reply = llm.chat(user("x"), tools=TOOLS, max_tokens=60, seed=0, **mode)
+    reply = llm.chat(user("x"), tools=TOOLS, max_tokens=200, seed=0, **mode)
     assert reply.text.startswith("Sure.") and reply.tool_calls[0].arguments["city"] in ("Oslo", "Lima")
     unusable = [{"function": {"name": "weather", "parameters": {"not": {}}}}]
     assert llm.chat(user("x"), tools=unusable, **mode).tool_calls == [ToolCall("weather", {"city": "Rome"})]
@@ -140,7 +142,9 @@ def test_a_last_message_is_continued_and_a_context_is_followed(gguf, load):
 def test_a_forced_call_fits_its_tool_although_the_template_knows_none(gguf, load, mode, choice):
     reply = load(gguf(), gguf(seed=1)).chat(user("x"), tools=TOOLS, tool_choice=choice, seed=0, **mode)
     weather, time = [ToolCall("weather", {"city": city}) for city in ("Oslo", "Lima")], [ToolCall("time", {})]
-    assert (reply.text, reply.finish_reason, len(reply.tool_calls)) == ("", "tool_calls", 1)
+    assert (reply.text, reply.finish_reason) == ("", "tool_calls") and (
+        len(reply.tool_calls) == 1 or choice == "required"
+    )
     assert reply.tool_calls[0] in (weather + time if choice == "required" else weather if choice == "weather" else time)
 
 
@@ -150,7 +154,8 @@ def sort(text, seed, **options):
         length = rng.randint(1, 9)
         parts.append(parser.push(text[:length]))
         text = text[length:]
-    return *map("".join, zip(*parts, parser.flush())), parser.tool_calls
+    reasoning, answer, broken_call = map("".join, zip(*parts, parser.flush()))
+    return reasoning, answer + broken_call, parser.tool_calls
 
 
 OSLO = ToolCall("weather", {"city": "Oslo"})

@@ -75,7 +75,8 @@ def read(parser, text, seed=0):
     while text:
         parts.append(parser.push(text[: (length := rng.randint(1, 9))]))
         text = text[length:]
-    return *map("".join, zip(*parts, parser.flush())), parser.tool_calls
+    reasoning, answer, broken_call = map("".join, zip(*parts, parser.flush()))
+    return reasoning, answer + broken_call, parser.tool_calls
 
 
 def parser_for(form):
@@ -138,7 +139,7 @@ def test_a_tool_loop_of_forced_calls_and_then_json(family, name):
         {"logit_bias": bias, "max_tokens": 900, "particles": 1, "draft_tokens": 2},
     )
     for turn in range(3):
-        reply = llm.chat(history, tools=tools, tool_choice="required", think=turn != 1, seed=turn, **settings)
+        reply = llm.chat(history, tools=tools, tool_choice="get-weather", think=turn != 1, seed=turn, **settings)
         assert len(reply.tool_calls) == 1, (reply.reasoning, reply.text)
         (call,) = reply.tool_calls
         jsonschema.validate(call.arguments, SCHEMA)

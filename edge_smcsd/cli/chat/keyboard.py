@@ -41,7 +41,8 @@ def unechoed() -> Iterator[None]:
     try:
         yield
     finally:
-        termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
+        with contextlib.suppress(termios.error):  # the terminal may have gone
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
 
 
 def _keys() -> KeyBindings:

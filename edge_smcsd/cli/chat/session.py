@@ -14,7 +14,7 @@ from .keyboard import unechoed
 from .render import Screen, speed_line
 
 WATCHED_PARTICLES = 4
-_ENDINGS = {"cancelled": "stopped", "length": "cut at the length limit"}
+_ENDINGS = {"cancelled": "stopped", "length": "cut at the length limit", "invalid": "it does not fit the schema"}
 
 
 class Session:
@@ -72,8 +72,11 @@ class Session:
                 overrides["particles"] = WATCHED_PARTICLES
         with unechoed():
             reply = self.talk.ask(self.backend, messages, schema=self.schema, **overrides)
-            self._show(reply)
-            self.talk.keep(self.backend, reply)
+            try:
+                self._show(reply)
+            finally:
+                reply.cancel()
+                self.talk.keep(self.backend, reply)
         self.stats = reply.stats
         remarks = []
         if self.verbose and self.stats:

@@ -71,13 +71,13 @@ def export(name: str) -> None:
 @history.command("rm")
 @click.argument("names", nargs=-1, required=True)
 def delete(names: tuple[str, ...]) -> None:
-    """Delete them."""
+    """Delete them, and their cached prompts."""
     paths = dict.fromkeys(map(store.find, names))
     for path in paths:
         if path.parent != store.folder():
             SavedConversation.read(path)  # or a mistyped path would cost some other file
     for path in paths:
-        path.unlink()
+        store.delete(path)
         print(printable(f"Deleted {path.stem}."))
 
 

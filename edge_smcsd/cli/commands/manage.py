@@ -56,10 +56,11 @@ def _print_as_table(entries: "list[Entry]", absent: "list[NamedPair]") -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON list.")
 def list_models(as_json: bool) -> None:
     """Show our pairs, and every GGUF that Ollama, LM Studio, llama.cpp and the Hugging Face cache hold."""
-    from ...models.inventory import inventory
+    from ...models.inventory import inventory, repeats_a_pair
 
     skipped: list[str] = []
-    entries = inventory(skipped)
+    found = inventory(skipped)
+    entries = [entry for entry in found if not repeats_a_pair(entry, found)]
     absent = _absent_pairs(entries, skipped)
     if as_json:
         _print_as_json(entries, absent)

@@ -1,4 +1,4 @@
-"""What `run`, `chat` and `batch` talk to: a model that they load, or a running server."""
+"""What `run` and `chat` talk to: a model that they load, or a running server."""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
@@ -32,6 +32,9 @@ class Answer(Piece, Protocol):
     def finish_reason(self) -> str: ...
 
     @property
+    def misfit(self) -> str | None: ...
+
+    @property
     def stats(self) -> Any: ...
 
     def read(self, timeout: float | None = None) -> Sequence[Piece] | None: ...
@@ -53,8 +56,8 @@ class Backend(Protocol):
     def dropped_messages(self) -> int | None:
         """The old ones that the last `chat` left out. None until that is known: a server tells at the reply's end."""
 
-    def chat(self, messages: list[dict[str, Any]], *, system: str | None, trim: bool, **settings: Any) -> Answer:
-        """With `trim` the oldest turns give way to a full context. Without it, that is an error."""
+    def chat(self, messages: list[dict[str, Any]], *, system: str | None, **settings: Any) -> Answer:
+        """The oldest turns give way to a full context."""
 
     def complete(self, prompt: str, **settings: Any) -> Answer: ...
 

@@ -17,10 +17,8 @@ class LocalBackend:
         self.defaults = self._llm.defaults
         self.dropped_messages = 0
 
-    def chat(self, messages: list[dict[str, Any]], *, system: str | None, trim: bool, **settings: Any) -> Answer:
+    def chat(self, messages: list[dict[str, Any]], *, system: str | None, **settings: Any) -> Answer:
         self.dropped_messages = 0
-        if not trim:
-            return self._llm.chat(messages, system=system, **settings)
         kept = trimmed(messages, partial(self._llm.prompt_length, system=system), self.info.ctx)
         self.dropped_messages = len(messages) - len(kept)
         return self._llm.chat(kept, system=system, **settings)

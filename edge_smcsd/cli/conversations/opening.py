@@ -22,6 +22,8 @@ server_option = click.option(
 
 def check_remote(server: str | None, loading: dict[str, Any]) -> None:
     local_only = loading.keys() - _SENT_TO_A_SERVER
+    if loading.get("disk_cache") == 0:  # as --no-save has it; this process does keep nothing
+        local_only.remove("disk_cache")
     if server and local_only:
         flag = min(local_only).replace("_", "-")
         raise InputError(f"--{flag} is the server's to choose; drop it, or give --server ''")

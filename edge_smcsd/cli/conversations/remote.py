@@ -61,7 +61,7 @@ class RemoteReply:
     def _finished(self) -> dict[str, Any]:
         """Waits for the end, and raises the reply's error."""
         self._reader.join()
-        if "error" in self._ending:
+        if "error" in self._ending and "failed_generation" not in self._ending:
             raise ModelError(self._ending["error"])
         if not self._ending and not self._cancelled:
             raise ModelError("the server broke the reply off")
@@ -97,7 +97,11 @@ class RemoteReply:
 
     @property
     def finish_reason(self) -> str:
-        return str(self._finished().get("done_reason", "cancelled"))
+        return "invalid" if self.misfit else str(self._finished().get("done_reason", "cancelled"))
+
+    @property
+    def misfit(self) -> str | None:
+        return self._finished().get("error")
 
     @property
     def stats(self) -> Any:
@@ -110,14 +114,36 @@ class RemoteReply:
         return int(self._ending.get("dropped_messages", 0)) if self._ending else None
 
 
-class _Address(NamedTuple):
+def served_name(model: str | None) -> str | None:
+    """A server knows a file by its name."""
+    if model and (os.path.isabs(model) or os.path.isfile(model)):
+        return os.path.basename(model).removesuffix(".gguf")
+    return model
+
+
+def headers() -> dict[str, str]:
+    return {"Content-Type": "application/json", "X-Api-Key": os.environ.get("EDGE_SMCSD_API_KEY", "")}
+
+
+def unreachable(server: str, error: Exception) -> EdgeError:
+    cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return EdgeError(f"cannot reach the server at {server} ({cause}); `edge-smcsd serve` starts one")
+
+
+class Address(NamedTuple):
     secure: bool
     host: str
     port: int | None  # None: the scheme's own
     path: str
 
+    @property
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        port = f":{self.port}" if self.port else ""
+        return f"{'https' if self.secure else 'http'}://{host}{port}{self.path}"
+
     @classmethod
-    def parse(cls, text: str) -> "_Address":
+    def parse(cls, text: str) -> "Address":
         """HOST[:PORT], or a URL such as other clients are given."""
         is_url = "//" in text
         with contextlib.suppress(ValueError):
@@ -135,12 +161,11 @@ class RemoteBackend:
     info = None
 
     def __init__(self, server: str, model: str | None, ctx: int | None) -> None:
-        if model and os.path.isabs(model):
-            model = os.path.basename(model).removesuffix(".gguf")  # the server knows a file by its name
+        model = served_name(model)
         self.name = f"{model or 'The model'} at {server}"
         self.defaults: dict[str, Any] = {}
         self._server = server
-        self._address = _Address.parse(server)
+        self._address = Address.parse(server)
         self._model = model
         self._ctx = ctx
         self._last_chat: RemoteReply | None = None
@@ -149,9 +174,9 @@ class RemoteBackend:
     def dropped_messages(self) -> int | None:
         return self._last_chat.dropped_messages if self._last_chat else None
 
-    def chat(self, messages: list[dict[str, Any]], *, system: str | None, trim: bool, **settings: Any) -> RemoteReply:
+    def chat(self, messages: list[dict[str, Any]], *, system: str | None, **settings: Any) -> RemoteReply:
         opening = [{"role": "system", "content": system}] if system else []
-        self._last_chat = self._ask("/api/chat", {"messages": opening + messages, "truncate": trim}, settings)
+        self._last_chat = self._ask("/api/chat", {"messages": opening + messages}, settings)
         return self._last_chat
 
     def complete(self, prompt: str, **settings: Any) -> RemoteReply:
@@ -172,9 +197,7 @@ class RemoteBackend:
                 return RemoteReply(response, link)
             problem = str(json.loads(response.read())["error"])
         except (OSError, http.client.HTTPException) as error:
-            cause = getattr(error, "strerror", None) or error
-            advice = "`edge-smcsd serve` starts one"
-            raise EdgeError(f"cannot reach the server at {self._server} ({cause}); {advice}") from None
+            raise unreachable(self._server, error) from None
         except (ValueError, LookupError, TypeError):
             raise EdgeError(f"{self._server} does not answer as edge-smcsd does") from None
         if response.status in (400, 413):
@@ -185,8 +208,7 @@ class RemoteBackend:
         address = self._address
         kind = http.client.HTTPSConnection if address.secure else http.client.HTTPConnection
         connection = kind(address.host, address.port, timeout=CONNECT_SECONDS)
-        headers = {"Content-Type": "application/json", "X-Api-Key": os.environ.get("EDGE_SMCSD_API_KEY", "")}
-        connection.request("POST", address.path + route, json.dumps(body), headers)
+        connection.request("POST", address.path + route, json.dumps(body), headers())
         link = connection.sock
         link.settimeout(None)  # it may have to load a model, or read for minutes
         return connection.getresponse(), link

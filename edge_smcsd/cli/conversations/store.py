@@ -1,9 +1,11 @@
 """The folder of conversations. Each chat has a name of its own; those that users name change only on /save."""
 
+import contextlib
 import re
 import secrets
 import time
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +15,9 @@ from ..output import note
 from .saved import SavedConversation
 
 _OWN_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
+_NAMED_BY = "%Y%m%d-%H%M%S"
 _EARLIER_LAST = ".latest"  # before chats had names of their own, only the last one was kept, under this one
+SAVING_SECONDS = 600  # for which a prompt may still be going to the disk, after its reply
 
 
 class _Stamp(NamedTuple):
@@ -43,7 +47,7 @@ def path_of(name: str) -> Path:
 
 
 def _fresh_path() -> Path:
-    return path_of(f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+    return path_of(f"{time.strftime(_NAMED_BY)}-{secrets.token_hex(2)}")
 
 
 def _has_own_name(path: Path) -> bool:
@@ -95,6 +99,18 @@ def find(name: str) -> Path:
         count = len(matches) or "no"
         raise InputError(f"{count} conversations are called {name!r:.80}; `edge-smcsd history` lists them")
     return matches[0]
+
+
+def delete(path: Path) -> None:
+    """With the prompts that were cached while it went on. Their files do not say whose they are."""
+    from ...caches import disk
+
+    began = 0.0
+    with contextlib.suppress(ValueError):  # a name of the user's own does not tell
+        began = datetime.strptime(path.stem.rpartition("-")[0], _NAMED_BY).timestamp()
+    ended = path.stat().st_mtime
+    disk.forget(since=began if began <= ended else 0, until=ended + SAVING_SECONDS)
+    path.unlink()
 
 
 class Record:

@@ -14,7 +14,7 @@ from ... import files
 from ...errors import EdgeError, InputError
 from ...progress import progress_bar
 from ...settings import DEFAULT_MODEL
-from .. import options
+from .. import options, signals
 from ..output import note, print_json, printable
 from . import opening
 from .backend import Answer, Backend
@@ -26,17 +26,10 @@ PATIENCE_SECONDS = 1.0  # before the reading of a prompt is shown
 _CONTINUE = click.option(
     "-c", "--continue", "continues", is_flag=True, help="Go on with the last conversation, its model and its settings."
 )
-_NO_SAVE = click.option(
-    "--no-save",
-    is_flag=True,
-    envvar="EDGE_SMCSD_NO_SAVE",
-    show_envvar=True,
-    help="Keep nothing: no conversation, no typed lines and no prompts on the disk.",
-)
 
 
 def talk_options(command: options.Command) -> options.Command:
-    return options.decorated(command, [options.model_options, _CONTINUE, _NO_SAVE, opening.server_option])
+    return options.decorated(command, [options.model_options, _CONTINUE, opening.server_option])
 
 
 def attachment(path: Path) -> str:
@@ -64,19 +57,17 @@ class Talk:
     dropped: int = 0  # old messages that the last prompt left out
 
     @classmethod
-    def begin(cls, source: Path | None, no_save: bool, server: str | None, **given: Any) -> "Talk":
+    def begin(cls, source: Path | None, server: str | None, **given: Any) -> "Talk":
         """The options that are given replace those of the conversation in `source`."""
+        signals.catch_termination()
         loading, settings = options.split(given)
         opening.check_remote(server, loading)
-        record = Record(keeps=not no_save, source=source)
+        record = Record(keeps=not given["no_save"], source=source)
         conversation = record.conversation
         conversation.settings = options.checked(conversation.settings | settings)
         if not conversation.model and not server:
             conversation.model = DEFAULT_MODEL
-        loading = conversation.use(loading)
-        if no_save:
-            loading["disk_cache"] = 0
-        return cls(record=record, loading=loading, server=server)
+        return cls(record=record, loading=conversation.use(loading), server=server)
 
     def open(self, **expected: Any) -> Backend:
         """`expected` are settings that its replies will have, unless the conversation has its own."""
@@ -86,10 +77,14 @@ class Talk:
     def ask(self, backend: Backend, messages: list[dict[str, Any]], **overrides: Any) -> Answer:
         """The question is kept at once, and `keep` adds the reply."""
         conversation = self.record.conversation
-        reply = backend.chat(messages, system=conversation.system, trim=True, **conversation.settings | overrides)
-        self._note_dropped(backend)
-        conversation.messages = messages
-        self.record.save()
+        reply = backend.chat(messages, system=conversation.system, **conversation.settings | overrides)
+        try:
+            self._note_dropped(backend)
+            conversation.messages = messages
+            self.record.save()
+        except BaseException:  # such as Ctrl-C, after which a server would write on
+            reply.cancel()
+            raise
         return reply
 
     def keep(self, backend: Backend, reply: Answer) -> None:
@@ -122,6 +117,8 @@ class Talk:
                     self.keep(backend, reply)
             if reply.finish_reason == "length":
                 self._report_cut(reply, is_json=schema is not None)
+            elif reply.misfit:
+                raise EdgeError(reply.misfit)
 
     def _report_cut(self, reply: Answer, is_json: bool) -> None:
         at_limit = reply.stats.completion_tokens == self.record.conversation.settings.get("max_tokens")
@@ -131,13 +128,13 @@ class Talk:
         note(f"The reply was cut {cause}.")
 
 
-def described(reply: Answer) -> dict[str, Any]:
+def _described(reply: Answer) -> dict[str, Any]:
     return {
         "text": reply.text,
         "reasoning": reply.reasoning,
         "tokens": reply.tokens,
         "finish_reason": reply.finish_reason,
-        "stats": vars(reply.stats),
+        "stats": vars(reply.stats) if reply.stats else None,
     }
 
 
@@ -155,7 +152,7 @@ def _first_text(reply: Answer) -> str:
 def _print(reply: Answer, as_json: bool) -> None:
     first = _first_text(reply)
     if as_json:
-        print_json(described(reply))
+        print_json(_described(reply))
         return
     for piece in itertools.chain([first], reply):
         print(printable(piece), end="", flush=True)

@@ -21,6 +21,14 @@ class Mapped:
                     return path
         return None
 
+    def replaced(self) -> bool:
+        """Whether another file now has the name of one of ours."""
+        for path, then in self._seen.items():
+            with contextlib.suppress(OSError):
+                if path.stat().st_ino != then.st_ino:
+                    return True
+        return False
+
     def check(self) -> None:
         if path := self.changed():
             raise ModelError(f"{path} has changed since it was loaded; load it again")

@@ -1,6 +1,5 @@
 """Anthropic's Messages."""
 
-import dataclasses
 import json
 import re
 import secrets
@@ -13,10 +12,12 @@ from pydantic import BeforeValidator, Field
 from ...api.llm import LLM
 from ...api.reply import Reply
 from ...errors import ContextError, InputError
+from ...progress import Progress
 from ...text.templates import traits
+from .. import fields
 from ..blocks import Block, block_events, whole_blocks
 from ..service import Exchange, Service, Stream
-from ..wire import Body, Dialect, Json, Refusal, as_parts, json_response, named_event, read_body
+from ..wire import Body, Dialect, Json, Refusal, as_parts, failed_text, json_response, named_event, read_body, remarks
 
 SIGNATURE = "unsigned"  # clients send reasoning back only if it has one
 # Claude Code opens its system prompt with a stamp that changes with each request, and would defeat the prompt cache.
@@ -29,14 +30,50 @@ _ERRORS = {
     500: "api_error",
     503: "overloaded_error",
 }
-_PART_TYPES = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
+_WORDLESS_TYPES = ("thinking", "redacted_thinking", "tool_use", "tool_result")
 _STOPS = {"length": "max_tokens", "tool_calls": "tool_use"}
 router = APIRouter(prefix="/v1/messages")
 
 
-class Inner(Body):
+class Text(Body):
     type: str
     text: str = ""
+
+
+class Source(Body):
+    """A document's."""
+
+    type: str = ""
+    data: str = ""
+    content: Annotated[list[Text], BeforeValidator(as_parts)] = []
+
+
+def _or_left_out(text: str | None, kind: str) -> str:
+    return f"[{kind} left out]" if text is None else text
+
+
+class Inner(Text):
+    source: Source | str = ""  # a search result's is its address
+    title: str = ""
+    context: str = ""
+    tool_name: str = ""
+    content: Annotated[list["Inner"], BeforeValidator(as_parts)] = []
+
+    @property
+    def words(self) -> str | None:
+        """None for what is no text."""
+        source = self.source
+        if self.type == "text":
+            return self.text
+        if self.type == "tool_reference":
+            return self.tool_name
+        if self.type == "search_result" and isinstance(source, str):
+            body = [source, *(_or_left_out(one.words, one.type) for one in self.content)]
+        elif self.type == "document" and isinstance(source, Source) and source.type in ("text", "content"):
+            body = [source.data, *(one.text or _or_left_out(None, one.type) for one in source.content)]
+        else:
+            return None
+        return "\n".join(filter(None, [self.title, self.context, *body]))
 
 
 class Part(Inner):
@@ -45,12 +82,13 @@ class Part(Inner):
     name: str = ""
     input: Any = {}
     tool_use_id: str = ""
-    content: Annotated[list[Inner], BeforeValidator(as_parts)] = []
+    is_error: bool = False
 
     @property
     def result(self) -> str:
         """A tool may return a picture unasked, and refusing it would end the conversation."""
-        return "\n".join(one.text if one.type == "text" else f"[{one.type} left out]" for one in self.content)
+        text = "\n".join(_or_left_out(one.words, one.type) for one in self.content)
+        return f"Error: {text}" if self.is_error else text
 
 
 class Message(Body):
@@ -62,17 +100,21 @@ class Message(Body):
 
     def ours(self) -> Iterator[Json]:
         """Each tool's result is a message of its own, and comes before the words beside it."""
+        texts = []
         for part in self.content:
-            if part.type not in _PART_TYPES:
-                raise InputError(f"messages: {part.type!r:.40} blocks are not supported", "messages")
+            if part.words is not None:
+                texts.append(part.words)
+            elif part.type not in _WORDLESS_TYPES:
+                but = " unless they are plain text" if part.type == "document" else ""
+                raise InputError(f"messages: {part.type!r:.40} blocks are not supported{but}", "messages")
         results = self._parts("tool_result")
         for part in results:
             yield {"role": "tool", "tool_call_id": part.tool_use_id, "content": part.result}
-        if results and not self._parts("text"):
+        if results and not texts:
             return
         yield {
             "role": self.role,
-            "content": "\n".join(part.text for part in self._parts("text")),
+            "content": "\n".join(texts),
             "reasoning_content": "".join(part.thinking for part in self._parts("thinking")),
             "tool_calls": [
                 {"id": part.id, "function": {"name": part.name, "arguments": part.input}}
@@ -119,7 +161,7 @@ class OutputConfig(Body):
 class Messages(Body):
     model: str | None = None
     messages: list[Message]
-    system: Annotated[list[Inner], BeforeValidator(as_parts)] = []
+    system: Annotated[list[Text], BeforeValidator(as_parts)] = []
     stream: bool = False
     tools: list[Tool] = []
     tool_choice: ToolChoice = ToolChoice()
@@ -173,9 +215,12 @@ def _delta(block: Block) -> Json:
     return {"type": "text_delta", "text": piece}
 
 
-def _stop(reply: Reply) -> Json:
+def _stop(exchange: Exchange) -> Json:
+    reply = exchange.replies[0]
     matched = reply.stop_string if reply.finish_reason == "stop" else None
     reason = "stop_sequence" if matched else _STOPS.get(reply.finish_reason, "end_turn")
+    if reason == "max_tokens" and len(reply.context) >= exchange.window:
+        reason = "model_context_window_exceeded"
     return {"stop_reason": reason, "stop_sequence": matched}
 
 
@@ -212,21 +257,23 @@ async def _events(exchange: Exchange, head: Json, several_calls: bool) -> AsyncI
                 yield _event("content_block_stop", index=block.index)
             case _:
                 yield _event("ping")
-    yield _event("message_delta", delta=_stop(reply), usage=_usage(reply), stats=dataclasses.asdict(reply.stats))
+    yield _event("message_delta", delta=_stop(exchange), usage=_usage(reply), **remarks(reply))
     yield _event("message_stop")
 
 
 @router.post("")
 async def messages(request: Request) -> Response:
     service: Service = request.app.state.service
-    body = await read_body(request, Messages)
+    body = await read_body(request, Messages, fields.ANTHROPIC)
     exchange = await service.open(request, body.model, lambda llm: body.start(llm, service.defaults))
-    head = {
+    head: Json = {
         "id": f"msg_{secrets.token_hex(12)}",
         "type": "message",
         "role": "assistant",
         "model": body.model or exchange.model,
     }
+    if left_out := [tool.name for tool in body.tools if tool.input_schema is None]:
+        head["tools_left_out"] = left_out
     reply = exchange.replies[0]
     several_calls = not body.tool_choice.disable_parallel_tool_use
     if body.stream:
@@ -234,8 +281,7 @@ async def messages(request: Request) -> Response:
 
     def build() -> Response:
         content = [_content(block, whole=True) for block in whole_blocks(reply, several_calls)]
-        totals = {"usage": _usage(reply), "stats": dataclasses.asdict(reply.stats)}
-        return json_response({**head, "content": content, **_stop(reply), **totals})
+        return json_response({**head, "content": content, **_stop(exchange), "usage": _usage(reply), **remarks(reply)})
 
     return await exchange.whole(build)
 
@@ -245,7 +291,7 @@ async def count_tokens(request: Request) -> Response:
     service: Service = request.app.state.service
     body = await read_body(request, Messages)
 
-    def count(llm: LLM) -> Json:
+    def count(llm: LLM, _: Progress) -> Json:
         try:
             return {"input_tokens": llm.prompt_length(**body.prompt(service.defaults))}
         except ContextError as error:
@@ -256,7 +302,7 @@ async def count_tokens(request: Request) -> Response:
 
 def _error(refusal: Refusal) -> Json:
     kind = _ERRORS.get(refusal.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
+    return {"type": "error", "error": {"type": kind, "message": str(refusal), **failed_text(refusal)}}
 
 
 DIALECT = Dialect(

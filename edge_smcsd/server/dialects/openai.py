@@ -1,23 +1,24 @@
 """OpenAI's routes."""
 
 import base64
-import dataclasses
 import itertools
 import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from ...api.llm import LLM
 from ...api.reply import Chunk, Logprob, Reply
 from ...errors import InputError
 from ...models.inventory import Entry
-from ...settings import Settings, parse, pick
+from ...progress import Progress
+from ...settings import MANY, Settings, parse, pick
 from ...text.templates import traits
+from .. import fields
 from ..service import Exchange, Service, Stream
 from ..wire import (
     MOST_INPUTS,
@@ -30,6 +31,7 @@ from ..wire import (
     json_response,
     openai_error,
     read_body,
+    remarks,
 )
 
 MOST_CHOICES = 16
@@ -57,6 +59,19 @@ class ResponseFormat(Body):
         return schema
 
 
+class StructuredOutputs(Body):
+    """vLLM's."""
+
+    inline: Json | str | None = Field(default=None, alias="json")
+    json_object: bool = False
+
+    def wanted(self) -> Any:
+        others = self.model_extra or {}
+        kinds = ("regex", "choice", "grammar", "structural_tag")
+        self.refuse(**{f"structured_outputs.{kind}": others.get(kind) for kind in kinds})
+        return "json" if self.json_object else self.inline
+
+
 class Common(Body):
     model: str | None = None
     n: int = Field(1, ge=1, le=MOST_CHOICES)
@@ -64,15 +79,37 @@ class Common(Body):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat = ResponseFormat()
     max_completion_tokens: int | None = Field(None, ge=1)
+    # llama-server's and vLLM's.
     repetition_penalty: float | None = None
+    n_predict: int | None = None
+    cache_prompt: bool = True
+    return_tokens: bool = False
+    json_schema: Json | None = None
+    guided_json: Json | str | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    # Our own.
+    inline: Any = Field(default=None, alias="schema")
+    ctx: int | None = Field(None, ge=8, le=2**24)
+
+    def _schema(self) -> Any:
+        ways = [self.response_format.wanted(), self.structured_outputs.wanted(), self.json_schema, self.guided_json]
+        given = [schema for schema in (*ways, self.inline) if schema is not None]
+        particular = [schema for schema in given if schema != "json"] or given
+        if any(schema != particular[0] for schema in particular):
+            raise InputError("response_format: the request gives two different schemas", "response_format")
+        return particular[0] if particular else None
 
     def choices(self, defaults: Json) -> Iterator[Json]:
         """The arguments of each of the `n` replies."""
-        renamed = {"max_tokens": self.max_completion_tokens, "repeat_penalty": self.repetition_penalty}
+        renamed = {
+            "max_tokens": self.max_completion_tokens or (MANY if self.n_predict == -1 else self.n_predict),
+            "repeat_penalty": self.repetition_penalty,
+            "cache": None if self.cache_prompt else False,
+        }
         given = pick(Settings, self.model_extra or {}) | pick(Settings, renamed)
         if given.get("top_k") == -1:  # as vLLM switches it off
             given["top_k"] = 0
-        settings = {**defaults, **parse(Settings, given), "schema": self.response_format.wanted()}
+        settings = {**defaults, **parse(Settings, given), "schema": self._schema()}
         seed = settings.pop("seed", -1)  # which stands for none, as in llama-server
         for i in range(self.n):
             yield settings if seed == -1 else {**settings, "seed": seed + i}
@@ -93,15 +130,14 @@ class ChatBody(Common):
     think: bool | None = None
     chat_template_kwargs: Json = {}
     continue_final_message: bool = False
-    modalities: list[str] = []
-    functions: Any = None
-    audio: Any = None
-    web_search_options: Any = None
+    add_generation_prompt: bool = True
+    system: str | None = None
 
     def start(self, llm: LLM, defaults: Json) -> Iterator[Reply]:
-        self.refuse(functions=self.functions, audio=self.audio, modalities="audio" in self.modalities)
-        self.refuse(web_search_options=self.web_search_options is not None)
+        self.refuse(add_generation_prompt=not self.add_generation_prompt and not self.continue_final_message)
+        self.refuse(echo=(self.model_extra or {}).get("echo"))
         asked: Json = {
+            "system": self.system,
             "tools": self.tools,
             "tool_choice": self.tool_choice,
             "think": self._think(defaults),
@@ -136,7 +172,7 @@ class ChatBody(Common):
         return [{"delta": {"role": "assistant", "content": ""}}]
 
     def pieces(self, chunk: Chunk, offset: int) -> Iterator[Json]:
-        if chunk.text or chunk.reasoning or chunk.logprobs:
+        if (chunk.text or chunk.reasoning or chunk.logprobs) and not chunk.repeats_call:
             delta = {"content": chunk.text}
             if chunk.reasoning:
                 delta["reasoning_content"] = chunk.reasoning
@@ -151,19 +187,25 @@ class ChatBody(Common):
         return {"delta": {}}
 
 
+def _one_or_many(given: Any) -> Any:
+    """A list of token ids is one text."""
+    is_one = isinstance(given, str) or (isinstance(given, list) and given and type(given[0]) is int)
+    return [given] if is_one else given
+
+
+Texts = Annotated[list[str | list[Any]], BeforeValidator(_one_or_many)]
+
+
 class CompletionBody(Common):
-    prompt: str | list[str]
+    prompts: Texts = Field(alias="prompt")
     suffix: str | None = None
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: bool = False
     best_of: int = 1
 
-    @property
-    def prompts(self) -> list[str]:
-        return [self.prompt] if isinstance(self.prompt, str) else self.prompt
-
     def start(self, llm: LLM, defaults: Json) -> Iterator[Reply]:
-        self.refuse(best_of=self.best_of > self.n, echo=self.echo and self.logprobs is not None)
+        is_text = all(isinstance(prompt, str) for prompt in self.prompts)
+        self.refuse(best_of=self.best_of > self.n, echo=self.echo and (self.logprobs is not None or not is_text))
         if not 0 < len(self.prompts) * self.n <= MOST_CHOICES:
             raise InputError(f"prompt and n must ask for 1 to {MOST_CHOICES} replies", "prompt")
         for prompt, settings in itertools.product(self.prompts, self.choices(defaults)):
@@ -171,7 +213,7 @@ class CompletionBody(Common):
             yield llm.complete(prompt, suffix=self.suffix, logprobs=self.logprobs, **arguments)
 
     def _prompt_of(self, index: int) -> str:
-        return self.prompts[index // self.n]
+        return str(self.prompts[index // self.n])
 
     def whole(self, index: int, reply: Reply) -> Json:
         echoed = self._prompt_of(index) if self.echo else ""
@@ -217,6 +259,11 @@ def _totals(body: Common, replies: list[Reply]) -> Json:
     }
 
 
+def _ending(body: Common, reply: Reply) -> Json:
+    tokens = {"tokens": reply.tokens} if body.return_tokens else {}
+    return {"finish_reason": reply.finish_reason, **tokens}
+
+
 def _event(value: Any) -> str:
     return f"data: {encode(value)}\n\n"
 
@@ -237,8 +284,7 @@ async def _events(body: ChatBody | CompletionBody, exchange: Exchange, head: Jso
             for choice in body.pieces(chunk, offset):
                 yield event(index, choice)
             offset += len(chunk.text)
-        last = {**body.closing, "finish_reason": reply.finish_reason}
-        yield event(index, last, stats=dataclasses.asdict(reply.stats))
+        yield event(index, body.closing | _ending(body, reply), **remarks(reply))
     if body.stream_options.include_usage:
         yield _event({**head, "choices": [], "usage": _totals(body, exchange.replies)})
     yield "data: [DONE]\n\n"
@@ -246,7 +292,11 @@ async def _events(body: ChatBody | CompletionBody, exchange: Exchange, head: Jso
 
 async def _answer(request: Request, body: ChatBody | CompletionBody, prefix: str, kind: str) -> Response:
     service: Service = request.app.state.service
-    exchange = await service.open(request, body.model, lambda llm: body.start(llm, service.defaults))
+
+    def start(llm: LLM) -> Iterator[Reply]:
+        return body.start(LLM(llm.pair, llm.defaults, window=body.ctx), service.defaults)
+
+    exchange = await service.open(request, body.model, start, ctx=body.ctx)
     model = body.model or exchange.model
     head = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
     if body.stream:
@@ -255,41 +305,36 @@ async def _answer(request: Request, body: ChatBody | CompletionBody, prefix: str
     def build() -> Response:
         replies = exchange.replies
         choices = [
-            {"index": index, **body.whole(index, reply), "finish_reason": reply.finish_reason}
-            for index, reply in enumerate(replies)
+            {"index": index, **body.whole(index, reply), **_ending(body, reply)} for index, reply in enumerate(replies)
         ]
-        stats = dataclasses.asdict(replies[0].stats)
-        return json_response({**head, "choices": choices, "usage": _totals(body, replies), "stats": stats})
+        told = {name: value for reply in reversed(replies) for name, value in remarks(reply).items()}  # the first's
+        return json_response({**head, "choices": choices, "usage": _totals(body, replies), **told})
 
     return await exchange.whole(build)
 
 
 @router.post("/chat/completions")
 async def chat_completions(request: Request) -> Response:
-    body = await read_body(request, ChatBody)
+    body = await read_body(request, ChatBody, fields.OPENAI)
     return await _answer(request, body, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
 
 
 @router.post("/completions")
 async def completions(request: Request) -> Response:
-    return await _answer(request, await read_body(request, CompletionBody), "cmpl", "text_completion")
+    return await _answer(request, await read_body(request, CompletionBody, fields.OPENAI), "cmpl", "text_completion")
 
 
 class EmbeddingBody(Body):
     model: str | None = None
-    input: str | list[Any]
+    input: Texts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     truncate: bool = False
 
-    def answer(self, llm: LLM) -> Json:
-        if not isinstance(self.input, str):
-            if not 0 < len(self.input) <= MOST_INPUTS:
-                raise InputError(f"input must hold 1 to {MOST_INPUTS} texts", "input")
-            if isinstance(self.input[0], int | list):  # they would be another model's
-                advice = "LangChain needs check_embedding_ctx_length=False"
-                raise InputError(f"input must be text, not tokens; {advice}", "input")
-        vectors, tokens = llm.embed(self.input, dimensions=self.dimensions, truncate=self.truncate)
+    def answer(self, llm: LLM, progress: Progress) -> Json:
+        if not 0 < len(self.input) <= MOST_INPUTS:
+            raise InputError(f"input must hold 1 to {MOST_INPUTS} texts", "input")
+        vectors, tokens = llm.embed(self.input, dimensions=self.dimensions, truncate=self.truncate, progress=progress)
         rows: list[Any]
         if self.encoding_format == "base64":
             rows = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
@@ -313,7 +358,7 @@ def _describe(name: str, entry: Entry) -> Json:
 
 @router.get("/models")
 def models(request: Request) -> Response:
-    offered = request.app.state.service.registry.offered()
+    offered = request.app.state.service.registry.listed()
     return json_response({"object": "list", "data": [_describe(name, entry) for name, entry in offered.items()]})
 
 

@@ -1,5 +1,6 @@
 """OpenAI's Responses, with no state: each request brings its whole conversation."""
 
+import base64
 import dataclasses
 import itertools
 import json
@@ -7,6 +8,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Annotated, Any, Literal, NamedTuple
+from urllib.parse import unquote_to_bytes
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator, Field
@@ -14,13 +16,17 @@ from pydantic import BeforeValidator, Field
 from ...api.llm import LLM
 from ...api.reply import Reply
 from ...errors import EdgeError, InputError
+from ...files import decode_text
 from ...text.templates import traits
 from ..blocks import Block, block_events, whole_blocks
+from ..fields import RESPONSES
 from ..service import Exchange, Service, Stream
-from ..wire import Body, Dialect, Json, Refusal, as_parts, json_response, named_event, openai_error, read_body
+from ..wire import Body, Dialect, Json, Refusal, as_parts, json_response, named_event, openai_error, read_body, remarks
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_LOGPROBS = "message.output_text.logprobs"
+_ECHOED = ("instructions", "max_output_tokens", "temperature", "top_p", "text", "reasoning", "metadata", "user")
 router = APIRouter(prefix="/v1/responses")
 
 
@@ -43,6 +49,20 @@ class Part(Body):
     type: str = "input_text"
     text: str | None = None
     refusal: str | None = None
+    filename: str = ""
+    file_data: str = ""
+
+    @property
+    def words(self) -> str | None:
+        """None for what is no text."""
+        if not self.file_data.startswith("data:text/"):
+            return self.refusal or self.text
+        heading, _, data = self.file_data.partition(",")
+        try:
+            content = base64.b64decode(data) if heading.endswith(";base64") else unquote_to_bytes(data)
+        except ValueError:
+            raise InputError("input: file_data is not valid base64", "input") from None
+        return "\n".join(filter(None, [self.filename, decode_text(content, "input: file_data")]))
 
 
 class Item(Body):
@@ -56,22 +76,27 @@ class Item(Body):
     arguments: Any = ""
     input: str = ""
     output: Annotated[list[Part], BeforeValidator(as_parts)] = []
+    status: str = "completed"
 
     @property
     def text(self) -> str:
-        texts = [part.refusal or part.text for part in self.content or self.summary]
+        texts = [part.words for part in self.content or self.summary]
         if None in texts:
             raise InputError("input may hold only text: images, audio and files are not supported", "input")
         return "\n".join(filter(None, texts))
+
+    @property
+    def result(self) -> str:
+        """A tool may return a picture unasked, and refusing it would end the conversation."""
+        lines = [f"[{part.type} left out]" if part.words is None else part.words for part in self.output]
+        return "\n".join(lines if self.status == "completed" else [f"Status: {self.status}", *lines])
 
     def join(self, messages: list[Json]) -> None:
         """The reasoning, words and calls of one turn are separate items, and one message to a template."""
         if self.type == "item_reference":
             raise InputError("nothing is stored here, so input must hold whole items, not references", "input")
         if self.type in ("function_call_output", "custom_tool_call_output"):
-            # A tool may return a picture unasked, and refusing it would end the conversation.
-            result = "\n".join(f"[{part.type} left out]" if part.text is None else part.text for part in self.output)
-            messages.append({"role": "tool", "tool_call_id": self.call_id, "content": result})
+            messages.append({"role": "tool", "tool_call_id": self.call_id, "content": self.result})
         elif self.type in ("message", "agent_message") and self.role != "assistant":
             messages.append({"role": self.role, "content": self.text})
         elif self.type in ("message", "reasoning"):
@@ -82,7 +107,9 @@ class Item(Body):
             arguments = self.arguments if self.type == "function_call" else {"input": self.input}
             function = {"name": _qualified(self.namespace, self.name), "arguments": arguments}
             _assistants_turn(messages)["tool_calls"].append({"id": self.call_id, "function": function})
-        # Any other is the record of a tool that only OpenAI runs.
+        elif self.output:
+            raise InputError(f"input: items of the type {self.type!r:.40} are not supported", "input")
+        # Any other only records that a tool of OpenAI's own ran.
 
 
 class Function(Body):
@@ -145,10 +172,33 @@ class Asked(Body):
     max_output_tokens: int | None = Field(None, ge=1)
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
+    include: list[str] = []
     previous_response_id: Any = None
     conversation: Any = None
-    background: bool = False
-    prompt: Any = None
+
+    @property
+    def echoed(self) -> Json:
+        """A response repeats what was asked."""
+        given = self.model_dump(by_alias=True, exclude_unset=True, exclude={"input"})
+        echoed = {name: given[name] for name in _ECHOED if name in given}
+        echoed |= {"tools": given.get("tools", []), "tool_choice": self.tool_choice}
+        others = [tool.type for tool in self.tools if tool.type not in ("function", "custom", "namespace")]
+        return echoed | ({"tools_left_out": others} if others else {})
+
+    def _choice(self) -> str | Json:
+        """As `LLM.chat` takes it."""
+
+        def named(tool: Any) -> Json:
+            function = tool if isinstance(tool, dict) else {}
+            return {"function": {"name": _qualified(str(function.get("namespace") or ""), function.get("name", ""))}}
+
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return choice
+        if choice.get("type") != "allowed_tools" or not isinstance(choice.get("tools"), list):
+            return named(choice)
+        tools = [tool for tool in map(named, choice["tools"]) if tool["function"]["name"]]  # OpenAI's own have none
+        return {"type": "allowed_tools", "allowed_tools": {"mode": choice.get("mode", "auto"), "tools": tools}}
 
     @property
     def functions(self) -> dict[str, Offered]:
@@ -161,15 +211,15 @@ class Asked(Body):
         if self.previous_response_id or self.conversation:
             field = "conversation" if self.conversation else "previous_response_id"
             raise InputError(f"{field} is not supported: nothing is stored here, so send the whole input", field)
-        self.refuse(background=self.background, prompt=self.prompt)
+        if _LOGPROBS in self.include:
+            raise InputError(f"include: {_LOGPROBS} is not supported", "include")
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in self.input:
             item.join(messages)
-        choice = self.tool_choice
         effort = self.reasoning.effort
         asked: Json = {
             "tools": [offered.ours for offered in self.functions.values()],
-            "tool_choice": {"function": {"name": choice.get("name")}} if isinstance(choice, dict) else choice,
+            "tool_choice": self._choice(),
             "schema": self.text.format.wanted(),
             "chat_template_kwargs": traits.effort(effort),
         }
@@ -215,14 +265,13 @@ def _ending(reply: Reply) -> Json:
         "output_tokens_details": {"reasoning_tokens": stats.reasoning_tokens},
         "total_tokens": stats.prompt_tokens + stats.completion_tokens,
     }
-    ending["stats"] = dataclasses.asdict(stats)
-    return ending
+    return ending | remarks(reply)
 
 
 def _final_status(block: Block) -> str:
     """A call that was cut has half its arguments."""
     if block.kind != "call":
-        return "completed"
+        return "incomplete" if block.cut else "completed"
     try:
         arguments = json.loads(block.text)
     except (ValueError, RecursionError):
@@ -265,12 +314,13 @@ async def _events(body: Asked, exchange: Exchange, response: Json) -> AsyncItera
     def event(kind: str, fields: Json) -> str:
         return named_event({"type": f"response.{kind}", "sequence_number": next(numbers), **fields})
 
-    yield event("created", {"response": response})
-    yield event("in_progress", {"response": response})
+    opening: Json = {**response, "output": []}
+    yield event("created", {"response": opening})
+    yield event("in_progress", {"response": opening})
     try:
         async for found in block_events(exchange, body.parallel_tool_calls):
             if found is None:
-                yield ": waiting\n\n"
+                yield event("in_progress", {"response": opening})  # Codex's patience is for events, and not comments
                 continue
             for kind, fields in _block_events(body, found.phase, found.block):
                 if kind == "output_item.done":
@@ -287,7 +337,7 @@ async def _events(body: Asked, exchange: Exchange, response: Json) -> AsyncItera
 @router.post("")
 async def respond(request: Request) -> Response:
     service: Service = request.app.state.service
-    body = await read_body(request, Asked)
+    body = await read_body(request, Asked, RESPONSES)
     exchange = await service.open(request, body.model, lambda llm: body.start(llm, service.defaults))
     response: Json = {
         "id": f"resp_{secrets.token_hex(12)}",
@@ -300,16 +350,15 @@ async def respond(request: Request) -> Response:
         "error": None,
         "incomplete_details": None,
         "usage": None,
-        "tools": [],
-        "tool_choice": "auto",
         "parallel_tool_calls": body.parallel_tool_calls,
+        **body.echoed,
     }
     if body.stream:
         return Stream(exchange, _events(body, exchange, response), DIALECT)
 
     def build() -> Response:
         reply = exchange.replies[0]
-        output = [_item(body, block, "completed") for block in whole_blocks(reply, body.parallel_tool_calls)]
+        output = [_item(body, block, _final_status(block)) for block in whole_blocks(reply, body.parallel_tool_calls)]
         return json_response({**response, "output": output, **_ending(reply)})
 
     return await exchange.whole(build)

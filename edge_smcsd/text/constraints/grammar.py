@@ -3,7 +3,7 @@
 import functools
 import re
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -143,3 +143,20 @@ class Grammar:
         if following is None:
             raise unusable("it grew too complex during the reply", self._field)
         return following
+
+
+class Either:
+    """What any of several grammars allows. As one grammar they could fail, since the lexer never goes back."""
+
+    forced = None
+
+    def __init__(self, grammars: Sequence[Grammar]) -> None:
+        self._grammars = grammars
+
+    @functools.cached_property
+    def allowed(self) -> np.ndarray:
+        return functools.reduce(np.logical_or, (grammar.allowed for grammar in self._grammars))
+
+    def after(self, token: int) -> "Grammar | Either":
+        left = [grammar.after(token) for grammar in self._grammars if grammar.allowed[token]]
+        return left[0] if len(left) == 1 else Either(left or self._grammars)

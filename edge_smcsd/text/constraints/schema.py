@@ -1,42 +1,30 @@
-"""Prepare a JSON Schema for llguidance: refuse what it would ignore, and leave out what nobody means to allow."""
+"""Read a caller's JSON Schema, of any draft, into one normal form: 2020-12, no notes, and numbered definitions."""
 
+import functools
 import json
 import math
-import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 from ...errors import InputError
 from ...files import parse_json
 from ..messages import check_json
+from .parts import DEFINITIONS, IN_PLACE, LISTS, MAPS, SINGLES, Schema, inner_parts, resolved
+from .patterns import respelled
 
 MOST_PARTS = 5000
 MOST_PROPERTIES = 1000
+MOST_CHOICES = 50_000
+MOST_FOR_ONE_VALUE = 100_000  # parts, counted as often as references lead to them
 LONGEST_MINIMUM = 1000
-LONGEST_PATTERN = 1000
-LARGEST_COUNT = 2**20
-LARGEST_NUMBER = 2**53 - 1
+LONGEST_PATTERN = 2000
 TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
-Schema = dict[str, Any]
+SELF_REFERENCE = "it refers to itself before any text"
 
-_LEAST_COUNTS = ("minLength", "minItems", "minProperties")
-_COUNTS = (*_LEAST_COUNTS, "maxLength", "maxItems", "maxProperties")
-_LOWER_BOUNDS = ("minimum", "exclusiveMinimum")
-_UPPER_BOUNDS = ("maximum", "exclusiveMaximum")
-LOWER_LIMITS = (*_LEAST_COUNTS, *_LOWER_BOUNDS)
-LIMITS = (*_COUNTS, *_LOWER_BOUNDS, *_UPPER_BOUNDS)
-# Keywords that hold further parts: a list of them, a map of them, or one.
-_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
-_MAPS = ("properties", "patternProperties")
-_SINGLES = ("items", "additionalProperties")
-_IN_PLACE = {"allOf", "anyOf", "oneOf", "$ref", "enum", "const"}
-_REFUSED = ("not", "if", "contains", "dependentSchemas", "dependentRequired", "$dynamicRef")
-_IMPLIED_TYPES = {"properties": "object", "required": "object", "items": "array", "prefixItems": "array"}
-# llguidance's dates may have the year 0, and a 29th of February in any year. This leaves the rest to it.
-_FOURTH = "(0[48]|[2468][048]|[13579][26])"
-_YEAR = "([1-9]...|0[1-9]..|00[1-9].|000[1-9])"
-_IN_THE_CALENDAR = f"^({_YEAR}-(1|0[^2]|02-([01]|2[0-8]))|(..{_FOURTH}|{_FOURTH}00)-02-29).*$"
+LEAST_COUNTS = ("minLength", "minItems", "minProperties")
+MOST_COUNTS = ("maxLength", "maxItems", "maxProperties")
+LOWER_BOUNDS = ("minimum", "exclusiveMinimum")
+UPPER_BOUNDS = ("maximum", "exclusiveMaximum")
+_COUNTS = (*LEAST_COUNTS, *MOST_COUNTS, "minContains", "maxContains")
 
 
 class _Kind(NamedTuple):
@@ -48,35 +36,21 @@ class _Kind(NamedTuple):
 
 _KINDS = {
     **dict.fromkeys(_COUNTS, _Kind((int, float), "a whole number of at least 0")),
-    **dict.fromkeys((*_LOWER_BOUNDS, *_UPPER_BOUNDS, "multipleOf"), _Kind((int, float), "a number")),
-    **dict.fromkeys((*_LISTS, "enum", "required"), _Kind((list,), "a list")),
-    **dict.fromkeys(_MAPS, _Kind((dict,), "an object")),
+    **dict.fromkeys((*LOWER_BOUNDS, *UPPER_BOUNDS, "multipleOf"), _Kind((int, float), "a number")),
+    **dict.fromkeys((*LISTS, "enum", "required"), _Kind((list,), "a list")),
+    **dict.fromkeys((*MAPS, "dependentRequired"), _Kind((dict,), "an object")),
     **dict.fromkeys(("$ref", "pattern", "format"), _Kind((str,), "a string")),
+    "uniqueItems": _Kind((bool,), "true or false"),
     "type": _Kind((str, list), f"one of {', '.join(TYPES)}, or a list of them"),
 }
+_RULES = {*_KINDS, *SINGLES, "const"}
+_REFUSED = ("$dynamicRef", "$recursiveRef")
 _NOTES = ("$schema", "$id", "$defs", "$comment", "definitions", "title", "description", "default", "examples")
-_KNOWN = {*_KINDS, *_SINGLES, *_REFUSED, *_NOTES, "const", "uniqueItems", "propertyNames"}
-# An escape, a class, a count or a lone brace.
-_PATTERN_PART = re.compile(r"\\[pPxu]\{\w+\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\{\d*,?\d*(?<!\{)\}|\{", re.S)
-_CLASS_PART = re.compile(r"\\.|[\[&~]")  # an escape, or what only Rust gives a meaning within a class
-_IN_RUST = {"{": r"\{", r"\Z": r"\z", r"\<": "<", r"\>": ">"}
+_KNOWN = {*_RULES, *_REFUSED, *_NOTES, "dependencies"}
 
 
 def unusable(cause: object, field: str) -> InputError:
     return InputError(f"the schema cannot be used: {cause!s:.300}", field)
-
-
-def resolved(reference: str, document: Schema) -> Any:
-    if reference != "#" and not reference.startswith("#/"):
-        raise ValueError("only references within the schema are followed")
-    found: Any = document
-    try:
-        for step in reference.split("/")[1:]:
-            key = unquote(step).replace("~1", "/").replace("~0", "~")
-            found = found[int(key) if isinstance(found, list) else key]
-    except (LookupError, TypeError, ValueError):
-        raise ValueError(f"{reference:.80} refers to nothing") from None
-    return found
 
 
 def _fits(keyword: str, value: Any) -> bool:
@@ -103,133 +77,124 @@ def _check(part: Schema, place: str) -> None:
         if size > most:
             raise ValueError(f"{keyword} at {place} is over the limit of {most}")
 
-    for keyword in _LEAST_COUNTS:
+    for keyword in LEAST_COUNTS:
         check_size(keyword, part.get(keyword, 0), LONGEST_MINIMUM)
-    check_size("pattern", len(part.get("pattern", "")), LONGEST_PATTERN)
+    check_size("enum", len(part.get("enum", ())), MOST_CHOICES)
+    check_size("pattern", max(map(len, [part.get("pattern", ""), *part.get("patternProperties", ())])), LONGEST_PATTERN)
     check_size("properties", len({*part.get("properties", ()), *part.get("required", ())}), MOST_PROPERTIES)
 
 
-def _as_2020(part: Schema) -> None:
+def _as_2020(given: Schema) -> Schema:
     """Earlier drafts' spellings, and the nulls that some clients write for absent keywords."""
-    for keyword, value in list(part.items()):
-        absent = value is None and keyword != "const"
-        if absent or keyword in ("$schema", "$id", "x-guidance"):
-            del part[keyword]
-    additional_items = part.pop("additionalItems", None)
+    part = {keyword: value for keyword, value in given.items() if value is not None or keyword == "const"}
     if isinstance(part.get("items"), list):
         part["prefixItems"] = part.pop("items")
-        if additional_items:
-            part["items"] = additional_items
-    if isinstance(part.get("required"), bool) and "properties" not in part:
+        if "additionalItems" in part:
+            part["items"] = part["additionalItems"]
+    if isinstance(part.get("required"), bool):
         del part["required"]
+    for bound, exclusive in (LOWER_BOUNDS, UPPER_BOUNDS):
+        if part.get(exclusive) is True and bound in part:
+            part[exclusive] = part.pop(bound)
+        elif part.get(exclusive) is False:
+            del part[exclusive]
+    if isinstance(dependencies := part.get("dependencies"), dict):
+        part["dependentRequired"] = {name: one for name, one in dependencies.items() if isinstance(one, list)}
+        part["dependentSchemas"] = {name: one for name, one in dependencies.items() if not isinstance(one, list)}
+    return part
 
 
-def _inner_parts(part: Schema, place: str, document: Schema) -> Iterator[tuple[str, Any]]:
-    """Each with its place."""
-    for keyword in _SINGLES:
-        if keyword in part:
-            yield f"{place}/{keyword}", part[keyword]
-    for keyword in _LISTS:
-        for index, inner in enumerate(part.get(keyword, ())):
-            yield f"{place}/{keyword}/{index}", inner
-    for keyword in _MAPS:
-        for name, inner in part.get(keyword, {}).items():
-            yield f"{place}/{keyword}/{name}", inner
-    if "$ref" in part:
-        yield part["$ref"], resolved(part["$ref"], document)
-
-
-def _parts(document: Schema) -> Iterator[Schema]:
-    """Each part that can be reached, once, and checked."""
-    waiting: list[tuple[str, Any]] = [("#", document)]
-    seen: set[int] = set()
-    while waiting:
-        place, part = waiting.pop()
-        if isinstance(part, bool) or id(part) in seen:
-            continue
-        if not isinstance(part, dict):
-            raise ValueError(f"the part at {place} must be an object")
-        seen.add(id(part))
-        if len(seen) > MOST_PARTS:
-            raise ValueError(f"it is too large (over {MOST_PARTS} parts)")
-        _as_2020(part)
-        _check(part, f"{place:.120}")
-        waiting += _inner_parts(part, place, document)
-        yield part
-
-
-def _respelled(found: re.Match[str]) -> str:
-    """Python's and JavaScript's patterns allow a few things that Rust's do not."""
-    text = found[0]
-    if text.startswith("["):
-        return "[" + _CLASS_PART.sub(_respelled_in_class, text[1:])
-    return _IN_RUST.get(text, text.replace("{,", "{0,"))
-
-
-def _respelled_in_class(found: re.Match[str]) -> str:
-    return _respelled(found) if found[0].startswith("\\") else "\\" + found[0]
-
-
-def _within_reach(part: Schema) -> None:
-    """Stopping short of a vast maximum still fits the schema."""
-    for keyword, value in part.items():
-        if keyword in _COUNTS:
-            part[keyword] = int(min(value, LARGEST_COUNT))
-        elif keyword in _UPPER_BOUNDS:
-            part[keyword] = min(value, LARGEST_NUMBER)
-        elif keyword in _LOWER_BOUNDS:
-            part[keyword] = max(value, -LARGEST_NUMBER)
+def _tidy(part: Schema) -> None:
+    """The validator insists on what the standard says of repeats and empty lists."""
+    for keyword in ("required", "type"):
+        if isinstance(part.get(keyword), list):
+            part[keyword] = list(dict.fromkeys(part[keyword]))
+    for keyword in ("prefixItems", "allOf"):
+        if part.get(keyword) == []:
+            del part[keyword]
+    for keyword in part.keys() & _COUNTS:
+        part[keyword] = int(part[keyword])
     if "pattern" in part:
-        part["pattern"] = _PATTERN_PART.sub(_respelled, part["pattern"])
-    patterns = part.get("patternProperties", {})
-    if len(patterns) > 1:  # llguidance refuses any that overlap
-        first = next(iter(patterns))
-        part["patternProperties"] = {first: patterns[first]}
-        part["additionalProperties"] = False
+        part["pattern"] = respelled(part["pattern"])
+    if "patternProperties" in part:
+        part["patternProperties"] = {respelled(key): inner for key, inner in part["patternProperties"].items()}
 
 
-def _narrow(part: Schema) -> None:
-    """Whoever lists properties or a tuple wants those and no others, although the standard would allow more."""
-    for keyword, kind in {**_IMPLIED_TYPES, "pattern": "string"}.items():
-        if keyword in part:
-            part.setdefault("type", kind)
-    speaks_of_other_properties = part.keys() & {"additionalProperties", "patternProperties", "minProperties"}
-    if "properties" in part and not speaks_of_other_properties:
-        unlisted = {name: True for name in part.get("required", ()) if name not in part["properties"]}
-        part["properties"] = part["properties"] | unlisted
-        part["additionalProperties"] = False
-    speaks_of_other_items = part.keys() & {"items", "minItems", "maxItems"}
-    if "prefixItems" in part and not speaks_of_other_items and False not in part["prefixItems"]:
-        part["minItems"] = part["maxItems"] = len(part["prefixItems"])
+class _Reader:
+    def __init__(self, document: Schema) -> None:
+        self._document = document
+        self._references: list[str] = []  # a definition is named by its place here
+        self._numbers: dict[str, int] = {}
+        self._parts = 0
+
+    def whole(self) -> Schema:
+        root = self._part(self._document, "#")
+        definitions = {}
+        for number, reference in enumerate(self._references):  # it grows meanwhile
+            definitions[str(number)] = self._part(resolved(reference, self._document), reference)
+        return {**root, "$defs": definitions}
+
+    def _part(self, given: Any, place: str) -> Any:
+        if isinstance(given, bool):
+            return given
+        if not isinstance(given, dict):
+            raise ValueError(f"the part at {place:.120} must be an object")
+        self._parts += 1
+        if self._parts > MOST_PARTS:
+            raise ValueError(f"it is too large (over {MOST_PARTS} parts)")
+        modern = _as_2020(given)
+        _check(modern, f"{place:.120}")
+        rules = (keyword for keyword in modern if keyword in _RULES)
+        part = {keyword: self._value(keyword, modern[keyword], f"{place}/{keyword}") for keyword in rules}
+        _tidy(part)
+        return {"anyOf": [part, {"type": "null"}]} if given.get("nullable") is True else part  # OpenAPI's
+
+    def _value(self, keyword: str, value: Any, place: str) -> Any:
+        if keyword in SINGLES:
+            return self._part(value, place)
+        if keyword in LISTS:
+            return [self._part(inner, f"{place}/{index}") for index, inner in enumerate(value)]
+        if keyword in MAPS:
+            return {name: self._part(inner, f"{place}/{name}") for name, inner in value.items()}
+        if keyword != "$ref":
+            return value
+        if value not in self._numbers:
+            self._numbers[value] = len(self._references)
+            self._references.append(value)
+        return f"{DEFINITIONS}{self._numbers[value]}"
 
 
-def _intersects(part: Schema) -> bool:
-    """Whether a value must fit several descriptions here at once."""
-    descriptions = len(_IN_PLACE & part.keys())
-    if _IMPLIED_TYPES.keys() & part.keys():
-        descriptions += 1
-    return descriptions > 1 or len(part.get("allOf", ())) > 1
+def _check_references(document: Schema) -> None:
+    """A few definitions that each use the next one twice would take a validator for ever."""
+
+    @functools.cache
+    def size_of_definition(reference: str) -> int:
+        return size(resolved(reference, document))
+
+    def size(part: Any) -> int:
+        if isinstance(part, bool):
+            return 1
+        referred = size_of_definition(part["$ref"]) if "$ref" in part else 0
+        return 1 + referred + sum(map(size, inner_parts(part, IN_PLACE)))
+
+    if max(map(size, [document, *document["$defs"].values()])) > MOST_FOR_ONE_VALUE:
+        raise ValueError(f"it is too large (over {MOST_FOR_ONE_VALUE} parts for one value)")
 
 
-def prepared(schema: Any, field: str) -> Schema:
-    """A copy, which allows no more than the original but for the keywords that docs/usage.md lists."""
+def normal(schema: Any, field: str) -> Schema:
+    """A copy that allows the same values."""
     check_json(schema, field)
     try:
         document = json.loads(json.dumps({} if schema is True else schema, default=dict, allow_nan=False))
         if not isinstance(document, dict):
             raise ValueError("it must be an object")
-        parts = list(_parts(document))
+        document = _Reader(document).whole()
+        _check_references(document)
     except ValueError as error:
         raise unusable(error, field) from None
-    for part in parts:
-        _within_reach(part)
-    if not any(map(_intersects, parts)):  # narrowed parts could have nothing in common
-        for part in parts:
-            _narrow(part)
-    for part in parts:
-        if part.get("format") in ("date", "date-time"):
-            part.setdefault("pattern", _IN_THE_CALENDAR)
-    return document
+    except RecursionError:
+        raise unusable(SELF_REFERENCE, field) from None
+    return dict(document)
 
 
 def _unwrapped(schema: Any) -> Any:
@@ -242,15 +207,15 @@ def _unwrapped(schema: Any) -> Any:
     return schema
 
 
-def reply_schema(schema: Any) -> Schema:
-    """From a caller's `schema`, which may be "json" for any object, a pydantic model, JSON, or in OpenAI's wrapper."""
-    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
-        schema = schema.model_json_schema()
-    elif isinstance(schema, str) and schema != "json":
+def reply_schema(schema: Any) -> Any:
+    """From a caller's `schema`, which may be "json" for any object, JSON, or in OpenAI's wrapper."""
+    if schema == "json":
+        return {"type": "object"}
+    if isinstance(schema, str):
         schema = parse_json(schema, "the schema")
     schema = _unwrapped(schema)
     if isinstance(schema, dict) and schema and not schema.keys() & _KNOWN:
         example = f"{next(iter(schema))!r:.40}"
         cause = f"it has no keyword of JSON Schema, only ones like {example}; put fields in properties"
         raise unusable(cause, "schema")
-    return prepared({"type": "object"} if schema == "json" else schema, "schema")
+    return schema

@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..messages import Message, one_system
+from ..messages import Message
 from ..reasoning import THINK
 from ..tokenizer import Tokenizer
-from ..tools.formats import HARMONY
+from ..tools.formats import GEMMA_4, HARMONY
 from ..tools.offering import spelled_out
+from . import repairs
+from .declarations import simplified
 from .markers import Markers
 from .template import ChatTemplate
 from .traits import Traits
@@ -29,14 +31,28 @@ class Renderer:
         """The prompt, for `encode`."""
         traits = self.traits
         if not traits.keeps_later_systems:
-            messages = one_system(messages)
+            messages = repairs.with_one_system(messages)
         if "reasoning_effort" in variables and not traits.accepts(variables):  # it has other levels than the client
             variables = {name: value for name, value in variables.items() if name != "reasoning_effort"}
         if not traits.lists_tools:
             messages = spelled_out(messages, list(tools))
             tools = []
+        if tools or any("tool_calls" in message for message in messages):
+            messages = self._with_tool_loops_repaired(messages)
+        if tools and not traits.shows_references:
+            tools = list(map(simplified, tools))
         adapted = [self._adapted(message) for message in self.defused(messages)]
-        return self._template.render(adapted, self.defused(tools), self.defused(variables))
+        rendered = self._template.render(adapted, self.defused(tools), self.defused(variables))
+        return repairs.within_turns(rendered) if traits.call_format is GEMMA_4 else rendered
+
+    def _with_tool_loops_repaired(self, messages: list[Message]) -> list[Message]:
+        if self.traits.writes_calls and not self.traits.writes_several_calls:
+            messages = repairs.with_single_calls(messages)
+        if self.traits.forgets_system_in_tool_loop:
+            messages = repairs.with_system_in_question(messages)
+        if not self.traits.takes_user_after_result:
+            messages = repairs.with_results_acknowledged(messages)
+        return messages
 
     def render_next(self, messages: list[Message], tools: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """What follows an earlier reply's last word, whose conversation has its system prompt already."""

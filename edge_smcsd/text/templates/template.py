@@ -61,6 +61,8 @@ class ChatTemplate:
         try:
             try:
                 return self._template.render(given | {"messages": messages})
+            except TypeError:  # one that is made for tools may go through them without asking if there are any
+                return self._template.render(given | {"messages": messages, "tools": tools})
             except jinja2.TemplateError:
                 if strict:
                     raise

@@ -30,6 +30,12 @@ _USER = {"role": "user", "content": "x"}
 _ANSWER = {"role": "assistant", "content": "x"}
 _CALLING = {"role": "assistant", "tool_calls": [{"function": _CALL}]}
 _RESULT = {"role": "tool", "content": "x"}
+_SECOND_CALL = {"name": "probe_tool", "arguments": {"x": "probe_second"}}
+_REFERRING = {
+    "type": "object",
+    "properties": {"x": {"$ref": "#/$defs/x", "description": "x"}},
+    "$defs": {"x": {"enum": ["probe_choice"]}},
+}
 
 
 class Traits:
@@ -50,9 +56,36 @@ class Traits:
 
     @functools.cached_property
     def keeps_later_systems(self) -> bool:
+        """And in their place."""
+        answer = {"role": "assistant", "content": "probe_answer"}
         later = {"role": "system", "content": "probe_system"}
         try:
-            return "probe_system" in self._template.render([_SYSTEM, _USER, _ANSWER, later, _USER], [], {}, strict=True)
+            shown = self._template.render([_SYSTEM, _USER, answer, later, _USER], [], {}, strict=True)
+        except InputError:
+            return False
+        return "probe_system" in shown.partition("probe_answer")[2]
+
+    @functools.cached_property
+    def forgets_system_in_tool_loop(self) -> bool:
+        shown = self._shown({"role": "system", "content": "probe_system"}, _USER, _CALLING, _RESULT, tools=True)
+        return bool(shown) and "probe_system" not in shown
+
+    @functools.cached_property
+    def takes_user_after_result(self) -> bool:
+        return bool(self._shown(_USER, _CALLING, _RESULT, _USER, tools=True))
+
+    @functools.cached_property
+    def writes_several_calls(self) -> bool:
+        calling = {"role": "assistant", "tool_calls": [{"function": _CALL}, {"function": _SECOND_CALL}]}
+        shown = self._shown(_USER, calling, _RESULT, _RESULT, tools=True)
+        return "probe_value" in shown and "probe_second" in shown
+
+    @functools.cached_property
+    def shows_references(self) -> bool:
+        """As one does that writes a tool's schema as JSON."""
+        tools = normal_tools([{"function": {"name": "probe_tool", "description": "x", "parameters": _REFERRING}}])
+        try:
+            return "probe_choice" in self._template.render([_USER], tools, {})
         except InputError:
             return False
 
@@ -106,8 +139,15 @@ class Traits:
         """Whether it does so under these variables."""
         if not self.block:
             return False
-        skips_block = self._shown(_USER, variables=variables).rstrip().endswith(self.block.closing)
+        asked = self._shown(_USER, variables=variables)
+        if self._has_switch and asked == self._shown(_USER, variables={**variables, **_OFF}):
+            return False
+        skips_block = asked.rstrip().endswith(self.block.closing)
         return not skips_block and bool(self._block(variables))
+
+    @functools.cached_property
+    def _has_switch(self) -> bool:
+        return self._shown(_USER, variables=_ON) != self._shown(_USER, variables=_OFF)
 
 
 def effort(level: str | None) -> dict[str, str]:

@@ -1,11 +1,15 @@
 """In some formats a string has no quotes, so only the tool's schema tells "3" from 3."""
 
+import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .notation import JSON, skip_space
+from ..constraints.notation import JSON, skip_space
+from ..constraints.parts import resolved
 
-DEEPEST_PART = 4  # of references and choices that are followed
+DEEPEST_PART = 6  # of references and choices that are followed
+MOST_TYPES = 100  # that are looked at
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
@@ -15,26 +19,39 @@ def _type_of(value: Any) -> str:
 
 def types_of(parameters: Any, key: str) -> set[str]:
     """Those that the schema names for one argument."""
-    return set(_types(parameters.get("properties", {}).get(key), parameters, DEEPEST_PART))
+    named = (
+        kind
+        for shape in _descriptions(parameters, parameters, DEEPEST_PART)
+        for part in _descriptions(_part_for(key, shape), parameters, DEEPEST_PART)
+        for kind in _own_types(part)
+    )
+    return set(itertools.islice(named, MOST_TYPES))
 
 
-def _types(schema: Any, document: Any, depth: int) -> Iterator[str]:
+def _part_for(key: str, shape: Mapping[str, Any]) -> Any:
+    return (shape.get("properties") or {}).get(key, shape.get("additionalProperties"))
+
+
+def _descriptions(schema: Any, document: Any, depth: int) -> Iterator[Mapping[str, Any]]:
+    """The schema, and the parts that speak of the same value."""
     if not isinstance(schema, Mapping) or depth == 0:
         return
-    named = schema.get("type", "string" if "pattern" in schema else [])
-    yield from [named] if isinstance(named, str) else named
-    if "enum" in schema:
-        yield from map(_type_of, schema["enum"])
-    elif "const" in schema:
-        yield _type_of(schema["const"])
-    parts = [part for keyword in ("anyOf", "oneOf", "allOf") for part in schema.get(keyword, ())]
+    yield schema
+    parts = [part for keyword in ("anyOf", "oneOf", "allOf") for part in schema.get(keyword) or ()]
     if "$ref" in schema:
-        referred = document
-        for step in schema["$ref"].split("/")[1:]:
-            referred = referred.get(step, {})
-        parts.append(referred)
+        with contextlib.suppress(ValueError):
+            parts.append(resolved(schema["$ref"], document))
     for part in parts:
-        yield from _types(part, document, depth - 1)
+        yield from _descriptions(part, document, depth - 1)
+
+
+def _own_types(schema: Mapping[str, Any]) -> set[str]:
+    named = schema.get("type") or ("string" if "pattern" in schema else [])
+    values = [schema["const"]] if "const" in schema else schema.get("enum") or []
+    kinds = {named} if isinstance(named, str) else set(named)
+    if schema.get("nullable"):
+        kinds.add("null")
+    return kinds | set(map(_type_of, values))
 
 
 def typed(text: str, allowed: set[str]) -> Any:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from .notation import GEMMA, JSON, PYTHON, Notation
+from ..constraints.notation import GEMMA, JSON, PYTHON, Notation
 
 
 class CallFormat(NamedTuple):
@@ -23,6 +23,7 @@ class CallFormat(NamedTuple):
     after_arguments: str = ""
     separator: str = ""  # between arguments, and between calls that share an opening
     notation: Notation = JSON
+    short_opening: str = ""  # the end of the opening, with which a model sometimes begins
 
     @property
     def tagged(self) -> bool:
@@ -89,6 +90,7 @@ QWEN = CallFormat(
     before_value=">\n",
     after_value="\n</parameter>\n",
     closing="</function>\n</tool_call>",
+    short_opening="<function=",
 )
 GLM = CallFormat(
     opening="<tool_call>",

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...errors import InputError
 from ..messages import Message
@@ -16,6 +16,11 @@ To call one, answer in this form:
 {{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
 </tool_call>
 If no function helps, answer in words."""
+
+
+class Allowed(NamedTuple):
+    tools: list[Message]
+    choice: Any
 
 
 def _as_json(value: Any) -> str:
@@ -44,6 +49,20 @@ def spelled_out(messages: list[Message], tools: list[Message]) -> list[Message]:
     else:
         plain.insert(0, {"role": "system", "content": instructions})
     return plain
+
+
+def allowed_tools(tools: list[Message], choice: Any) -> Allowed:
+    """OpenAI's `allowed_tools` leaves only some of the tools to choose from."""
+    if not isinstance(choice, Mapping) or choice.get("type") != "allowed_tools":
+        return Allowed(tools, choice)
+    try:
+        names = {tool["function"]["name"] for tool in choice["allowed_tools"]["tools"]}
+        mode = choice["allowed_tools"].get("mode", "auto")
+    except (LookupError, TypeError):
+        raise InputError("tool_choice.allowed_tools needs a list of tools with names", "tool_choice") from None
+    if unknown := names - {tool["function"]["name"] for tool in tools}:
+        raise InputError(f"tool_choice allows {unknown.pop()!r:.80}, which is none of the tools", "tool_choice")
+    return Allowed([tool for tool in tools if tool["function"]["name"] in names], mode)
 
 
 def forced_functions(tools: list[Message], choice: Any) -> list[Message]:

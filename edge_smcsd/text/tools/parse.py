@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..constraints.notation import JSON, skip_space
 from ..messages import check_json
 from ..stream import split_at
 from . import bare
 from .formats import CallFormat, loosely
-from .notation import skip_space
 
 Tools = Mapping[str, Any]  # the parameters' schemas, by name
 # Hermes and Qwen; Mistral; Llama 3, which may also open its reply with the bare object.
@@ -46,6 +46,18 @@ class SoFar(NamedTuple):
 def openings(form: CallFormat) -> tuple[str, ...]:
     """The markers after which a call may follow."""
     return (*JSON_OPENINGS, *re.findall(r"^<[^>]+>", form.opening))
+
+
+def opens_call(text: str, form: CallFormat, tools: Tools) -> bool | None:
+    """Of a reply that is either calls or JSON. None if it is too early to tell."""
+    starts = list(openings(form))
+    if not form.tagged:
+        starts += [f'{{"name":{JSON.write(name)},"{key}":' for name in tools for key in ("arguments", "parameters")]
+    starts = ["".join(start.split()) for start in starts]
+    squeezed = "".join(text.split())
+    if squeezed.startswith(tuple(starts)):
+        return True
+    return None if any(start.startswith(squeezed) for start in starts) else False
 
 
 def checked_call(name: Any, arguments: Any, tools: Tools) -> ToolCall:
@@ -152,7 +164,8 @@ class _Reader:
 
     def calls(self) -> _Calls:
         form = self._form
-        self._expect(form.opening)
+        if not self._take(form.opening):
+            self._expect(form.short_opening or form.opening)
         calls = [self.call(self._word(until=form.after_name))]
         while form.shares_opening and self._take(form.separator):
             calls.append(self.call(self._word(until=form.after_name)))

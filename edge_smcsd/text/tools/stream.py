@@ -36,6 +36,7 @@ class CallStream:
         self._open: OpenCall | None = None
         self._outgoing: list[_Outgoing] = []
         self._pieces: list[CallPiece] = []
+        self.broke_off = False  # the last call that it began to give out came to nothing
 
     def take(self) -> list[CallPiece]:
         """The pieces since the last time."""
@@ -98,6 +99,7 @@ class CallStream:
                 unmatched.remove(outgoing)
             self._send(outgoing, whole)
             named.append(replace(call, id=outgoing.id))
+        self.broke_off = bool(unmatched) and unmatched[-1] is self._outgoing[-1]
         return named
 
     def _leads_to(self, outgoing: _Outgoing, call: ToolCall, whole: str) -> bool:

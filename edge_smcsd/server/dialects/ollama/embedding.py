@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from ....api.llm import LLM
 from ....errors import InputError
+from ....progress import Progress
 from ...service import Service
 from ...wire import MOST_INPUTS, Body, Json, as_floats, read_body
 from .framing import duration
@@ -30,9 +31,10 @@ async def embed(request: Request) -> Response:
     if isinstance(body.input, list) and len(body.input) > MOST_INPUTS:
         raise InputError(f"input must hold at most {MOST_INPUTS} texts", "input")
 
-    def answer(llm: LLM) -> Json:
+    def answer(llm: LLM, progress: Progress) -> Json:
         loaded = time.perf_counter_ns()
-        vectors, tokens = llm.embed(body.input or [], dimensions=body.dimensions or None, truncate=body.truncate)
+        dimensions = body.dimensions or None
+        vectors, tokens = llm.embed(body.input or [], dimensions=dimensions, truncate=body.truncate, progress=progress)
         return {
             "model": body.model or llm.info.name,
             "embeddings": as_floats(vectors),
@@ -49,7 +51,7 @@ async def embed_one(request: Request) -> Response:
     service: Service = request.app.state.service
     body = await read_body(request, EmbedBody)
 
-    def answer(llm: LLM) -> Json:
+    def answer(llm: LLM, _: Progress) -> Json:
         vectors = as_floats(llm.embed(body.prompt or [], normalize=False).vectors)
         return {"embedding": vectors[0] if vectors else []}
 

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import APIRouter
 
 from ....errors import InputError
-from ...wire import Dialect, encode
+from ...wire import Dialect, encode, failed_text
 
 LONGEST_DURATION = 40  # characters
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
@@ -47,7 +47,7 @@ FRAMING = Dialect(
     router=APIRouter(),
     paths=("/api/",),
     fields={"schema": "format", "max_tokens": "num_predict"},
-    error=lambda refusal: {"error": str(refusal)},
+    error=lambda refusal: {"error": str(refusal), **failed_text(refusal)},
     stream_type="application/x-ndjson",
     frame=frame,
 )

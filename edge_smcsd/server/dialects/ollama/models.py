@@ -17,7 +17,7 @@ from ...service import Service
 from ...wire import Body, Json, Refusal, json_response, read_body
 from .framing import FRAMING, frame, timestamp
 
-API_VERSION = "0.12.11"  # clients switch features on by Ollama's version, so this is the one whose routes we speak
+API_VERSION = "0.14.0"  # clients switch features on by Ollama's version. This one has Responses and Messages
 CENTURY = 100 * 365 * 86400  # seconds: as Ollama says "never"
 router = APIRouter()
 
@@ -54,7 +54,7 @@ async def version() -> Response:
 
 @router.api_route("/tags", methods=["GET", "HEAD"])
 def tags(request: Request) -> Response:
-    offered = request.app.state.service.registry.offered()
+    offered = request.app.state.service.registry.listed()
     return json_response({"models": [_summary(name, entry) for name, entry in offered.items()]})
 
 

@@ -1,7 +1,6 @@
 """/api/chat and /api/generate."""
 
 import asyncio
-import dataclasses
 import logging
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -17,6 +16,7 @@ from ....errors import InputError
 from ....settings import Settings, Speculation, from_ollama, pick
 from ....text.templates import traits
 from ....text.trimming import trimmed
+from ... import fields
 from ...service import Exchange, Service, Stream
 from ...wire import (
     Body,
@@ -24,10 +24,11 @@ from ...wire import (
     describe_logprob,
     json_response,
     read_body,
+    remarks,
 )
 from .framing import FRAMING, duration, frame, timestamp
 
-OWN_SETTINGS = (*Speculation.__annotations__, "cache")
+OWN_SETTINGS = (*Speculation.__annotations__, "cache", "logit_bias")
 _NOTHING = Chunk(text="", reasoning="", logprobs=[])
 router = APIRouter()
 
@@ -43,6 +44,7 @@ class Common(Body):
     top_logprobs: int = Field(0, ge=0, le=20)
 
     def settings(self, defaults: Json) -> Json:
+        fields.OLLAMA_OPTIONS.check(self.options)
         given = self.options | (self.model_extra or {})  # ours may stand in either place
         own = {name: value for name, value in given.items() if name in OWN_SETTINGS}
         settings = defaults | from_ollama(self.options) | pick(Settings, own)
@@ -96,8 +98,6 @@ class GenerateBody(Common):
     system: str | None = None
     suffix: str = ""
     raw: bool = False
-    images: Any = None
-    template: Any = None
     context: Any = None
     _raw = False
 
@@ -106,7 +106,6 @@ class GenerateBody(Common):
         return not (self.prompt or self.suffix)
 
     def start(self, llm: LLM, settings: Json) -> Reply:
-        self.refuse(images=self.images, template=self.template)
         self._raw = bool(self.raw or self.suffix or not llm.info.chat_template)
         if self._raw:
             if self.context:
@@ -163,7 +162,7 @@ def _ending(body: ChatBody | GenerateBody, exchange: Exchange, reply: Reply) -> 
         "prompt_eval_duration": _nanoseconds(stats.prefill_seconds),
         "eval_duration": _nanoseconds(stats.decode_seconds),
         **body.summary(reply),
-        "stats": dataclasses.asdict(stats),
+        **remarks(reply),
     }
 
 
@@ -216,9 +215,9 @@ async def _answer(request: Request, body: ChatBody | GenerateBody) -> Response:
 
 @router.post("/chat")
 async def chat(request: Request) -> Response:
-    return await _answer(request, await read_body(request, ChatBody))
+    return await _answer(request, await read_body(request, ChatBody, fields.OLLAMA))
 
 
 @router.post("/generate")
 async def generate(request: Request) -> Response:
-    return await _answer(request, await read_body(request, GenerateBody))
+    return await _answer(request, await read_body(request, GenerateBody, fields.OLLAMA))

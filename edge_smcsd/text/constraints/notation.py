@@ -48,6 +48,14 @@ class Notation(NamedTuple):
         text = json.dumps(value, ensure_ascii=False, allow_nan=False)
         return text.encode(errors="backslashreplace").decode()  # a lone surrogate becomes its escape
 
+    def spellings(self, value: Any) -> list[str]:
+        """All that a model may use. One that writes Python slips into JSON too."""
+        if self is PYTHON:
+            return list(dict.fromkeys([self.write(value), repr(value), JSON.write(value)]))
+        if value is None and not self.escapes:
+            return [self.null, PYTHON.null]  # the second is what Gemma's first templates write
+        return [self.write(value)]
+
     def read(self, text: str, at: int) -> Read:
         """The value that starts here. Raises ValueError if there is none."""
         at = skip_space(text, at)

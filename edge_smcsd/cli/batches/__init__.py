@@ -1,0 +1,1 @@
+"""`batch`: its inputs, the requests that they become, and its file of results."""

@@ -1,0 +1,126 @@
+"""A file of requests, ours or OpenAI's, as jobs."""
+
+import difflib
+from dataclasses import dataclass, field
+from typing import Any
+
+from ... import files
+from ...errors import InputError
+from ...server.fields import OPENAI, RESPONSES
+from ...settings import Settings, pick
+from ...smc.method import resolve
+from .job import CHAT, SCHEMA_FIELDS, Job, Json, digest
+
+CLOSENESS = 0.85  # of an unknown name to a setting's, from which it counts as mistyped
+_OWN = {*Settings.__annotations__, "system", "schema", "think", "ctx"}
+_FOR_CHAT = _OWN | OPENAI.honoured | OPENAI.harmless | set(OPENAI.refused)
+_KNOWN = {
+    CHAT: _FOR_CHAT,
+    "/v1/completions": _FOR_CHAT - {"system", "think"},
+    "/v1/responses": {*Settings.__annotations__, *RESPONSES.honoured, *RESPONSES.harmless, *RESPONSES.refused},
+    "/v1/embeddings": {"model", "input", "encoding_format", "dimensions", "truncate", "user"},
+}
+
+
+@dataclass
+class Jobs:
+    """Makes the jobs of one run."""
+
+    shared: Json  # the command's settings, with its `system` and `schema`
+    model: str | None
+    draft: str | None
+    ctx: int | None
+    with_stats: bool
+    passed_over: dict[str, str] = field(default_factory=dict)  # notices, by their subject
+
+    def of_lines(self, text: str, source: object) -> list[Job]:
+        jobs = []
+        for number, line in enumerate(text.split("\n"), 1):
+            if not line.strip():
+                continue
+            place = f"{source}, line {number},"
+            row = files.parse_json(line, place)
+            row = {"prompt": row} if isinstance(row, str) else row
+            if isinstance(row, dict) and isinstance(row.get("body"), dict) and not _asks_something(row):
+                jobs.append(self._openai(row, number, place))
+            elif _asks_something(row):
+                jobs.append(self._own(row, number, place))
+            else:
+                raise InputError(
+                    f'{place} needs a "prompt", "messages" or OpenAI\'s "body"; see --template for records'
+                )
+        return jobs
+
+    def of_record(self, prompt: str, record: Json, number: int) -> Job:
+        body = self._body(CHAT, {"messages": [{"role": "user", "content": prompt}]}, "")
+        return self._job("record", {"id": record.get("id", number), "record": record}, CHAT, body)
+
+    def _job(self, style: Any, labels: Json, url: str, body: Json, first_key: str | None = None) -> Job:
+        with_stats = self.with_stats or style == "own"
+        if with_stats and "return_tokens" in _KNOWN[url]:
+            body["return_tokens"] = True
+        models = [self.model, self.draft]
+        return Job(
+            style=style, labels=labels, url=url, body=body, models=models, with_stats=with_stats, first_key=first_key
+        )
+
+    def _openai(self, row: Json, number: int, place: str) -> Job:
+        url = "/v1" + str(row.get("url", CHAT)).removeprefix("/v1")
+        if url not in _KNOWN:
+            raise InputError(f"{place} asks for {url:.80}, and the url must be one of {', '.join(_KNOWN)}")
+        labels = {"id": row.get("custom_id", number), "custom_id": row.get("custom_id")}
+        return self._job("openai", labels, url, self._body(url, row["body"], place))
+
+    def _own(self, row: Json, number: int, place: str) -> Job:
+        asked = {name: value for name, value in row.items() if name not in ("id", "prompt")}
+        if row.get("messages") is None:
+            asked["messages"] = [{"role": "user", "content": row["prompt"]}]
+        if row.get("n") not in (None, 1):
+            raise InputError(f"{place} asks for n replies, and a result holds one; repeat the line")
+        first_arguments = self.shared | pick(Settings, row) | {"messages": asked["messages"]}
+        first_arguments |= {name: row[name] for name in ("system", "schema", "think") if name in row}
+        if type(row.get("logprobs")) is int:  # our setting is a count, and OpenAI's a switch
+            asked |= {"logprobs": True, "top_logprobs": row["logprobs"]}
+        body = self._body(CHAT, asked, place)
+        try:
+            resolve(pick(Settings, body | {"logprobs": None}))
+        except InputError as error:
+            raise InputError(f"{place} is wrong: {error}") from None
+        labels = {"id": row.get("id", number)}
+        # Version 1 passed over OpenAI's names, so what it made of a line with any is no answer to it.
+        was_understood = not (row.keys() & (_FOR_CHAT - OPENAI.harmless)) - _OWN - {"prompt", "messages", "model"}
+        first_key = digest([[self.model, self.draft], [labels["id"], first_arguments]]) if was_understood else None
+        return self._job("own", labels, CHAT, body, first_key)
+
+    def _body(self, url: str, asked: Json, place: str) -> Json:
+        """What the line says comes before what the command says, but for the model."""
+        known = _KNOWN[url]
+        for name in sorted(asked.keys() - known):
+            self._pass_over(name, known, place)
+        shared = {name: value for name, value in self.shared.items() if value is not None}
+        if useless := shared.keys() - known:
+            raise InputError(f"{place} is for {url}, to which --{min(useless).replace('_', '-')} does not apply")
+        if asked.keys() & SCHEMA_FIELDS:
+            shared.pop("schema", None)
+        if self.ctx and "ctx" in known:
+            shared["ctx"] = self.ctx
+        given = {name: value for name, value in asked.items() if name in known and name != "stream"}
+        body = shared | {
+            name: value for name, value in given.items() if value is not None or name in ("system", "think")
+        }
+        if self.model and body.pop("model", self.model) != self.model:
+            self.passed_over.setdefault("model", f"{place} names another model; {self.model} answers, as -m says.")
+        return body
+
+    def _pass_over(self, name: str, known: set[str], place: str) -> None:
+        """A mistyped setting is refused. Any other name may be the user's own data."""
+        if name in self.passed_over:
+            return
+        settings = (known & (_OWN | OPENAI.honoured)) - {"prompt", "messages"}
+        if close := difflib.get_close_matches(name.lower(), settings, n=1, cutoff=CLOSENESS):
+            raise InputError(f"{place} has {name!r:.80}, which is no setting; did you mean {close[0]}?")
+        self.passed_over[name] = f"{place} has {name!r:.80}, which is no setting, and is not used."
+
+
+def _asks_something(row: Any) -> bool:
+    return isinstance(row, dict) and (isinstance(row.get("prompt"), str) or isinstance(row.get("messages"), list))
