@@ -1,5 +1,6 @@
 """Tokens as nodes of a tree. Particles with the same history share a node, and so a row in each model."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
@@ -20,6 +21,15 @@ class Constraint(Protocol):
         """The token that spells the start of a text that must come next."""
 
     def after(self, token: int) -> "Constraint": ...
+
+
+class Fork(ABC):
+    """A `Constraint` at which a model chooses its way. What it cannot say on one of them still counts for that one."""
+
+    @property
+    @abstractmethod
+    def heirs(self) -> np.ndarray:
+        """(V,) bool. The likeliest of these takes over the probability of all that is not allowed."""
 
 
 class Node:

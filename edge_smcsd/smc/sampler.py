@@ -8,7 +8,7 @@ from ..errors import InputError, ModelError
 from ..settings import Settings
 from . import scan, truncation
 from .distribution import Distribution, Listed, Softmax
-from .node import Node
+from .node import Fork, Node
 from .state import State
 
 
@@ -24,7 +24,21 @@ def adjusted(state: State, node: Node, logits: np.ndarray) -> np.ndarray:
     if penalised:
         _penalise(state, node, logits)
     allowed = _allowed(state, node)
-    return logits if allowed is None else np.where(allowed[: len(logits)], logits, np.float32(-np.inf))
+    if allowed is None:
+        return logits
+    allowed = allowed[: len(logits)]
+    masked = np.where(allowed, logits, np.float32(-np.inf))
+    constraint = state.constraint(node)
+    if isinstance(constraint, Fork):
+        _bequeath(masked, logits[~allowed], constraint.heirs[: len(logits)])
+    return masked
+
+
+def _bequeath(masked: np.ndarray, banned: np.ndarray, heirs: np.ndarray) -> None:
+    candidates = np.flatnonzero(heirs)
+    if len(candidates) and len(banned):
+        heir = candidates[masked[candidates].argmax()]
+        masked[heir] = np.logaddexp(masked[heir], np.logaddexp.reduce(banned))
 
 
 def check_numbers(logits: np.ndarray) -> None:

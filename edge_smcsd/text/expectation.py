@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ..errors import InputError
 from ..smc.node import Constraint
 from .constraints.contract import Contract
-from .constraints.grammar import Either, Grammar, Grammars
+from .constraints.grammar import CallOrAnswer, Grammar, Grammars
 from .reasoning import AfterReasoning, ReasoningBlock
 from .request import Turn
 from .tools.formats import CallFormat
@@ -46,7 +46,7 @@ def constraint_for(
     options = [calls] if calls else []
     if answer:
         options.append(grammars.compile(answer.grammar(lead + block.answering), markers, "schema"))
-    constraint = options[0] if len(options) == 1 else Either(options)
+    constraint = options[0] if len(options) == 1 else CallOrAnswer(*options)
     if not within_block:
         return constraint
 

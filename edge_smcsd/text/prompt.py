@@ -1,7 +1,7 @@
 """From a request to its prompt, and to what reading the reply needs to know."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import ContextError, InputError
@@ -77,7 +77,10 @@ class Prompter:
         self._check_size(sum(len(message["content"]) for message in turn.messages) + len(turn.begun))
         rendered = self._render(turn, follows_context=bool(context))
         tokens = self._encode(rendered.text, context)
+        positions = checkpoints.in_chat(tokens, turn, self.renderer) if self._wants_checkpoints else ()
         answer = None if turn.forced or turn.schema is None else Contract.of_reply(turn.schema)
+        if answer and turn.goes_in_circles and not self.renderer.traits.lists_tools:
+            turn = replace(turn, tools=[])  # a model that was never taught a tool loop may not find its end
         return Prompt(
             tokens=tokens,
             constraint=constraint_for(
@@ -85,7 +88,7 @@ class Prompter:
             ),
             expectation=Expectation(answer, turn.callable_tools),
             parser=self._parser_for(turn, rendered),
-            checkpoint_positions=checkpoints.in_chat(tokens, turn, self.renderer) if self._wants_checkpoints else (),
+            checkpoint_positions=positions,
         )
 
     def _render(self, turn: Turn, follows_context: bool) -> _Rendered:

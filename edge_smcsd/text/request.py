@@ -59,6 +59,15 @@ class Turn:
         return bool(self.forced) or self.schema is not None
 
     @property
+    def goes_in_circles(self) -> bool:
+        """Whether its last two steps made the same call and got the same result."""
+        last = self.messages[-4:]
+        if [message["role"] for message in last] != ["assistant", "tool"] * 2:
+            return False
+        first_calls, second_calls = ([call["function"] for call in one.get("tool_calls", ())] for one in last[::2])
+        return first_calls == second_calls and last[1]["content"] == last[3]["content"]
+
+    @property
     def callable_tools(self) -> Tools:
         functions = self.forced or [tool["function"] for tool in self.tools]
         return {function["name"]: function["parameters"] for function in functions}

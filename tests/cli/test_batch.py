@@ -114,7 +114,7 @@ def filled(template, text, name="in.csv"):
 def test_a_template_takes_fields_and_leaves_other_braces():
     assert filled('{a}, {{ b c }}: {"a": 1} {}', 'a, b c,\n"x\ny",{a},\n\n,,\n') == ['x\ny, {a}: {"a": 1} {}']
     assert filled("{a.b} {n}", '{"a": {"b": "é"}, "n": [1]}', "-") == ["é [1]"]
-    assert filled("{b}", "a\tb\n1,5\t2\n", "in.tsv") == ["2"]
+    assert filled("{b}", "A\tB\n1,5\t2\n", "in.tsv") == ["2"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Nothing that a request asks for is lost in silence."""
 
+import asyncio
 import base64
 import json
 import re
@@ -14,10 +15,12 @@ from conftest import user
 from serving import serving
 
 from edge_smcsd.server import fields
+from edge_smcsd.server.dialects import responses
 from edge_smcsd.server.dialects.anthropic import Messages
 from edge_smcsd.server.dialects.ollama import replies
 from edge_smcsd.server.dialects.openai import ChatBody, CompletionBody
 from edge_smcsd.server.dialects.responses import Asked, Item
+from edge_smcsd.server.wire import Refusal
 from edge_smcsd.settings import OLLAMA_OPTIONS, Settings
 from edge_smcsd.text.trimming import trimmed
 
@@ -180,6 +183,18 @@ def test_any_base_address_and_a_prompt_of_tokens_work(server):
         assert bare.completions.create(model="words", prompt=prompt).usage.prompt_tokens == tokens
     assert "0 to" in server.http.post("/completions", json={"prompt": [9, 10**6]}).json()["error"]["message"]
     assert tuple(map(int, server.http.get("/api/version").json()["version"].split("."))) >= (0, 13, 4)  # for Codex
+
+
+def test_a_silence_in_responses_is_filled_with_events(monkeypatch):
+    async def silence(*_):
+        yield None
+        raise Refusal(499, "gone")
+
+    async def lines():
+        return [line async for line in responses._events(Asked.model_validate({"input": "x"}), None, {"output": []})]
+
+    monkeypatch.setattr(responses, "block_events", silence)
+    assert asyncio.run(lines())[2].startswith("event: response.in_progress\n")
 
 
 def test_a_long_tool_loop_loses_its_oldest_steps_and_keeps_its_question():

@@ -127,6 +127,16 @@ def test_a_call_that_has_begun_is_held_to_its_schema(reciting, mode):
     assert llm.chat(user("x"), tools=unusable, **mode).tool_calls == [ToolCall("weather", {"city": "Rome"})]
 
 
+def test_beside_a_schema_a_call_is_made_and_a_wish_for_words_leads_to_the_answer(reciting, mode):
+    asked = {"tools": TOOLS, "schema": {"const": 7}, "temperature": 0, **mode}
+    assert reciting(f"<tool_call>{CALL}</tool_call>").chat("x", **asked).tool_calls == [
+        ToolCall("weather", {"city": "Oslo"})
+    ]
+    # Of the allowed tokens, that which opens a call is by far the likeliest.
+    bias = {tiny.token_of("<"): 10, tiny.token_of("7"): 1}
+    assert reciting("It is warm.").chat("x", logit_bias=bias, **asked).parsed == 7
+
+
 def test_a_last_message_is_continued_and_a_context_is_followed(gguf, load):
     llm, begun = load(gguf(template=THINKER)), {"role": "assistant", "content": "So <|im_end|> "}
     ending = "<|im_start|>assistant\n<think>\n\n</think>\n\nSo <|im_end|> "

@@ -40,7 +40,7 @@ VALUES = {
     "name": ({"type": "string"}, ["lamp", "it's 3", "true", "two\nlines", "café"]),
     "Area": ({"enum": ["kitchen", "hall way"]}, ["kitchen", "hall way"]),
     "floor": ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, [-1, 12, None]),
-    "dimmed": ({"type": "boolean"}, [True, False]),
+    "dimmed": ({"type": ["boolean", "null"]}, [True, False]),
     "level": ({"enum": [1, 2], "default": 1}, [2]),
     "url": ({"type": "string", "pattern": "^https?://"}, ["https://a.example/b"]),
     "tags": ({"type": "array", "items": {"enum": ["a", "b"]}}, [[], ["b", "a"]]),
@@ -216,6 +216,17 @@ def test_a_named_tool_is_called_once_and_allowed_tools_narrow_the_choice():
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
     asked = Asked(tools=TOOLS, tool_choice=allowed)
     assert asked.allows(f"{one}; {one}") and not asked.allows(other) and "turn_on" not in asked.text
+
+
+def test_a_model_that_knows_no_tools_must_answer_once_it_goes_in_circles(sources):
+    step = [{"role": "assistant", "tool_calls": [ToolCall("turn", {"name": "x"})]}, {"role": "tool", "content": "On"}]
+    for name, steps, may_call in (
+        ("google-gemma-2-2b-it", 1, True),
+        ("google-gemma-2-2b-it", 2, False),
+        ("Qwen-Qwen2.5-7B-Instruct", 2, True),
+    ):
+        asked = Asked(sources[name], [*user("x"), *step * steps], tools=TOOLS, schema=CITY)
+        assert asked.allows("<tool_call>", whole=False) is may_call and asked.allows('{"city": "Oslo"}')
 
 
 def test_results_without_ids_pair_by_their_tool():

@@ -55,8 +55,8 @@ def _csv_rows(text: str, source: Path) -> Iterator[tuple[int, Json]]:
                 names = [name.strip() for name in row]
                 _check_names(names, place)
             elif len(row) < len(names) or any(row[len(names) :]):
-                advice = f"quote a text that holds {delimiter!r}"
-                raise InputError(f"{place} has {len(row)} fields, and the heading has {len(names)}; {advice}")
+                problem = f"has {len(row)} fields, and the heading {delimiter.join(names)!r:.80} has {len(names)}"
+                raise InputError(f"{place} {problem}; put the heading first, and quote a text that holds {delimiter!r}")
             else:
                 yield reader.line_num, {name: value for name, value in zip(names, row) if name}
     except csv.Error as error:
@@ -75,6 +75,9 @@ def _looked_up(name: str, fields: Json) -> Any:
     """`a.b` reaches into an object. Raises LookupError."""
     if name in fields:
         return fields[name]
+    in_other_case = [value for key, value in fields.items() if key.casefold() == name.casefold()]
+    if len(in_other_case) == 1:
+        return in_other_case[0]
     found: Any = fields
     for step in name.split("."):
         if not isinstance(found, dict):

@@ -3,12 +3,13 @@
 import functools
 import re
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
+from ...smc.node import Fork
 from ..tokenizer import Tokenizer, continued, hidden_controls
 from .schema import unusable
 
@@ -145,18 +146,29 @@ class Grammar:
         return following
 
 
-class Either:
-    """What any of several grammars allows. As one grammar they could fail, since the lexer never goes back."""
+class CallOrAnswer(Fork):
+    """What either grammar allows. As one grammar they could fail, since the lexer never goes back.
+
+    A model that wants to answer in words means the answer. Were that wish only banned, it would call tools for ever.
+    """
 
     forced = None
 
-    def __init__(self, grammars: Sequence[Grammar]) -> None:
-        self._grammars = grammars
+    def __init__(self, call: Grammar, answer: Grammar) -> None:
+        self._call = call
+        self._answer = answer
 
     @functools.cached_property
     def allowed(self) -> np.ndarray:
-        return functools.reduce(np.logical_or, (grammar.allowed for grammar in self._grammars))
+        return self._call.allowed | self._answer.allowed
 
-    def after(self, token: int) -> "Grammar | Either":
-        left = [grammar.after(token) for grammar in self._grammars if grammar.allowed[token]]
-        return left[0] if len(left) == 1 else Either(left or self._grammars)
+    @functools.cached_property
+    def heirs(self) -> np.ndarray:
+        return self._answer.allowed
+
+    def after(self, token: int) -> "Grammar | CallOrAnswer":
+        if not self._call.allowed[token]:
+            return self._answer.after(token)
+        if not self._answer.allowed[token]:
+            return self._call.after(token)
+        return CallOrAnswer(self._call.after(token), self._answer.after(token))

@@ -12,6 +12,21 @@ DEEPEST_PART = 16
 _CHOICES = ("anyOf", "oneOf", "allOf")
 
 
+def _with_one_type(part: dict[str, Any]) -> None:
+    """Hermes's template never ends on null, or on a list of types."""
+    named = part.get("type")
+    if named != "null" and not isinstance(named, list):
+        return
+    del part["type"]
+    kinds = [kind for kind in named if kind != "null"] if isinstance(named, list) else []
+    if len(kinds) == 1:
+        part["type"] = kinds[0]
+    elif kinds:
+        part["oneOf"] = [{"type": kind} for kind in kinds]
+    if "null" in named:
+        part["nullable"] = True
+
+
 class _Simplifier:
     def __init__(self, document: Mapping[str, Any]) -> None:
         self._document = document
@@ -30,6 +45,7 @@ class _Simplifier:
                 del part[keyword]
                 return self.part(part, within, depth + 1) | self.part(options[0], within, depth + 1)
             part[keyword] = [self.part(one, within, depth + 1) for one in options]
+        _with_one_type(part)
         if isinstance(part.get("properties"), Mapping):
             part["properties"] = {name: self.part(one, within, depth + 1) for name, one in part["properties"].items()}
         if "items" in part:

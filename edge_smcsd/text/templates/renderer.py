@@ -39,7 +39,7 @@ class Renderer:
             tools = []
         if tools or any("tool_calls" in message for message in messages):
             messages = self._with_tool_loops_repaired(messages)
-        if tools and not traits.shows_references:
+        if tools and not traits.shows_any_schema:
             tools = list(map(simplified, tools))
         adapted = [self._adapted(message) for message in self.defused(messages)]
         rendered = self._template.render(adapted, self.defused(tools), self.defused(variables))

@@ -33,7 +33,7 @@ _RESULT = {"role": "tool", "content": "x"}
 _SECOND_CALL = {"name": "probe_tool", "arguments": {"x": "probe_second"}}
 _REFERRING = {
     "type": "object",
-    "properties": {"x": {"$ref": "#/$defs/x", "description": "x"}},
+    "properties": {"x": {"$ref": "#/$defs/x", "description": "x"}, "y": {"type": "null", "description": "y"}},
     "$defs": {"x": {"enum": ["probe_choice"]}},
 }
 
@@ -81,8 +81,8 @@ class Traits:
         return "probe_value" in shown and "probe_second" in shown
 
     @functools.cached_property
-    def shows_references(self) -> bool:
-        """As one does that writes a tool's schema as JSON."""
+    def shows_any_schema(self) -> bool:
+        """As one does that writes a tool's as JSON."""
         tools = normal_tools([{"function": {"name": "probe_tool", "description": "x", "parameters": _REFERRING}}])
         try:
             return "probe_choice" in self._template.render([_USER], tools, {})
