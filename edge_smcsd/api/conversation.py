@@ -1,24 +1,36 @@
 """A conversation that keeps its turns."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..errors import EdgeError
-from .reply import Reading, Reply, message_of
+from .reply import Reply, message_of
 
 
-class _Turn(NamedTuple):
-    asked: list[Mapping[str, Any]]
-    reading: Reading
+class _Turn:
+    """Its caller may leave the reply alone. So that is held, and can be dropped only once reading it has begun."""
+
+    def __init__(self, asked: list[Mapping[str, Any]], reply: Reply) -> None:
+        self.asked = asked
+        self.reading = reply._reading
+        self._unread: Reply | None = reply
+        this = weakref.ref(self)  # or a conversation that is dropped would leave its reply running
+
+        def let_go() -> None:
+            if turn := this():
+                turn._unread = None
+
+        self.reading.on_use = let_go
 
     def messages(self) -> list[Mapping[str, Any]]:
         """A reply that nobody has begun to read is waited for. One that was left half read stops there."""
         reading = self.reading
         channel = reading.channel
-        if reading.unread:
+        if self._unread:
             with contextlib.suppress(EdgeError):
-                reading.unread._finished()
+                self._unread._finished()
         reading.cancel()
         if channel.error:
             return []
@@ -50,6 +62,5 @@ class Conversation:
             {"role": "user", "content": one} if isinstance(one, str) else one for one in messages
         ]
         reply = self._chat([*self.messages, *asked], **self._options | options)
-        reply._reading.unread = reply
-        self._pending = _Turn(asked, reply._reading)
+        self._pending = _Turn(asked, reply)
         return reply

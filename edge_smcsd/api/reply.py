@@ -90,8 +90,7 @@ class Reading:
 
     channel: Channel
     cancel: Callable[[], None]
-    # A conversation's caller may leave a reply alone. So that is held, and can be dropped only once reading has begun.
-    unread: "Reply | None" = None
+    on_use: Callable[[], None] = lambda: None
     position: int = 0  # of the first chunk that is not read yet
     ended: bool = False
 
@@ -125,7 +124,7 @@ class Reply:
     def read(self, timeout: float | None = None) -> list[Chunk] | None:
         """The chunks not read yet; an empty list if none came in time; None after the last."""
         reading = self._reading
-        reading.unread = None
+        reading.on_use()
         self._wait(timeout)
         channel = self._channel
         with channel.changed:
@@ -181,7 +180,6 @@ class Reply:
             with channel.changed:
                 channel.changed.wait_for(lambda: channel.done)
         self._reading.ended = True
-        self._reading.unread = None
         if channel.error:
             raise channel.error
         return channel
@@ -219,10 +217,15 @@ class Reply:
             raise ModelError(self.misfit)
         return value
 
-    @functools.cached_property
+    @property
     def misfit(self) -> str | None:
         """Why the answer or a call does not fit its schema, where the grammar could not hold all of that."""
-        channel = self._finished()
+        self._finished()  # first, since up to Python 3.11 all replies share the lock of a cached property
+        return self._misfit
+
+    @functools.cached_property
+    def _misfit(self) -> str | None:
+        channel = self._channel
         if channel.finish_reason in _UNFINISHED:
             return None
         return channel.expectation.misfit(self.text, channel.tool_calls)

@@ -35,7 +35,8 @@ def tag_of(path: PurePath) -> str:
 def choose_by_tag(files: Sequence[AnyPath], tag: str | None) -> AnyPath | None:
     """As llama.cpp does: a tag may be any word of a model's name, and without one some model is taken."""
     models = [path for path in files if not is_head_file(path)]
-    for wanted in [tag] if tag else [DEFAULT_TAG, "Q8_0"]:
+    tags = [tag] if tag else [DEFAULT_TAG, "Q8_0"]
+    for wanted in tags:
         word = re.compile(rf"(?:^|[-.]){re.escape(wanted)}[-.]", re.I)
         named = [path for path in files if tag_of(path).upper() == wanted.upper()]
         if matches := named or [path for path in models if word.search(path.name)]:

@@ -23,7 +23,7 @@ class Constraint(Protocol):
     def after(self, token: int) -> "Constraint": ...
 
 
-class Fork(ABC):
+class Crossroads(ABC):
     """A `Constraint` at which a model chooses its way. What it cannot say on one of them still counts for that one."""
 
     @property

@@ -8,7 +8,7 @@ from ..errors import InputError, ModelError
 from ..settings import Settings
 from . import scan, truncation
 from .distribution import Distribution, Listed, Softmax
-from .node import Fork, Node
+from .node import Crossroads, Node
 from .state import State
 
 
@@ -29,7 +29,7 @@ def adjusted(state: State, node: Node, logits: np.ndarray) -> np.ndarray:
     allowed = allowed[: len(logits)]
     masked = np.where(allowed, logits, np.float32(-np.inf))
     constraint = state.constraint(node)
-    if isinstance(constraint, Fork):
+    if isinstance(constraint, Crossroads):
         _bequeath(masked, logits[~allowed], constraint.heirs[: len(logits)])
     return masked
 

@@ -165,4 +165,4 @@ def test_answers_follow_their_lines_and_none_is_lost(tmp_path):
         answer_all(out, jobs_of([{"id": "z", "prompt": "z"}]), "fifth")
     with results_file(out, jobs_of("z")), pytest.raises(InputError, match="another batch"):
         answer_all(out, jobs_of("z"), "sixth")
-    assert out.read_text() == before
+    assert out.read_text() == before and not list(tmp_path.glob(".*"))

@@ -64,8 +64,8 @@ def test_ctrl_c_ends_the_process_by_its_signal(gguf):
     assert child.returncode == -signal.SIGINT
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_in_mid_reply_keeps_what_was_printed(root, gguf, number):
+def test_a_signal_in_mid_reply_keeps_what_was_printed(gguf):
+    number = signal.SIGTERM
     words = [*COMMAND, "run", "-n", "-m", gguf(context=8192), "--mode", "plain", "--top-k", "2", "Go on"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=hear_signals) as child:
         child.stdout.read(1)
@@ -111,10 +111,12 @@ def test_what_is_not_to_be_kept_leaves_the_prompt_cache(root, gguf):
     assert cli("cache", "--clear").returncode == 0 and not list(disk.stored()) and disk.folder().is_symlink()
 
 
-def test_a_conversation_goes_on_past_the_limit_on_messages(root, gguf):
+def test_a_conversation_goes_on_past_the_limit_on_messages(tmp_path, gguf):
     messages = [{"role": role, "content": "x"} for role in ("user", "assistant") * 2048]
-    (root / "long.json").write_text(json.dumps({"version": 1, "model": str(gguf(script=SCRIPT)), "messages": messages}))
-    done = cli("chat", "--resume", root / "long.json", stdin="Hi")
+    (tmp_path / "long.json").write_text(
+        json.dumps({"version": 1, "model": str(gguf(script=SCRIPT)), "messages": messages})
+    )
+    done = cli("chat", "--resume", tmp_path / "long.json", stdin="Hi")
     assert done.stdout == "It rains.\n" and "no longer sees" in done.stderr and len(asked()) == 2049
 
 

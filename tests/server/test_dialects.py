@@ -6,6 +6,7 @@ import anthropic
 import openai
 import pydantic
 import pytest
+from assistant import ONE_CALL
 from conftest import user
 from serving import serving
 
@@ -183,7 +184,11 @@ def test_messages_that_stop_go_on_or_are_refused(server):
         == cut.usage.input_tokens + cut.usage.cache_read_input_tokens + 3
     )
     forced = create(
-        model="random", tools=[{"name": "now", "input_schema": {"type": "object"}}], tool_choice={"type": "any"}
+        model="random",
+        tools=[{"name": "now", "input_schema": {"type": "object"}}],
+        tool_choice={"type": "any"},
+        max_tokens=400,
+        extra_body={"logit_bias": ONE_CALL},
     )
     assert forced.content[0].name == "now"
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long: 2019 tokens > 1023"):

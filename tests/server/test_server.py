@@ -11,6 +11,7 @@ import openai
 import pydantic
 import pytest
 import tiny
+from assistant import ONE_CALL
 from conftest import cli, user
 from serving import serving, until
 
@@ -104,7 +105,7 @@ def test_tool_calls_and_reasoning_in_both_dialects(server):
         streamed = stream.get_final_completion().choices[0]
     whole = server.openai.chat.completions.create(model="gpt-4o", messages=user("x"), tools=TOOLS).choices[0]
     forced = server.openai.chat.completions.create(
-        model="days", messages=user("x"), tools=TOOLS, tool_choice="required"
+        model="days", messages=user("x"), tools=TOOLS, tool_choice="required", logit_bias=ONE_CALL
     ).choices[0]
     for choice in (streamed, whole, forced):
         (call,) = choice.message.tool_calls

@@ -10,6 +10,8 @@ TOOLS = [
 # Pushes a random model to close its strings and brackets.
 BRIEF = {tiny.token_of(character): 5 for character in '"]},'}
 CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+# Keeps a random model from a list of calls, and from a second one.
+ONE_CALL = {tiny.token_of("["): -50, tiny.END_OF_TURN: 50}
 
 
 def prompt_text(llm, *arguments, **options):

@@ -7,7 +7,7 @@ import re
 import jsonschema
 import pytest
 import tiny
-from assistant import BRIEF, CALL, CITY, TOOLS, prompt_text
+from assistant import BRIEF, CALL, CITY, ONE_CALL, TOOLS, prompt_text
 from conftest import user
 
 from edge_smcsd import InputError
@@ -150,11 +150,11 @@ def test_a_last_message_is_continued_and_a_context_is_followed(gguf, load):
 
 @pytest.mark.parametrize("choice", ["required", "weather", {"type": "function", "function": {"name": "time"}}])
 def test_a_forced_call_fits_its_tool_although_the_template_knows_none(gguf, load, mode, choice):
-    reply = load(gguf(), gguf(seed=1)).chat(user("x"), tools=TOOLS, tool_choice=choice, seed=0, **mode)
-    weather, time = [ToolCall("weather", {"city": city}) for city in ("Oslo", "Lima")], [ToolCall("time", {})]
-    assert (reply.text, reply.finish_reason) == ("", "tool_calls") and (
-        len(reply.tool_calls) == 1 or choice == "required"
+    reply = load(gguf(), gguf(seed=1)).chat(
+        user("x"), tools=TOOLS, tool_choice=choice, seed=0, logit_bias=ONE_CALL, **mode
     )
+    weather, time = [ToolCall("weather", {"city": city}) for city in ("Oslo", "Lima")], [ToolCall("time", {})]
+    assert (reply.text, reply.finish_reason, len(reply.tool_calls)) == ("", "tool_calls", 1)
     assert reply.tool_calls[0] in (weather + time if choice == "required" else weather if choice == "weather" else time)
 
 

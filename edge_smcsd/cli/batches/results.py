@@ -4,7 +4,7 @@ import json
 import shutil
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ... import files
@@ -138,4 +138,6 @@ def results_file(given: Path, jobs: Sequence[Job]) -> Iterator[ResultsFile]:
             if results.has_changed or not results.missing:
                 results.tidy()
     finally:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
         lock.release()

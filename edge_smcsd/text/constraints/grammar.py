@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...smc.node import Fork
+from ...smc.node import Crossroads
 from ..tokenizer import Tokenizer, continued, hidden_controls
 from .schema import unusable
 
@@ -146,7 +146,7 @@ class Grammar:
         return following
 
 
-class CallOrAnswer(Fork):
+class CallOrAnswer(Crossroads):
     """What either grammar allows. As one grammar they could fail, since the lexer never goes back.
 
     A model that wants to answer in words means the answer. Were that wish only banned, it would call tools for ever.

@@ -21,7 +21,7 @@ _JSON_OPTIONS = {
 
 def literal(text: str) -> str:
     """Lark's strings are JSON's. An empty text gives nothing."""
-    return json.dumps(text, ensure_ascii=False) if text else ""
+    return json.dumps(text) if text else ""
 
 
 def regex(pattern: str) -> str:
