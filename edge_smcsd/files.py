@@ -136,6 +136,13 @@ def parse_json(text: str, source: object) -> Any:
         raise InputError(f"{source} is not valid JSON: {error}{hint}") from None
 
 
+def parse_json_lines(text: str, source: object) -> Iterator[tuple[int, Any]]:
+    """The number and the value of each line that is not empty."""
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            yield number, parse_json(line, f"{source}, line {number},")
+
+
 def read_json(path: Path) -> Any:
     return parse_json(read_text(path), path)
 

@@ -1,6 +1,6 @@
 """A loaded embedding model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from numbers import Integral
 
@@ -9,6 +9,7 @@ import numpy as np
 from ..engine.thread import engine
 from ..errors import ContextError, InputError, ModelError
 from ..llama.encoder import Encoder
+from ..progress import Progress
 from ..text.tokenizer import check_tokens
 from .loaded import Info, Loaded
 from .reply import Embeddings
@@ -30,7 +31,7 @@ class Embedder(Loaded):
         dimensions: int | None,
         truncate: bool,
         normalize: bool,
-        progress: Callable[[int, int], None] | None,
+        progress: Progress | None,
     ) -> Embeddings:
         width = self._encoder.width
         if not isinstance(texts, Sequence) or not all(isinstance(text, str | list) for text in texts):
@@ -41,8 +42,8 @@ class Embedder(Loaded):
             tokens = [self._tokens(number, text, truncate) for number, text in enumerate(texts)]
 
         pooled = [np.empty((0, width), np.float32)]
-        # One batch at a time, so that other models' replies go on between them, and `close` is not kept waiting.
         done = 0
+        # One batch at a time, so that other models' replies go on between them, and `close` is not kept waiting.
         for batch in self._encoder.batches(tokens):
             if progress:
                 progress(done, len(texts))

@@ -7,6 +7,7 @@ from typing_extensions import Unpack
 
 from ..errors import ContextError, InputError
 from ..planning.costs import Profile
+from ..progress import Progress
 from ..proposers.tables import Tables
 from ..settings import EMBEDDING_MODEL, Settings, parse
 from ..text.prompt import Prompt, too_long
@@ -130,7 +131,7 @@ class LLM:
         dimensions: int | None = None,
         truncate: bool = True,
         normalize: bool = True,
-        progress: Callable[[int, int], None] | None = None,
+        progress: Progress | None = None,
     ) -> Embeddings:
         """With an embedding model: a vector for each text, or list of token ids, by the file's own pooling.
 

@@ -9,12 +9,13 @@ from . import resolve
 from .finder import is_head_file, on_disk
 from .found import OURS, Found, store
 from .hub import Reference
+from .pairs import all_pairs
 
 
 def remove(name: str) -> list[str]:
     """Delete our own files of a pair or a model, except those that another pair uses. Says what it did."""
     disk = on_disk()
-    pair = resolve.named_pair(name, disk)
+    pair = resolve.named_pair(name, all_pairs(), disk)
     members = resolve.members(pair) if pair else [name]
     folder = pair.folder if pair else Path()
     other_pairs = resolve.pairs_on_disk(disk)

@@ -119,9 +119,8 @@ def _wanted_draft(draft: str | None, own_pair: NamedPair | None, pairs: dict[str
     return _Wanted(draft)
 
 
-def named_pair(name: str, disk: list[Found]) -> NamedPair | None:
+def named_pair(name: str, pairs: dict[str, NamedPair], disk: list[Found]) -> NamedPair | None:
     """Ollama's spelling, such as qwen3:8b, stands for our pair unless a model of that very name is on the disk."""
-    pairs = all_pairs()
     if simplified(name) in pairs or locate(name, disk):
         return pairs.get(simplified(name))
     return pairs.get(as_pair_name(name))
@@ -131,7 +130,7 @@ def pair(model: str, draft: str | None, download: bool) -> Resolved:
     """A pair's name stands for its target as `model`, and for its draft as `draft`."""
     pairs = all_pairs()
     disk = on_disk()
-    named = named_pair(model, disk)
+    named = named_pair(model, pairs, disk)
     wanted = [_Wanted(named.target, named.folder, named) if named else _Wanted(model)]
     wanted_draft = _wanted_draft(draft, named, pairs)
     if wanted_draft and wanted_draft.text != NO_DRAFT:

@@ -17,6 +17,10 @@ class Fields(NamedTuple):
     harmless: frozenset[str]
     refused: Mapping[str, tuple[Any, ...]]  # each with the values that ask for nothing
 
+    @property
+    def names(self) -> frozenset[str]:
+        return self.honoured | self.harmless | set(self.refused)
+
     def check(self, given: Mapping[str, Any]) -> None:
         for name, value in given.items():
             if name in self.refused and value is not None and value not in self.refused[name]:

@@ -69,7 +69,7 @@ class OutputParser:
         reasoning = ""
         if self._inside:
             closing = self._inside.closing
-            call_markers = own_markers(self._form) if self._tools else []
+            call_markers = own_markers(self._form) if self._tools else ()
             split = split_at(self._trimmed(), [closing, *call_markers])
             reasoning = self._take_words(split.length)
             if not split.found:

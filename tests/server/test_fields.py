@@ -52,10 +52,6 @@ def server(gguf, home, tmp_path_factory):
     (home / "models.txt").unlink()
 
 
-def listed(table):
-    return table.honoured | table.harmless | set(table.refused)
-
-
 def test_the_tables_hold_every_field_of_the_sdks_and_of_llama_server(llama_source):
     source = (llama_source / "tools/server/server-schema.cpp").read_text().partition('"speed"')[0]  # speech follows
     for table, names in (
@@ -67,7 +63,7 @@ def test_the_tables_hold_every_field_of_the_sdks_and_of_llama_server(llama_sourc
         (fields.OLLAMA, ollama._types.ChatRequest.model_fields | ollama._types.GenerateRequest.model_fields),
         (fields.OLLAMA_OPTIONS, ollama.Options.model_fields),
     ):
-        assert len(names) > 10 and set(names) - listed(table) == set()
+        assert len(names) > 10 and set(names) - table.names == set()
 
 
 def test_what_is_honoured_is_read_and_what_is_refused_is_documented():
@@ -82,7 +78,7 @@ def test_what_is_honoured_is_read_and_what_is_refused_is_documented():
         (fields.OLLAMA, read_by(replies.ChatBody, replies.GenerateBody)),
         (fields.OLLAMA_OPTIONS, {*OLLAMA_OPTIONS, "num_ctx"}),
     ):
-        assert table.honoured - read == set() and len(listed(table)) == sum(map(len, table))
+        assert table.honoured - read == set() and len(table.names) == sum(map(len, table))
         assert [name for name in table.refused if f"`{name}`" not in manual] == []
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from ...errors import EdgeError, ModelError
+from ...errors import ModelError
 from ...settings import DEFAULTS
 from ..conversations import remote
 from .job import Answer, Job, Json
@@ -55,7 +55,7 @@ class Asker:
             except httpx.HTTPError as failure:
                 raise remote.unreachable(self._name, failure) from None
             except (ValueError, LookupError, TypeError, AttributeError):
-                raise EdgeError(f"{self._name} does not answer as edge-smcsd does") from None
+                raise remote.foreign(self._name) from None
             names_a_model = response.status_code == 404 and "model" in job.body
             if response.status_code in _OF_ONE_LINE or names_a_model:
                 return Answer(response.status_code, body)

@@ -1,5 +1,6 @@
 """One line's request, and the result that its answer makes."""
 
+import functools
 import hashlib
 import json
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ class Job:
     def id(self) -> Any:
         return self.labels["id"]
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         """Ties a result to what was asked, wherever its line has moved. A larger context changes no whole reply."""
         asked = {name: value for name, value in self.body.items() if name != "ctx"}

@@ -13,11 +13,13 @@ from .job import CHAT, SCHEMA_FIELDS, Job, Json, digest
 
 CLOSENESS = 0.85  # of an unknown name to a setting's, from which it counts as mistyped
 _OWN = {*Settings.__annotations__, "system", "schema", "think", "ctx"}
-_FOR_CHAT = _OWN | OPENAI.honoured | OPENAI.harmless | set(OPENAI.refused)
+_FOR_CHAT = _OWN | OPENAI.names
+# Version 1 passed over these, so what it made of a line with any is no answer to it.
+_NEW_SINCE_FIRST = _FOR_CHAT - OPENAI.harmless - _OWN - {"prompt", "messages", "model"}
 _KNOWN = {
     CHAT: _FOR_CHAT,
     "/v1/completions": _FOR_CHAT - {"system", "think"},
-    "/v1/responses": {*Settings.__annotations__, *RESPONSES.honoured, *RESPONSES.harmless, *RESPONSES.refused},
+    "/v1/responses": {*Settings.__annotations__, *RESPONSES.names},
     "/v1/embeddings": {"model", "input", "encoding_format", "dimensions", "truncate", "user"},
 }
 
@@ -35,16 +37,13 @@ class Jobs:
 
     def of_lines(self, text: str, source: object) -> list[Job]:
         jobs = []
-        for number, line in enumerate(text.split("\n"), 1):
-            if not line.strip():
-                continue
+        for number, value in files.parse_json_lines(text, source):
             place = f"{source}, line {number},"
-            row = files.parse_json(line, place)
-            row = {"prompt": row} if isinstance(row, str) else row
-            if isinstance(row, dict) and isinstance(row.get("body"), dict) and not _asks_something(row):
-                jobs.append(self._openai(row, number, place))
-            elif _asks_something(row):
+            row = {"prompt": value} if isinstance(value, str) else value
+            if _asks_something(row):
                 jobs.append(self._own(row, number, place))
+            elif isinstance(row, dict) and isinstance(row.get("body"), dict):
+                jobs.append(self._openai(row, number, place))
             else:
                 raise InputError(
                     f'{place} needs a "prompt", "messages" or OpenAI\'s "body"; see --template for records'
@@ -77,8 +76,6 @@ class Jobs:
             asked["messages"] = [{"role": "user", "content": row["prompt"]}]
         if row.get("n") not in (None, 1):
             raise InputError(f"{place} asks for n replies, and a result holds one; repeat the line")
-        first_arguments = self.shared | pick(Settings, row) | {"messages": asked["messages"]}
-        first_arguments |= {name: row[name] for name in ("system", "schema", "think") if name in row}
         if type(row.get("logprobs")) is int:  # our setting is a count, and OpenAI's a switch
             asked |= {"logprobs": True, "top_logprobs": row["logprobs"]}
         body = self._body(CHAT, asked, place)
@@ -87,10 +84,14 @@ class Jobs:
         except InputError as error:
             raise InputError(f"{place} is wrong: {error}") from None
         labels = {"id": row.get("id", number)}
-        # Version 1 passed over OpenAI's names, so what it made of a line with any is no answer to it.
-        was_understood = not (row.keys() & (_FOR_CHAT - OPENAI.harmless)) - _OWN - {"prompt", "messages", "model"}
-        first_key = digest([[self.model, self.draft], [labels["id"], first_arguments]]) if was_understood else None
-        return self._job("own", labels, CHAT, body, first_key)
+        return self._job("own", labels, CHAT, body, self._first_key(row, labels["id"], asked["messages"]))
+
+    def _first_key(self, row: Json, line_id: Any, messages: Any) -> str | None:
+        if row.keys() & _NEW_SINCE_FIRST:
+            return None
+        arguments = self.shared | pick(Settings, row) | {"messages": messages}
+        arguments |= {name: row[name] for name in ("system", "schema", "think") if name in row}
+        return digest([[self.model, self.draft], [line_id, arguments]])
 
     def _body(self, url: str, asked: Json, place: str) -> Json:
         """What the line says comes before what the command says, but for the model."""

@@ -31,10 +31,7 @@ def read_records(text: str, source: Path) -> list[Record]:
 
 
 def _json_rows(text: str, source: Path) -> Iterator[tuple[int, Json]]:
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
-        row = files.parse_json(line, f"{source}, line {number},")
+    for number, row in files.parse_json_lines(text, source):
         if not isinstance(row, dict):
             raise InputError(f"{source}, line {number}, is not a JSON object; each line holds one record")
         yield number, row

@@ -59,7 +59,7 @@ class ResultsFile:
         self._jobs = jobs
         self._places = {id(job): place for place, job in enumerate(jobs)}
         self._results: dict[int, Json] = {}  # by the place of their job
-        self._is_tidy = False
+        self.was_rewritten = False
         present = _read(path)
         self._check_that_related(present)
         earlier = _read(self._aside)
@@ -92,7 +92,7 @@ class ResultsFile:
         return [job for place, job in enumerate(self._jobs) if place not in self._results]
 
     def add(self, job: Job, result: Json) -> None:
-        if not self._is_tidy:
+        if not self.was_rewritten:
             self.tidy()
         with self._path.open("a") as file:
             print(json.dumps(result), file=file)
@@ -101,20 +101,16 @@ class ResultsFile:
     def tidy(self) -> None:
         """An answer is in its new file before it leaves the other."""
         if self._unused:
-            taken_back = list(self._results.values()) if self._aside.exists() and not self._is_tidy else []
+            taken_back = list(self._results.values()) if self._aside.exists() and not self.was_rewritten else []
             _write(self._aside, self._unused + taken_back)
         _write(self._path, [result for _, result in sorted(self._results.items())])
         if self._unused:
             _write(self._aside, self._unused)
         else:
             self._aside.unlink(missing_ok=True)
-        if self._newly_unused and not self._is_tidy:
+        if self._newly_unused and not self.was_rewritten:
             note(f"{self._newly_unused} results are of lines or settings that have changed; {self._aside} keeps them.")
-        self._is_tidy = True
-
-    @property
-    def has_changed(self) -> bool:
-        return self._is_tidy
+        self.was_rewritten = True
 
 
 @contextmanager
@@ -135,7 +131,7 @@ def results_file(given: Path, jobs: Sequence[Job]) -> Iterator[ResultsFile]:
         try:
             yield results
         finally:
-            if results.has_changed or not results.missing:
+            if results.was_rewritten or not results.missing:
                 results.tidy()
     finally:
         with suppress(OSError):

@@ -18,7 +18,6 @@ class LocalBackend:
         self.dropped_messages = 0
 
     def chat(self, messages: list[dict[str, Any]], *, system: str | None, **settings: Any) -> Answer:
-        self.dropped_messages = 0
         kept = trimmed(messages, partial(self._llm.prompt_length, system=system), self.info.ctx)
         self.dropped_messages = len(messages) - len(kept)
         return self._llm.chat(kept, system=system, **settings)

@@ -130,6 +130,10 @@ def unreachable(server: str, error: Exception) -> EdgeError:
     return EdgeError(f"cannot reach the server at {server} ({cause}); `edge-smcsd serve` starts one")
 
 
+def foreign(server: str) -> EdgeError:
+    return EdgeError(f"{server} does not answer as edge-smcsd does")
+
+
 class Address(NamedTuple):
     secure: bool
     host: str
@@ -199,7 +203,7 @@ class RemoteBackend:
         except (OSError, http.client.HTTPException) as error:
             raise unreachable(self._server, error) from None
         except (ValueError, LookupError, TypeError):
-            raise EdgeError(f"{self._server} does not answer as edge-smcsd does") from None
+            raise foreign(self._server) from None
         if response.status in (400, 413):
             raise InputError(problem)
         raise ModelError(problem)

@@ -162,7 +162,7 @@ class CallOrAnswer(Crossroads):
     def allowed(self) -> np.ndarray:
         return self._call.allowed | self._answer.allowed
 
-    @functools.cached_property
+    @property
     def heirs(self) -> np.ndarray:
         return self._answer.allowed
 

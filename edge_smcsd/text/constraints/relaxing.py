@@ -19,7 +19,7 @@ _ONLY_CHECKED = (
     *("dependentRequired", "dependentSchemas", "unevaluatedProperties"),
 )
 _DESCRIPTIONS = {"allOf", "anyOf", "oneOf", "$ref", "enum", "const", "if", "dependentSchemas", "dependentRequired"}
-_IMPLIED_TYPES = {"properties": "object", "required": "object", "items": "array", "prefixItems": "array"}
+IMPLIED_TYPES = {"properties": "object", "required": "object", "items": "array", "prefixItems": "array"}
 
 
 def relaxed(schema: Schema) -> Schema:
@@ -43,14 +43,14 @@ def relaxed(schema: Schema) -> Schema:
 def _intersects(part: Schema) -> bool:
     """Whether a value must fit several descriptions here at once."""
     descriptions = len(_DESCRIPTIONS & part.keys())
-    if _IMPLIED_TYPES.keys() & part.keys():
+    if IMPLIED_TYPES.keys() & part.keys():
         descriptions += 1
     return descriptions > 1 or len(part.get("allOf", ())) > 1
 
 
 def _narrow(part: Schema) -> None:
     """Whoever lists properties or a tuple wants those and no others, although the standard would allow more."""
-    for keyword, kind in {**_IMPLIED_TYPES, "pattern": "string"}.items():
+    for keyword, kind in {**IMPLIED_TYPES, "pattern": "string"}.items():
         if keyword in part:
             part.setdefault("type", kind)
     speaks_of_other_properties = part.keys() & {"additionalProperties", "patternProperties", "minProperties"}

@@ -6,7 +6,6 @@ import re
 from ..messages import Message
 
 ACKNOWLEDGEMENT = "I have the result."
-_GEMMA_TURN = "<|turn>"
 _GEMMA_MENDS = (
     (re.compile(r"<tool_response\|>(?=<\|turn>)"), "<tool_response|><turn|>\n"),
     (re.compile(r"<turn\|>\n(?!<\|turn>)"), "<turn|>\n<|turn>model\n"),
@@ -80,7 +79,6 @@ def with_single_calls(messages: list[Message]) -> list[Message]:
 
 def within_turns(rendered: str) -> str:
     """Gemma 4's templates close the model's turn after words beside a call, and leave it open after a bare result."""
-    if _GEMMA_TURN in rendered:
-        for pattern, mended in _GEMMA_MENDS:
-            rendered = pattern.sub(mended, rendered)
+    for pattern, mended in _GEMMA_MENDS:
+        rendered = pattern.sub(mended, rendered)
     return rendered

@@ -7,6 +7,7 @@ from ..constraints.contract import Contract, refusing
 from ..constraints.lark import Rules, any_of, leading, literal
 from ..constraints.notation import JSON, PYTHON
 from ..constraints.parts import Schema
+from ..constraints.relaxing import IMPLIED_TYPES
 from ..constraints.values import BARE_KEY, Pairs, Values, choices_of, unescaped_text
 from .formats import CallFormat
 from .parse import Tools
@@ -60,7 +61,7 @@ class _Tagged:
             spelled = [form.value(value) for value in choices]
             spelled += [PYTHON.write(value) for value in choices if isinstance(value, bool | None)]
             return self._rules.lexeme(any_of([f"{literal(text)} {closing}" for text in spelled]))
-        is_container = bool(schema.keys() & {"properties", "required", "items", "prefixItems"})
+        is_container = bool(schema.keys() & IMPLIED_TYPES.keys())
         if schema.get("type", None if is_container else "string") == "string":
             return self._rules.lexeme(unescaped_text(schema, form.after_value.strip()), closing)
         return f"{self._values.value(schema)} {self._rules.lexeme(closing)}"

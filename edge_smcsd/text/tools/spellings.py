@@ -111,9 +111,10 @@ def own_frames(form: CallFormat) -> tuple[Frame, ...]:
     return _JSON_FRAMES if form is PLAIN else _tagged_frames(form)
 
 
-def own_markers(form: CallFormat) -> list[str]:
+@functools.cache
+def own_markers(form: CallFormat) -> tuple[str, ...]:
     """Those that begin a call even while the model is reasoning."""
-    return list(dict.fromkeys(frame.marker for frame in own_frames(form) if frame.marker))
+    return tuple(dict.fromkeys(frame.marker for frame in own_frames(form) if frame.marker))
 
 
 def marked_frames(form: CallFormat) -> list[Frame]:
