@@ -13,6 +13,7 @@ from reading import Asked
 
 from edge_smcsd import InputError
 from edge_smcsd.text.constraints.patterns import whole
+from edge_smcsd.text.tools.bare import types_of
 from edge_smcsd.text.tools.formats import FORMATS, GEMMA_4, LFM, PLAIN, QWEN
 
 PASSES, TOLD, HELD = "is written, and passes", "is written, and the client is told", "cannot be written"
@@ -141,6 +142,11 @@ def test_references_that_double_at_each_step_are_refused():
     doubling = {f"d{i}": {"not": {"anyOf": [{"$ref": f"#/$defs/d{i + 1}"}] * 2}} for i in range(60)} | {"d60": {}}
     with pytest.raises(InputError, match="parts for one value"):
         Asked(schema={"$defs": doubling, "$ref": "#/$defs/d0"})
+
+
+def test_a_bare_value_is_typed_although_its_references_lead_in_circles():
+    circles = {"anyOf": [{"$ref": "#"}] * 1000, "properties": {"a": {"$ref": "#"}, "b": NUMBER}}
+    assert (types_of(circles, "a"), types_of(circles, "b")) == (set(), {"integer"})
 
 
 def test_a_call_that_does_not_fit_is_named():

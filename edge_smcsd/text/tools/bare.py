@@ -10,6 +10,7 @@ from ..constraints.parts import resolved
 
 DEEPEST_PART = 6  # of references and choices that are followed
 MOST_TYPES = 100  # that are looked at
+MOST_DESCRIPTIONS = 300  # of one value. References that lead in circles would multiply them at every level
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
@@ -19,12 +20,12 @@ def _type_of(value: Any) -> str:
 
 def types_of(parameters: Any, key: str) -> set[str]:
     """Those that the schema names for one argument."""
-    named = (
-        kind
-        for shape in _descriptions(parameters, parameters, DEEPEST_PART)
-        for part in _descriptions(_part_for(key, shape), parameters, DEEPEST_PART)
-        for kind in _own_types(part)
-    )
+
+    def descriptions(schema: Any) -> Iterator[Mapping[str, Any]]:
+        return itertools.islice(_descriptions(schema, parameters, DEEPEST_PART), MOST_DESCRIPTIONS)
+
+    parts = (part for shape in descriptions(parameters) for part in descriptions(_part_for(key, shape)))
+    named = (kind for part in parts for kind in _own_types(part))
     return set(itertools.islice(named, MOST_TYPES))
 
 
