@@ -55,17 +55,8 @@ def test_a_cut_reply_says_so_and_cut_json_fails(gguf):
     assert all("cut at --max-tokens" in done.stderr for done in (cut, half))
 
 
-def test_ctrl_c_ends_the_process_by_its_signal(gguf):
-    words = [*COMMAND, "run", "-n", "-m", gguf(context=8192), "--mode", "plain", "--top-k", "2", "Go on"]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=hear_signals) as child:
-        child.stdout.read(1)
-        child.send_signal(signal.SIGINT)
-        assert b"Traceback" not in child.communicate()[1]
-    assert child.returncode == -signal.SIGINT
-
-
-def test_a_signal_in_mid_reply_keeps_what_was_printed(gguf):
-    number = signal.SIGTERM
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_in_mid_reply_ends_the_process_and_keeps_what_was_printed(gguf, number):
     words = [*COMMAND, "run", "-n", "-m", gguf(context=8192), "--mode", "plain", "--top-k", "2", "Go on"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=hear_signals) as child:
         child.stdout.read(1)

@@ -1,5 +1,6 @@
 """The text layer with no model: a vocabulary of bytes and markers, and a reply that is given."""
 
+import random
 import re
 
 from edge_smcsd.text.prompt import Prompter
@@ -9,6 +10,22 @@ from edge_smcsd.text.templates.template import CHATML
 
 MARKER = re.compile(r'<\|[\w"]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]')
 END = "</s>"
+
+
+def flushed(parser, parts):
+    """The reasoning, answer and calls of a parser that has given these parts."""
+    reasoning, answer, broken_call = map("".join, zip(*parts, parser.flush()))
+    return reasoning, answer + broken_call, parser.tool_calls
+
+
+def read(parser, text, seed=0):
+    """In pieces of random lengths."""
+    rng, parts = random.Random(seed), []
+    while text:
+        length = rng.randint(1, 9)
+        parts.append(parser.push(text[:length]))
+        text = text[length:]
+    return flushed(parser, parts)
 
 
 class Vocabulary:
@@ -58,8 +75,7 @@ class Asked:
         parser = self.prompter.chat(self._request).parser
         decoder = Decoder(self.vocabulary, (), parser.markers)
         parts = [parser.push(decoder.push(token)) for token in self.vocabulary.encode(reply, controls=True)]
-        reasoning, answer, broken = map("".join, zip(*parts, parser.flush()))
-        return reasoning, answer + broken, parser.tool_calls
+        return flushed(parser, parts)
 
     def misfit(self, reply):
         _, answer, calls = self.read(reply)

@@ -1,7 +1,6 @@
 """Schemas, tool calls and reasoning."""
 
 import json
-import random
 import re
 
 import jsonschema
@@ -9,6 +8,7 @@ import pytest
 import tiny
 from assistant import BRIEF, CALL, CITY, ONE_CALL, TOOLS, prompt_text
 from conftest import user
+from reading import read
 
 from edge_smcsd import InputError
 from edge_smcsd.text.constraints.contract import Contract
@@ -158,16 +158,6 @@ def test_a_forced_call_fits_its_tool_although_the_template_knows_none(gguf, load
     assert reply.tool_calls[0] in (weather + time if choice == "required" else weather if choice == "weather" else time)
 
 
-def sort(text, seed, **options):
-    parser, rng, parts = OutputParser(BLOCKS[:1], **options), random.Random(seed), []
-    while text:
-        length = rng.randint(1, 9)
-        parts.append(parser.push(text[:length]))
-        text = text[length:]
-    reasoning, answer, broken_call = map("".join, zip(*parts, parser.flush()))
-    return reasoning, answer + broken_call, parser.tool_calls
-
-
 OSLO = ToolCall("weather", {"city": "Oslo"})
 
 
@@ -191,7 +181,7 @@ OSLO = ToolCall("weather", {"city": "Oslo"})
 )
 def test_reasoning_answer_and_calls_are_told_apart_however_the_text_is_cut(text, expected):
     for seed in range(20):
-        assert sort(text, seed, tools={"weather": CITY}) == expected
+        assert read(OutputParser(BLOCKS[:1], tools={"weather": CITY}), text, seed) == expected
 
 
 THINKER = CHATML + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"

@@ -1,7 +1,6 @@
 """Tool calls and reasoning through the models' own templates."""
 
 import json
-import random
 import re
 
 import jsonschema
@@ -9,6 +8,7 @@ import pytest
 import tiny
 from assistant import BRIEF, CITY, prompt_text
 from conftest import user
+from reading import read
 from serving import serving
 
 from edge_smcsd.text.output import ChannelParser, OutputParser
@@ -68,15 +68,6 @@ def family(gguf, load, templates):
         return load(gguf(template=templates[name], specials=FAMILIES[name][1], context=8192, **options), "none")
 
     return make
-
-
-def read(parser, text, seed=0):
-    rng, parts = random.Random(seed), []
-    while text:
-        parts.append(parser.push(text[: (length := rng.randint(1, 9))]))
-        text = text[length:]
-    reasoning, answer, broken_call = map("".join, zip(*parts, parser.flush()))
-    return reasoning, answer + broken_call, parser.tool_calls
 
 
 def parser_for(form):
