@@ -3,11 +3,12 @@
 import functools
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from types import UnionType
-from typing import Annotated, Any, Literal, TypedDict, cast, get_args, get_type_hints
+from typing import Annotated, Any, Literal, TypedDict, Union, cast, get_args, get_origin, get_type_hints
 
 from annotated_types import GroupedMetadata, Interval, MaxLen
 
@@ -16,7 +17,9 @@ from .errors import InputError
 DEFAULT_MODEL = "smollm2"
 EMBEDDING_MODEL = "all-minilm"
 DEFAULT_ERROR_BUDGET = 0.06
+DEFAULT_CANDIDATES = 8
 MOST_ROWS = 960
+LONGEST_PATTERN = 4096  # characters
 LEAST_TEMPERATURE = 1e-4  # any lower one is greedy
 MANY = 2**31
 
@@ -37,6 +40,9 @@ class About(GroupedMetadata):
         return self.help if self.default in (None, (), {}) else f"{self.help} [default: {self.default}]"
 
 
+Texts = Sequence[Annotated[str, MaxLen(1024)]]
+
+
 class Speculation(TypedDict, total=False):
     mode: Annotated[
         Literal["smc", "exact", "paper", "plain"],
@@ -46,7 +52,13 @@ class Speculation(TypedDict, total=False):
         float | None,
         About(f"smc's error in nats a token; {DEFAULT_ERROR_BUDGET} unless it or a guard is given.", limits=(0, 10)),
     ]
-    particles: Annotated[int | None, About("Candidate continuations; planned unless given.", limits=(1, 64))]
+    particles: Annotated[
+        int | None,
+        About(
+            f"Candidate continuations: planned unless given, or up to {DEFAULT_CANDIDATES} for a check or a vote.",
+            limits=(1, 64),
+        ),
+    ]
     draft_tokens: Annotated[int | None, About("Drafted tokens a round; planned unless given.", limits=(1, 32))]
     guard: Annotated[float | None, About("How far a token may be over-proposed, from 1 to inf.", limits=(1, math.inf))]
     lag: Annotated[int | None, About("Tokens that may stay undecided: 0 unless given, any in paper.", limits=(0, MANY))]
@@ -67,12 +79,37 @@ class Sampling(TypedDict, total=False):
     ]
     frequency_penalty: Annotated[float, About("Subtracted for each such use.", default=0.0, limits=(-100, 100))]
     seed: Annotated[int | None, About("Makes a reply repeatable.", limits=(-(2**63), 2**64 - 1))]
-    stop: Annotated[
-        Sequence[Annotated[str, MaxLen(1024)]], MaxLen(64), About("End the reply at any such text.", default=())
+    stop: Annotated[Texts, MaxLen(64), About("End the reply at any such text.", default=())]
+
+
+class Constraints(TypedDict, total=False):
+    """They hold while a reply is written."""
+
+    choices: Annotated[Texts, MaxLen(4096), About("Answer with one of these texts, as in yes,no.", default=())]
+    regex: Annotated[Annotated[str, MaxLen(2**16)] | None, About("The whole answer matches this regular expression.")]
+    grammar: Annotated[Annotated[str, MaxLen(2**18)] | None, About("The answer follows this grammar, in GBNF or Lark.")]
+    banned_strings: Annotated[Texts, MaxLen(4096), About("Never write any such text, in any case.", default=())]
+    reasoning_budget: Annotated[int | None, About("End the reasoning after this many tokens.", limits=(0, MANY))]
+
+
+class Rules(TypedDict, total=False):
+    """They choose among several candidates."""
+
+    contains: Annotated[Texts, MaxLen(64), About("The answer must hold each such text, in any case.", default=())]
+    excludes: Annotated[Texts, MaxLen(64), About("The answer must hold no such text, in any case.", default=())]
+    min_words: Annotated[int | None, About("The answer's fewest words.", limits=(0, MANY))]
+    max_words: Annotated[int | None, About("The answer's most words.", limits=(1, MANY))]
+    min_lines: Annotated[int | None, About("The answer's fewest lines, not counting blank ones.", limits=(0, MANY))]
+    max_lines: Annotated[int | None, About("The answer's most lines, likewise.", limits=(1, MANY))]
+    pattern: Annotated[str | re.Pattern[str] | None, About("This regular expression must be found in the answer.")]
+    ending: Annotated[str | None, About("The answer must end with this text.")]
+    vote: Annotated[
+        str | re.Pattern[str] | Callable[[str], Any] | None,
+        About("Take the commonest answer: a 'number', the 'text', a schema's field, or a regular expression's match."),
     ]
 
 
-class Settings(Speculation, Sampling, total=False):
+class Settings(Speculation, Sampling, Constraints, Rules, total=False):
     """The keyword arguments of `chat` and `complete`."""
 
     max_tokens: Annotated[int | None, About("The longest reply.", limits=(1, 2**63 - 1))]
@@ -118,11 +155,13 @@ DEFAULTS = {name: about.default for name, about in ABOUT.items()}
 TYPES = get_type_hints(LoadOptions)
 MODES = get_args(TYPES["mode"])
 KV_TYPES = get_args(TYPES["kv_type"])
+LISTS = ("stop", "choices", "banned_strings", "contains", "excludes")  # of texts
+FORMS = ("choices", "regex", "grammar")  # of an answer, as a schema is one
 
 
 def main_type(name: str) -> Any:
     """`int` for `int | None`."""
-    return get_args(TYPES[name])[0] if isinstance(TYPES[name], UnionType) else TYPES[name]
+    return get_args(TYPES[name])[0] if get_origin(TYPES[name]) in (Union, UnionType) else TYPES[name]
 
 
 def pick(group: type, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,7 +188,9 @@ def _valid(name: str, value: Any) -> Any:
     limits = ABOUT[name].limits
     if limits and isinstance(value, bool):
         raise _out_of_range(name, value, limits)
-    if name == "stop" and isinstance(value, str):
+    if name == "choices" and isinstance(value, str):
+        value = [choice.strip() for choice in value.split(",")] if value else []
+    if name in LISTS and isinstance(value, str):
         value = [value]
     if isinstance(value, Integral):
         value = int(value)  # pydantic would read a NumPy integer as a float, and so round a seed
@@ -174,9 +215,15 @@ def with_defaults(given: Mapping[str, Any]) -> Settings:
     defaults = {name: DEFAULTS[name] for name in Settings.__annotations__}
     settings = cast(Settings, defaults | parse(Settings, given))
     settings["stop"] = tuple(filter(None, settings["stop"]))
+    settings["banned_strings"] = tuple(filter(None, settings["banned_strings"]))
     if settings["temperature"] < LEAST_TEMPERATURE:
         settings["temperature"] = 0.0
     return settings
+
+
+def has_rules(settings: Mapping[str, Any]) -> bool:
+    """A vote counts as one."""
+    return any(settings.get(name) for name in Rules.__annotations__)
 
 
 OLLAMA_OPTIONS = {name: name for name in Sampling.__annotations__} | {"num_predict": "max_tokens"}  # with our names

@@ -12,9 +12,11 @@ from ..smc import weights
 from ..smc.node import Node
 from ..smc.round import Round
 from ..smc.scoring import TokenScore
+from ..smc.search import Search
 from ..text.output import Parsed
 from ..text.prompt import Prompt
 from ..text.stream import Decoder
+from .judging import Judging
 from .reply import Channel, Chunk, Logprob, Snapshot, Surprise
 
 
@@ -35,7 +37,7 @@ class Delivery:
         )
         self._vocabulary = vocabulary
         self._watch = watch
-        self._parser = prompt.parser
+        self._parser = prompt.new_parser()
         self._decoder = Decoder(vocabulary, settings["stop"], self._parser.markers)
         self._nodes: list[Node] = []  # the committed ones
         self._reasoning_tokens = 0
@@ -133,6 +135,25 @@ class Delivery:
         if self._decoder.stopped or last.token in self._vocabulary.ends:
             return "tool_calls" if self._parser.tool_calls else "stop"
         return "length" if last.final else "cancelled"
+
+
+class SearchDelivery(Delivery):
+    """For a reply that is chosen among candidates."""
+
+    def follow(self, search: Search, judging: Judging) -> None:
+        self._search = search
+        self._judging = judging
+
+    def _snapshot(self, verified: Round) -> Snapshot:
+        return self._judging.snapshot(self._search, verified)
+
+    def end(self, tally: Tally, mode: str, done: Future[None]) -> None:
+        self._judging.close()
+        super().end(tally, mode, done)
+
+    def _write_results(self, tally: Tally, mode: str) -> None:
+        super()._write_results(tally, mode)
+        self.channel.selection = self._judging.selection(self._search)
 
 
 def public(error: BaseException) -> EdgeError:

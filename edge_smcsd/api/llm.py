@@ -1,6 +1,8 @@
 """A loaded model, as its users see it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from typing_extensions import Unpack
@@ -10,6 +12,8 @@ from ..planning.costs import Profile
 from ..progress import Progress
 from ..proposers.tables import Tables
 from ..settings import EMBEDDING_MODEL, Settings, parse
+from ..text.checks.check import OwnCheck
+from ..text.constraints.forms import form_of
 from ..text.prompt import Prompt, too_long
 from ..text.request import ChatRequest
 from .conversation import Conversation
@@ -70,6 +74,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         context: Sequence[int] | None = None,
+        check: OwnCheck | None = None,
         watch: bool = False,
         **settings: Unpack[Settings],
     ) -> Reply:
@@ -83,6 +88,8 @@ class LLM:
         chat_template_kwargs: Further variables for the template.
         continue_final_message: If the last message is the assistant's, go on with its text.
         context: An earlier `Reply.context`, which the messages follow.
+        check: Chooses among candidates: a function of a finished text that gives a bool or a log weight. Or an object
+            with such a `complete`, and a `prefix` for unfinished text, which steers them.
         watch: Keep `Reply.latest_round` up to date.
         """
         wanted = typed(schema)
@@ -97,7 +104,12 @@ class LLM:
             continue_final_message=continue_final_message,
             context=context,
         )
-        return self._start(lambda: self.pair.prompter.chat(request), settings, watch, wanted)
+
+        def prepare(resolved: Settings) -> Prompt:
+            budget = resolved["reasoning_budget"]
+            return self.pair.prompter.chat(replace(request, form=form_of(resolved), reasoning_budget=budget))
+
+        return self._start(prepare, settings, watch, wanted, check)
 
     def conversation(self, **options: Any) -> Conversation:
         """One that keeps its turns. The options are those of `chat`, for all its replies."""
@@ -110,6 +122,7 @@ class LLM:
         *,
         suffix: str | None = None,
         schema: Any = None,
+        check: OwnCheck | None = None,
         watch: bool = False,
         **settings: Unpack[Settings],
     ) -> Reply:
@@ -117,12 +130,15 @@ class LLM:
 
         prompt: The text, in which control spellings are control tokens; or a list of token ids, to be read as it is.
         suffix: The text that follows, to fill in the middle.
-        schema, watch: As for `chat`.
+        schema, check, watch: As for `chat`.
         """
         wanted = typed(schema)
-        return self._start(
-            lambda: self.pair.prompter.completion(prompt, suffix, wanted.schema), settings, watch, wanted
-        )
+
+        def prepare(resolved: Settings) -> Prompt:
+            budget = resolved["reasoning_budget"]
+            return self.pair.prompter.completion(prompt, suffix, wanted.schema, form_of(resolved), budget)
+
+        return self._start(prepare, settings, watch, wanted, check)
 
     def embed(
         self,
@@ -180,12 +196,16 @@ class LLM:
         """
         return self.pair.surprise(reply._finished())
 
-    def _start(self, prepare: Callable[[], Prompt], given: Settings, watch: bool, wanted: Typed) -> Reply:
+    def _start(
+        self, prepare: Callable[[Settings], Prompt], given: Settings, watch: bool, wanted: Typed, check: OwnCheck | None
+    ) -> Reply:
         with self.pair.held():
-            settings = self.pair.settings(self.defaults | parse(Settings, given))
-            prompt = self._within_window(prepare, settings)
+            settings = self.pair.settings(self.defaults | parse(Settings, given), checked=check is not None)
+            prompt = self._within_window(partial(prepare, settings), settings)
             tables = self._tables or self.pair.tables.shared_with(settings)
-            return self.pair.start(prompt, settings, tables=tables, alone=self._alone, watch=watch, parse=wanted.parse)
+            return self.pair.start(
+                prompt, settings, tables=tables, alone=self._alone, watch=watch, parse=wanted.parse, check=check
+            )
 
     def _within_window(self, prepare: Callable[[], Prompt], settings: Settings) -> Prompt:
         """It lowers `max_tokens` to the room that is left."""

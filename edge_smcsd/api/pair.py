@@ -14,6 +14,7 @@ from ..engine.job import Job
 from ..engine.rescoring import rescore
 from ..engine.runner import Runner
 from ..engine.scheduler import Scheduler
+from ..engine.searching import Searching
 from ..engine.thread import engine
 from ..errors import InputError, ModelError
 from ..llama.heads import DFlash, Head
@@ -25,14 +26,19 @@ from ..planning.proposer import Proposer
 from ..proposers.draft_model import DraftModel
 from ..proposers.head import BlockHead, DraftHead
 from ..proposers.tables import Tables
-from ..settings import Settings
+from ..settings import Settings, has_rules
 from ..smc.distribution import Distribution
 from ..smc.method import Capabilities, Method, resolve
 from ..smc.scoring import score_token
+from ..smc.search import Search
 from ..smc.state import State
+from ..text.banning import BannedStrings, silent_tokens
+from ..text.checks.check import OwnCheck
+from ..text.checks.examiner import Examiner
 from ..text.prompt import Prompt, Prompter
 from .archives import archive_of
-from .delivery import Delivery, public, surprise_of
+from .delivery import Delivery, SearchDelivery, public, surprise_of
+from .judging import Judging
 from .loaded import CLOSED, Info, Loaded
 from .reply import Channel, Reply, Surprise
 
@@ -92,7 +98,7 @@ class Pair(Loaded):
     def kv_cells(self) -> int:
         return self._scheduler.cells_held()
 
-    def settings(self, given: Mapping[str, Any]) -> Settings:
+    def settings(self, given: Mapping[str, Any], checked: bool = False) -> Settings:
         """All of a reply's, checked against each other and against these models."""
         settings = resolve(given)
         highest = max(settings["logit_bias"], default=0)
@@ -100,7 +106,8 @@ class Pair(Loaded):
         if highest > last:
             raise InputError(f"logit_bias names token {highest}, and the last is {last}", "logit_bias")
         settings["logit_bias"] = {**settings["logit_bias"], **dict.fromkeys(self.vocabulary.banned, -math.inf)}
-        Method.of(settings, self._capabilities)  # refuses what they cannot run, before any time goes into the prompt
+        # This refuses what they cannot run, before any time goes into the prompt.
+        Method.of(settings, self._capabilities, checked)
         return settings
 
     def start(
@@ -112,10 +119,23 @@ class Pair(Loaded):
         alone: bool,
         watch: bool,
         parse: Callable[[str], Any],
+        check: OwnCheck | None = None,
     ) -> Reply:
-        delivery = Delivery(prompt, settings, self.vocabulary, watch)
-        state = self._state(prompt.tokens, settings, ends=delivery.ends, constraint=prompt.constraint)
-        job = Generation(
+        censor = self._censor(prompt, settings)
+        if censor:
+            settings["logit_bias"] = {**settings["logit_bias"], **dict.fromkeys(censor.tokens(), -math.inf)}
+        searches = check is not None or has_rules(settings)
+        delivery = (SearchDelivery if searches else Delivery)(prompt, settings, self.vocabulary, watch)
+        state = self._state(
+            prompt.tokens, settings, ends=delivery.ends, constraint=prompt.constraint, censor=censor, checked=searches
+        )
+        new_job: Callable[..., Generation] = Generation
+        if isinstance(delivery, SearchDelivery):
+            judging = Judging(Examiner(settings, check, prompt.expectation), prompt, self.vocabulary, settings["stop"])
+            search = Search(state, judging)
+            delivery.follow(search, judging)
+            new_job = partial(Searching, search)
+        job = new_job(
             state,
             self._scheduler.target,
             [*tables.proposers, *self._drafts],
@@ -129,6 +149,12 @@ class Pair(Loaded):
         delivery.channel.cells = lambda: job.target.cells
         engine.submit(self._scheduler, job)
         return Reply(delivery.channel, job.cancelled.set, self, parse)
+
+    def _censor(self, prompt: Prompt, settings: Settings) -> BannedStrings | None:
+        if not settings["banned_strings"]:
+            return None
+        silent = silent_tokens(self.vocabulary, prompt.new_parser().markers)
+        return BannedStrings(settings["banned_strings"], self.vocabulary, silent, start=len(prompt.tokens))
 
     def surprise(self, channel: Channel) -> Surprise:
         """Of a finished reply."""

@@ -18,6 +18,7 @@ from ..settings import Settings
 from ..text.expectation import Expectation
 from ..text.tools.parse import ToolCall
 from ..text.tools.stream import CallPiece
+from .selection import Candidate, Selection
 from .typed import reason_of
 
 WAIT_SECONDS = 0.1  # the longest that a waiting task holds one of the event loop's threads
@@ -59,6 +60,7 @@ class Snapshot(NamedTuple):
     weights: list[float]
     ess: float
     resampling: bool
+    passed: Sequence[bool | None] = ()  # in a search, whose texts are only their ends. None for one that is running
 
 
 @dataclass
@@ -77,6 +79,7 @@ class Channel:
     generated: list[int] = field(default_factory=list)  # with an end token or a stop string
     tool_calls: list[ToolCall] = field(default_factory=list)
     surprise: Surprise | None = None
+    selection: Selection | None = None
     finish_reason: str = ""
     stop_string: str | None = None
     stats: Stats | None = None
@@ -229,6 +232,31 @@ class Reply:
         if channel.finish_reason in _UNFINISHED:
             return None
         return channel.expectation.misfit(self.text, channel.tool_calls)
+
+    @property
+    def selection(self) -> Selection | None:
+        """None if it was not chosen among candidates."""
+        return self._finished().selection
+
+    @property
+    def passed(self) -> bool:
+        """False if no candidate met the check and the rules, or gave an answer to vote on. It is then the best one."""
+        return self.selection.passed if self.selection else True
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        """All that were finished, with this reply first."""
+        return self.selection.candidates if self.selection else [Candidate(self.text, weight=1.0, passed=True)]
+
+    @property
+    def answer(self) -> Any:
+        """The one that won the vote."""
+        return self.selection.answer if self.selection else None
+
+    @property
+    def share(self) -> float | None:
+        """Of the votes, for that answer."""
+        return self.selection.share if self.selection else None
 
     @property
     def message(self) -> dict[str, Any]:

@@ -26,6 +26,8 @@ class HeadView(AttentionView):
         self._guessed_states = self.keep_hidden_states()
         self._guessed_cells: set[Node] = set()
         self._short = False
+        self._before_start: Node | None = None
+        self._way_back = 0
 
     def follow(self, target: CacheView) -> None:
         self._target = target
@@ -57,7 +59,13 @@ class HeadView(AttentionView):
     def settle(self, roots: Sequence[Node], refusable: bool) -> None:
         super().settle(roots, refusable)
         self._drop_guesses()
-        self._true_states.drop_before(min(map(self._oldest_needed, roots)))
+        oldest = min(map(self._oldest_needed, roots))
+        self._true_states.drop_before(oldest - self._way_back, but_for=self._before_start)
+
+    def allow_going_back(self, start: Node, tokens: int) -> None:
+        """Later rounds may begin again at the prompt's last token, or go back by so many."""
+        self._before_start = start.parent
+        self._way_back = tokens
 
     def row(self, node: Node, slots: list[int], wanted: bool) -> Row:
         row = super().row(node, slots, wanted)._replace(short=self._short)

@@ -21,8 +21,9 @@ class HiddenStates:
         """They are copied, since the model's next batch overwrites its own."""
         self._states.update(zip(nodes, states.copy()))
 
-    def drop_before(self, position: int) -> None:
-        self._states = {node: state for node, state in self._states.items() if node.position >= position}
+    def drop_before(self, position: int, but_for: Node | None) -> None:
+        states = self._states.items()
+        self._states = {node: state for node, state in states if node.position >= position or node is but_for}
 
     def clear(self) -> None:
         self._states.clear()

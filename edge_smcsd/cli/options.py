@@ -1,5 +1,6 @@
 """Options that several commands share: a flag for each setting."""
 
+import re
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,11 +9,14 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import click
 
 from .. import files
-from ..errors import EdgeError
+from ..errors import EdgeError, InputError
 from ..settings import (
     ABOUT,
     DEFAULT_MODEL,
+    LISTS,
+    Constraints,
     Loading,
+    Rules,
     Sampling,
     Settings,
     Speculation,
@@ -28,10 +32,15 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 Decorator = Callable[[Any], Any]
 _PYTHON_ONLY = ("logit_bias", "logprobs", "download", "remeasure")
 _EVERYDAY = ("system", "mode", "temperature", "max_tokens", "ctx")  # they come first in --help
-_HEADINGS = {Sampling: "Sampling", Speculation: "Speculation"}
+CHOOSING = "Choosing among candidates"
+_HEADINGS = {Sampling: "Sampling", Speculation: "Speculation", Constraints: "Constraints", Rules: CHOOSING}
 _OTHER_HEADING = "Memory, devices and caches"
 _SHORT_FLAGS = {"system": ["-s"]}
-_SPELLING: dict[str, Any] = {"rpc": {"metavar": "HOST:PORT,..."}, "stop": {"multiple": True}}
+_SPELLING: dict[str, Any] = {
+    "rpc": {"metavar": "HOST:PORT,..."},
+    "grammar": {"metavar": "FILE|TEXT"},
+    **{name: {"multiple": True} for name in LISTS},
+}
 
 
 def _flag_type(name: str) -> Any:
@@ -116,6 +125,10 @@ def split(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     loading = {name: given.pop(name) for name in ("model", "draft", *Loading.__annotations__) if name in given}
     if given.pop("no_save", False):
         loading["disk_cache"] = 0
+    if len(given.get("choices", ())) == 1:  # it lists them, with commas
+        given["choices"] = given["choices"][0]
+    if "grammar" in given:
+        given["grammar"] = read_grammar(given["grammar"])
     resolve(pick(Settings, given))
     return loading, given
 
@@ -135,6 +148,16 @@ def checked(settings: dict[str, Any]) -> dict[str, Any]:
 def require(module: str, feature: str) -> None:
     if not find_spec(module):
         raise EdgeError(f"{feature} needs {module}; install the evaluate extra, as with pip install '.[evaluate]'")
+
+
+def read_grammar(text: str) -> str:
+    """The value of --grammar: a grammar, or a file that holds one."""
+    if re.search(r"::=|(?m:^\s*start\s*:)", text):
+        return text
+    grammar = files.read_text(Path(text))
+    if not grammar.strip():
+        raise InputError(f"{text} holds no grammar")
+    return grammar
 
 
 def read_schema(text: str) -> Any:

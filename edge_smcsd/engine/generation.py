@@ -16,7 +16,7 @@ from ..planning.plan import Plan
 from ..planning.planner import Experience, Planner
 from ..planning.proposer import Proposer, offers
 from ..smc.node import Node, common_ancestor
-from ..smc.round import Logits, Round, Steps, draw_independently, smc_round
+from ..smc.round import Grow, Logits, Round, Score, Steps, draw_independently, smc_round
 from ..smc.state import State
 from ..smc.trie import Proposal
 from .job import Job
@@ -27,10 +27,11 @@ LEAST_DEPTH = 2  # if the caches cannot hold this for every particle, the partic
 PLANNED_ROUNDS = 6  # that one plan serves, unless the reply's company or its room changes
 
 
-class _Circumstances(NamedTuple):
+class Circumstances(NamedTuple):
     replies: int
     slots: int
     replay: int
+    roots: int = 1  # of a search, each of which is planned for as a reply is
 
 
 class Generation(Job):
@@ -108,7 +109,6 @@ class Generation(Job):
             grows_by_reach = method.guarded and method.depth != 0
             verified = yield from self._planned_round(plan) if grows_by_reach else self._unplanned_round(plan)
             self._chores.append(partial(self._report, verified))
-            self._chores_on_logits.extend(partial(proposer.learn, verified) for proposer in self.proposers)
             is_last = any(node.final for node in verified.committed)
             # A CPU leaves no time while its batch runs, so there the text would only come later.
             if is_last or not self._runner.on_gpu:
@@ -150,6 +150,14 @@ class Generation(Job):
             view.begin_round(state.roots, most_branches=plan.branches)
         return plan
 
+    def _round(self, grow: Grow, score: Score) -> Steps[Round]:
+        verified = yield from smc_round(self.state, grow, score)
+        self._teach_proposers(verified)
+        return verified
+
+    def _teach_proposers(self, verified: Round) -> None:
+        self._chores_on_logits.extend(partial(proposer.learn, verified) for proposer in self.proposers)
+
     def _planned_round(self, plan: Plan) -> Steps[Round]:
         growth = Growth(self.state, plan, self.planner)
 
@@ -157,14 +165,14 @@ class Generation(Job):
             self.target.expect(growth.shape)
             return self.target.evaluate(tips, nodes)
 
-        verified = yield from smc_round(self.state, growth.grow, score)
+        verified = yield from self._round(growth.grow, score)
         self._chores.append(partial(growth.learn, verified))
         return verified
 
     def _unplanned_round(self, plan: Plan) -> Steps[Round]:
         """Each particle draws for itself down to the plan's depth, which in plain decoding is 0."""
         grow = partial(draw_independently, self.state, plan.depth, partial(self._proposals, plan.draft))
-        return (yield from smc_round(self.state, grow, self.target.evaluate))
+        return (yield from self._round(grow, self.target.evaluate))
 
     def _proposals(self, draft: Proposer | None, tips: list[Node]) -> Steps[dict[Node, Proposal]]:
         distinct = list(dict.fromkeys(tips))
@@ -175,10 +183,10 @@ class Generation(Job):
         offered = yield from offers(draft, self.state, distinct, nodes)
         return {node: Proposal(offer.tokens, offer.probs, lenient=True) for node, offer in offered.items()}
 
-    def _circumstances(self) -> _Circumstances:
+    def _circumstances(self) -> Circumstances:
         # A chain keeps its cells in order, so on a CPU its greedy text is plain decoding's to the last bit.
         greedy_on_cpu = self.state.settings["temperature"] == 0 and not self._runner.on_gpu
-        return _Circumstances(
+        return Circumstances(
             replies=1 if self._alone else self.replies,
             slots=self.slots if self._shares_rows and not greedy_on_cpu else 1,
             replay=0 if self.target.shares_rows else max(0, self.target.unread(self.state.particles[0]) - 1),
@@ -194,26 +202,28 @@ class Generation(Job):
                 if self._circumstances() != circumstances:
                     break
 
-    def _plan(self, circumstances: _Circumstances) -> Plan:
+    def _plan(self, circumstances: Circumstances) -> Plan:
         state = self.state
         if any(proposer.price() is None for proposer in self.proposers):
             self.tally.outrun = True
         length = state.length
+        sharers = circumstances.replies * circumstances.roots
         costs = CostModel(
             target=self._runner.costs,
             context=length,
-            replies=circumstances.replies,
+            replies=sharers,
             constrained=state.constrained,
             replay=circumstances.replay,
             host=self._host,
         )
-        return self.planner.plan(
+        plan = self.planner.plan(
             costs,
             slots=circumstances.slots,
             produced=length - state.prompt_length,
             remaining=state.last_position + 1 - length,
-            holds_shapes=circumstances.replies == 1 and self.target.pads and state.method.guarded,
+            holds_shapes=sharers == 1 and self.target.pads and state.method.guarded,
         )
+        return plan.for_roots(circumstances.roots)
 
     def _fitted(self, plan: Plan) -> Plan:
         """Bring the particles to the plan's count, and its depth to what the caches could hold for this reply alone."""
@@ -225,6 +235,9 @@ class Generation(Job):
         if plan.particles != len(state.particles):
             state.resample(plan.particles)
             room = self._room(plan)
+        return self._within(plan, room)
+
+    def _within(self, plan: Plan, room: int) -> Plan:
         # A head gives logits for the rows that are prefilled inline, too.
         rows = min(plan.rows, room, self.target.model.most_outputs - INLINE_PREFILL)
         depth = max(0, min(plan.depth, rows // plan.particles - 1))
@@ -232,9 +245,13 @@ class Generation(Job):
 
     def _room(self, plan: Plan) -> int:
         """The cells that a trie may take, in the fullest of the caches that the round uses."""
-        trunk = common_ancestor(self.state.particles).position + 1
-        branches = [node for tip in self.state.roots for node in tip.since(trunk)]
-        return min(view.room(trunk, branches) for view in (self.target, *_draft_views(plan)))
+        return room_beside(self.state.roots, (self.target, *_draft_views(plan)))
+
+
+def room_beside(roots: Sequence[Node], views: Iterable[CacheView]) -> int:
+    trunk = common_ancestor(roots).position + 1
+    branches = [node for tip in roots for node in tip.since(trunk)]
+    return min(view.room(trunk, branches) for view in views)
 
 
 def _draft_views(plan: Plan) -> Sequence[CacheView]:

@@ -1,8 +1,10 @@
 """Work that asks for rows and is handed their logits, so that any number of jobs can share a batch."""
 
 import threading
+import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +12,8 @@ from ..caches.model import Row
 from ..caches.view import CacheView, Request
 from ..smc.round import Steps
 from ..smc.state import State
+
+PATIENCE_SECONDS = 0.1  # for which a job may wait for a check, and still count as running
 
 
 class Job:
@@ -26,10 +30,21 @@ class Job:
         self.done: Future[None] = Future()  # once it has finished, failed or been cancelled, and given its cells back
 
         # The scheduler keeps these.
-        self.request: Request | None = None  # what it waits for
+        self.request: Request | None = None  # the rows that it waits for
+        self.awaited: Future[Any] | None = None  # or else the work of another thread
+        self.waits_since = 0.0
         self.failure: Exception | None = None  # of work that it had put off
         self.replies = 1  # in its batches
         self.slots = 1  # that it may have
+
+    @property
+    def is_parked(self) -> bool:
+        return self.awaited is not None and not self.awaited.done()
+
+    @property
+    def is_stalled(self) -> bool:
+        """It may never go on, or only once another job has run, so it must keep none from starting."""
+        return self.is_parked and time.monotonic() - self.waits_since > PATIENCE_SECONDS
 
     @property
     def claimed_slots(self) -> int:

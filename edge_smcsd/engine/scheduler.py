@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ WORTH_WAITING = 32  # tokens of its prompt that another job is about to read
 PROMPT_CHUNK = 128  # tokens
 STREAMING_CHUNK = 64  # while other replies stream, which wait for each chunk
 GPU_CHUNK_FACTOR = 4
+BRIEF_SECONDS = 0.002  # that a step waits for a check which has just begun, so that its job misses no batch
 
 
 class _Part(NamedTuple):
@@ -49,6 +51,11 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self.jobs) or any(runner.pool.saving for runner in self._runners)
 
+    @property
+    def only_waits(self) -> bool:
+        """Whether a step would find nothing to do, since every job waits for another thread."""
+        return all(job.is_parked for job in self.jobs) and not any(runner.pool.saving for runner in self._runners)
+
     def cells_held(self) -> int:
         """In the target. Any thread may ask, so it counts in copies."""
         kept = list(self.target.pool.kept.values())
@@ -60,6 +67,7 @@ class Scheduler:
         for job in self.jobs:
             if job.cancelled.is_set():
                 self._end(job)
+        self._wake()
         self._admit()
         for draft in self.drafts:
             self._run_draft(draft)
@@ -77,17 +85,52 @@ class Scheduler:
             for runner in self._runners:
                 runner.pool.saving.clear()
 
+    def _wake(self) -> None:
+        """Go on with the jobs whose wait is over."""
+        parked = [job for job in self.running if job.awaited]
+        if not parked:
+            return
+        recently = time.monotonic() - BRIEF_SECONDS
+        wait([job.awaited for job in parked if job.awaited and job.waits_since > recently], BRIEF_SECONDS)
+        for job in parked:
+            if not job.is_parked:
+                self._advance(job, None)
+
+    @property
+    def _active(self) -> list[Job]:
+        return [job for job in self.running if not job.is_stalled]
+
     def _admit(self) -> None:
         """In order, as long as they fit. One job always may run."""
-        while self.waiting and len(self.running) < self._parallel:
-            if self.running and not self._fits(self.waiting[0]):
+        for job in list(self.waiting):
+            if job.is_parked:
+                continue
+            if len(self._active) >= self._parallel:
                 return
-            job = self.waiting.popleft()
+            while self.running and not self._fits(job):
+                if not self._pause_a_stalled_job():
+                    return
+            self.waiting.remove(job)
             self.running.append(job)
-            was_paused = job.request is not None
+            was_paused = job.request or job.awaited
             if was_paused:
                 job.readmit()
             self._advance(job, None)
+
+    def _pause_a_stalled_job(self) -> bool:
+        """False if there is none."""
+        stalled = next((job for job in self.running if job.is_stalled), None)
+        if stalled:
+            self._pause(stalled)
+            self._crowded = False
+        return stalled is not None
+
+    def _pause(self, job: Job) -> None:
+        """It keeps its trie, so no draw is repeated."""
+        self.running.remove(job)
+        self.waiting.appendleft(job)
+        for view in job.views:
+            view.leave()
 
     def _run_draft(self, draft: Runner) -> None:
         """Until no job asks for another step of it."""
@@ -119,15 +162,22 @@ class Scheduler:
 
     def _advance(self, job: Job, logits: np.ndarray | None) -> None:
         """Answer a job's request, and let it work until its next one."""
-        job.replies = len(self.running)
-        sharers = len(self.running) + 1 if self.waiting else len(self.running)
+        job.awaited = None
+        job.replies = len(self._active)
+        sharers = job.replies + 1 if self.waiting else job.replies
         job.slots = max(1, min(self._free_slots(job), self.most_particles // sharers))
         try:
-            job.request = job.steps.throw(job.failure) if job.failure else job.steps.send(logits)
+            asked = job.steps.throw(job.failure) if job.failure else job.steps.send(logits)
         except StopIteration:
             self._end(job)
         except Exception as error:  # one job's failure must not end the others
             self._end(job, error)
+        else:
+            job.request = asked
+            if isinstance(asked, Future):
+                job.request = None
+                job.awaited = asked
+                job.waits_since = time.monotonic()
 
     def _end(self, job: Job, error: Exception | None = None) -> None:
         if job in self.running:
@@ -198,19 +248,18 @@ class Scheduler:
             _for_job(job, job.do_chores)
 
     def _make_room(self, runner: Runner) -> None:
-        """Drop a finished conversation, or else pause the newest job. It keeps its trie, so no draw is repeated."""
+        """Drop a finished conversation, or else pause a job: one that is stalled, or the newest."""
         if runner.pool.evict():
             return
         if runner.cache.borrows_cells and self.target.pool.evict():
             return
+        if self._pause_a_stalled_job():
+            return
         if len(self.running) == 1:
             self._end(self.running[0], CacheFull("the KV cache has no room for a single reply"))
             return
-        paused = self.running.pop()
-        self.waiting.appendleft(paused)
+        self._pause(self.running[-1])
         self._crowded = True
-        for view in paused.views:
-            view.leave()
 
 
 def _for_job(job: Job, work: Callable[[], None]) -> None:

@@ -8,6 +8,7 @@ import atexit
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
@@ -17,6 +18,7 @@ from .job import Job
 from .scheduler import Scheduler
 
 Result = TypeVar("Result")
+POLL_SECONDS = 0.002  # while every reply waits for its check
 EXITING = "Python is exiting, and has stopped the models; register an exit handler that needs them after `load`"
 
 
@@ -97,6 +99,8 @@ class Engine:
                 scheduler.abandon(error)
             if not scheduler.busy:
                 self._busy.remove(scheduler)
+        if self._busy and all(scheduler.only_waits for scheduler in self._busy):
+            time.sleep(POLL_SECONDS)
 
     def _finish_tasks(self) -> None:
         """Once the thread has ended."""

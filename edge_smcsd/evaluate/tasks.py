@@ -5,26 +5,17 @@ import hashlib
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from .. import files
 from ..errors import InputError, ModelError
+from ..text.checks.votes import final_number
 from . import ifeval
 from .execution import runs_to_the_end
 
 Problem = Mapping[str, Any]
 _GZIP_MAGIC = b"\x1f\x8b"
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?")
-
-
-def final_number(text: str) -> Decimal | None:
-    """The number after the last mark of an answer, or else the last number."""
-    *before_marks, after_last_mark = re.split(r"####|\\boxed\{|[Aa]nswer is", text)
-    marked = _NUMBER.findall(after_last_mark) if before_marks else []
-    candidates = marked[:1] or _NUMBER.findall(text)[-1:]
-    return Decimal(candidates[0].replace(",", "")) if candidates else None
 
 
 def _solves_sum(problem: Problem, reply: str) -> bool:

@@ -1,5 +1,6 @@
 """What batches cost on a device."""
 
+import bisect
 import functools
 from dataclasses import dataclass, replace
 
@@ -51,6 +52,10 @@ class Costs:
 
     def shortened(self) -> "Costs":
         return replace(self, seconds=tuple(self.short * seconds for seconds in self.seconds))
+
+    def rows_within(self, times: float) -> int:
+        """The largest batch that takes at most so many times as long as one row."""
+        return bisect.bisect(self._envelope, times * self._envelope[1]) - 1
 
     def padded(self, rows: int) -> int:
         """The cheapest batch size that holds `rows`."""

@@ -59,6 +59,9 @@ class DraftSteps:
                     del self._read_tips[node.parent]
                 self._read_tips[node] = None
             newest_tips = list(self._read_tips)[: -self._plan.branches - 1 : -1]
+            # A root that is left out would lose its cells, and a particle may have a whole reply's.
+            idle_roots = [root for root in self._state.roots if root not in self._read]
+            newest_tips += idle_roots[: self._plan.branches - len(newest_tips)]
             offered = yield from offers(self._draft, self._state, newest_tips, nodes)
             for node in nodes:
                 self._take_offer(node, offered.get(node))
@@ -110,9 +113,9 @@ class DraftSteps:
         unread: list[Node] = []
         for node in (*frontier.open_roots, *likely):
             follows = node.parent in unread or frontier.reach_if_waiting(node) is not None
-            if follows and node not in self._read and node.position < frontier.deepest and self._draft.can_read(node):
+            if follows and node not in self._read and frontier.may_grow(node) and self._draft.can_read(node):
                 unread.append(node)
-        return unread
+        return unread[: max(0, self._plan.rows - len(self._read))]  # one that loses its row still holds a draft's cell
 
     @property
     def _kept_rows(self) -> int:

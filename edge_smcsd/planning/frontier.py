@@ -43,8 +43,9 @@ class Frontier:
         self._held_rows = planner.target_rows.usual if plan.target_detour else 0
         self.expected_rows = max(self._held_rows, plan.shape.rows) if plan.target_detour else 0
         self.trie = trie
-        # The last token of a reply comes from the target: drafting it would save nothing.
-        self.deepest = min(state.length - 1 + plan.depth, state.last_position - 1)
+        # By node, the deepest position below it. The last token of a reply comes from the target: drafting it would
+        # save nothing.
+        self._deepest = {root: min(root.position + plan.depth, state.last_position - 1) for root in trie.scored}
         self.reach = {root: state.particles.count(root) / len(state.particles) for root in trie.scored}
         self.odds: dict[Node, Odds] = {}
         self.open_roots = list(trie.scored)  # not yet settled
@@ -58,6 +59,12 @@ class Frontier:
         if not self._held_rows or plan.fixed_width:
             return plan.branches
         return min(plan.branches, branches_for(max(rows, self._held_rows)))
+
+    def may_grow(self, node: Node) -> bool:
+        """Whether its children could have rows."""
+        if node not in self._deepest:
+            self._deepest[node] = next(self._deepest[step] for step in node.back_to(0) if step in self._deepest)
+        return node.position < self._deepest[node]
 
     def odds_at(self, node: Node) -> Odds:
         if node not in self.odds:
@@ -125,7 +132,7 @@ class Frontier:
                     heapq.heappush(heap, candidate)
 
     def _candidates(self, node: Node) -> list[Candidate]:
-        if node.position >= self.deepest:
+        if not self.may_grow(node):
             return []
         reach = self.reach[node]
         return [

@@ -33,7 +33,8 @@ class Growth:
 
     def learn(self, verified: Round) -> None:
         """Each proposer's odds are corrected by the tokens that the first walk took."""
-        self._planner.learn(verified, tokens=self._tokens, time=self._seconds / self._plan.seconds.scoring(1))
+        plain_round = self._plan.seconds.scoring(self._plan.roots)
+        self._planner.learn(verified, tokens=self._tokens, time=self._seconds / plain_round)
         odds = self._frontier.odds
         for node in verified.walks[0].end.back_to(self._first_position):
             if node.parent in odds:  # not at the depth limit, where the target drew the last token alone

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..caches.model import BatchShape
-from .cost_model import CostModel, Prices
+from .cost_model import CostModel, Prices, prices_of
 from .holding import branches_for
 from .proposer import Proposer
 from .shapes import Shape
@@ -29,6 +29,29 @@ class Plan(NamedTuple):
     # The price of leaving the usual shape of a model's batches, and coming back to it. At 0 no shape is held.
     target_detour: float = 0.0
     draft_detour: float = 0.0
+    roots: int = 1  # that it was made for
+
+    def for_roots(self, count: int) -> "Plan":
+        """From a plan for one of so many roots, the plan for their common trie. Its tokens are the mean over them."""
+        if count == 1:
+            return self
+        costs = self.costs._replace(replies=self.costs.replies // count)
+        shape = self.shape
+        return self._replace(
+            roots=count,
+            particles=count,
+            branches=count * self.branches,
+            costs=costs,
+            seconds=prices_of(costs),
+            rate=self.rate / count,
+            shape=shape._replace(
+                branches=count * shape.branches,
+                rows=count * shape.rows,
+                seconds=count * shape.seconds,
+                weakest=shape.weakest / count,
+                refused=shape.refused / count,
+            ),
+        )
 
     @property
     def has_fixed_size(self) -> bool:
@@ -54,4 +77,4 @@ class Plan(NamedTuple):
     def least_reach(self, rows: int) -> float:
         """What earns a node a row after these, while later levels may yet make better use of it."""
         price = self.next_row(max(rows, self.shape.rows - 1))
-        return max(price, AGAINST_A_CHAIN * self.shape.weakest) if self.shape.branches == 1 else price
+        return max(price, AGAINST_A_CHAIN * self.shape.weakest) if self.shape.branches == self.roots else price

@@ -9,6 +9,7 @@ from ..caches.view import CacheView
 from ..planning.costs import Costs
 from ..planning.proposer import Offer, Price
 from ..smc.node import Node
+from ..smc.rescue import REACH
 from ..smc.round import Steps
 from ..smc.state import State
 from .draft_model import DraftModel
@@ -35,6 +36,8 @@ class DraftHead(DraftModel):
 
     def attach(self, target: CacheView) -> None:
         self._view.follow(target)
+        if self._state.censor or self._state.method.candidates:
+            self._view.allow_going_back(self._state.particles[0], tokens=2 * REACH)
 
     def read_along(self, stop: Node) -> Steps[None]:
         yield from self._view.catch_up([stop], allowed=0)

@@ -17,6 +17,7 @@ from ..models.found import Found
 from ..models.inventory import Entry, describe, inventory, repeats_a_pair
 from ..models.layout import Layout, wanted_layout
 from ..settings import DEFAULT_MODEL
+from .naming import named
 from .wire import Refusal
 
 _FIRST_MODEL_ONLY = {"model", "draft", "rpc", "chat_template"}
@@ -81,7 +82,8 @@ class ModelRegistry:
                 entries[alias] = aliased
         return entries
 
-    def find(self, name: str | None) -> Entry:
+    def find(self, asked: str | None) -> Entry:
+        name = named(asked).model
         if not name or resolve.simplified(name) == resolve.simplified(self._first.name):
             return self._first_now()
         offered = self.offered()

@@ -11,8 +11,9 @@ from fastapi import APIRouter, Request, Response
 
 from ..api.reply import Logprob, Reply
 from ..errors import ContextError, InputError, ModelError
-from ..settings import Settings, parse, pick
-from .fields import Fields
+from ..settings import Settings, parse
+from .fields import Fields, under_our_names
+from .naming import named
 
 MOST_BODY_BYTES = 8 << 20
 MOST_INPUTS = 2048  # to embed at once
@@ -43,8 +44,10 @@ class Body(pydantic.BaseModel, extra="allow"):
     def _without_nulls(cls, data: Any) -> Any:
         return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
 
-    def own_settings(self) -> Json:
-        return parse(Settings, pick(Settings, self.model_extra or {}))
+    def own_settings(self, given: Json | None = None) -> Json:
+        """Those in its extra fields, or in `given`, and then those in its model's name."""
+        in_fields = under_our_names((self.model_extra or {}) if given is None else given)
+        return named(getattr(self, "model", None)).settings | parse(Settings, in_fields)
 
     def refuse(self, **features: object) -> None:
         """Raise if any of these was asked for."""
@@ -87,7 +90,11 @@ async def read_body(request: Request, model: type[Parsed], fields: Fields | None
 def remarks(reply: Reply) -> Json:
     """What every dialect adds of our own. A call that does not fit is still given out: an agent can answer it."""
     told = {"misfit": reply.misfit} if reply.misfit else {}
-    return {"stats": dataclasses.asdict(reply.stats), **told}
+    return {"stats": dataclasses.asdict(reply.stats), **told, **selection_of(reply)}
+
+
+def selection_of(reply: Reply) -> Json:
+    return reply.selection.as_json() if reply.selection else {}
 
 
 def encode(value: Any) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import InputError
-from ..settings import DEFAULT_ERROR_BUDGET, MOST_ROWS, Settings, with_defaults
+from ..settings import DEFAULT_CANDIDATES, DEFAULT_ERROR_BUDGET, FORMS, MOST_ROWS, Settings, has_rules, with_defaults
 
 PAPER_PARTICLES = 8
 PAPER_DEPTH = 8
@@ -32,10 +32,13 @@ class Method:
     budget: float | None = None
     lag: float = 0
     power: float = 1.0
+    candidates: int = 0  # the most that a search may write; 0 if the reply is none
 
     @classmethod
-    def of(cls, settings: Settings, capabilities: Capabilities | None = None) -> "Method":
-        """As near to the settings as these models allow."""
+    def of(cls, settings: Settings, capabilities: Capabilities | None = None, checked: bool = False) -> "Method":
+        """As near to the settings as these models allow. `checked`: the reply has a check of the caller's own."""
+        if checked or has_rules(settings):
+            return _search(settings)
         capabilities = capabilities or Capabilities()
         method = _method(_mode_that_runs(settings, capabilities), settings)
         most = capabilities.most_particles
@@ -49,6 +52,20 @@ class Method:
     @property
     def guarded(self) -> bool:
         return self.guard < math.inf
+
+
+def _search(settings: Settings) -> Method:
+    """It is lossless, and so within any budget: weights for a draft's errors would soon leave a single candidate."""
+    clashes = {"mode": settings["mode"] == "paper", "lag": settings["lag"] is not None, "power": settings["power"] != 1}
+    for name, clashing in clashes.items():
+        if clashing:
+            asked = "mode paper" if name == "mode" else name
+            raise InputError(f"a check, a rule or a vote weighs the particles itself, so it takes no {asked}", name)
+    is_greedy = settings["temperature"] == 0  # then all would be the same
+    candidates = 1 if is_greedy else settings["particles"] or DEFAULT_CANDIDATES
+    if settings["mode"] == "plain":
+        return Method(mode="plain", depth=0, candidates=candidates)
+    return Method(mode="exact", depth=settings["draft_tokens"], candidates=candidates)
 
 
 def _sets_no_leniency(settings: Settings) -> bool:
@@ -101,6 +118,9 @@ def _method(mode: str, settings: Settings) -> Method:
 def resolve(given: Mapping[str, Any]) -> Settings:
     """All of a reply's settings, checked against each other."""
     settings = with_defaults(given)
+    _check_demands(settings)
+    if has_rules(settings):
+        _search(settings)
     if settings["mode"] == "plain":
         return settings
     rows = (settings["particles"] or 1) * ((settings["draft_tokens"] or 0) + 1)
@@ -109,6 +129,16 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     if settings["power"] != 1:
         _check_power(settings)
     return settings
+
+
+def _check_demands(settings: Mapping[str, Any]) -> None:
+    forms = [name for name in FORMS if settings[name]]
+    if len(forms) > 1:
+        raise InputError(f"an answer has one form, so give {forms[0]} or {forms[1]}, not both", forms[1])
+    for unit in ("words", "lines"):
+        most = settings[f"max_{unit}"]
+        if most and (settings[f"min_{unit}"] or 0) > most:
+            raise InputError(f"min_{unit} is over max_{unit}", f"min_{unit}")
 
 
 def _check_power(settings: Settings) -> None:

@@ -20,7 +20,8 @@ class Constraint(Protocol):
     def forced(self) -> int | None:
         """The token that spells the start of a text that must come next."""
 
-    def after(self, token: int) -> "Constraint": ...
+    def after(self, token: int) -> "Constraint | None":
+        """None once it has nothing more to hold."""
 
 
 class Crossroads(ABC):
@@ -35,7 +36,7 @@ class Crossroads(ABC):
 class Node:
     """Only `State` writes to one."""
 
-    __slots__ = ("constraint", "credit", "error", "final", "parent", "position", "score", "token")
+    __slots__ = ("constraint", "credit", "error", "final", "parent", "position", "score", "taken_back", "token")
 
     def __init__(self, token: int, parent: "Node | None") -> None:
         self.token = token
@@ -46,6 +47,7 @@ class Node:
         self.error = 0.0  # KL(π‖p) summed over the reply up to here, once a particle has come this way
         self.credit = 0.0  # what the reply has earned of its error budget up to here, and not spent
         self.score: TokenScore | None = None
+        self.taken_back: tuple[int, ...] = ()  # tokens that followed it once, and may not again
 
     def back_to(self, position: int) -> "Iterator[Node]":
         """The path from this node up to `position`."""
@@ -71,6 +73,16 @@ class Node:
         return node
 
 
+class Censor(Protocol):
+    """Knows texts that a reply must never hold."""
+
+    def offence(self, root: Node, end: Node) -> list[Node]:
+        """The nodes that spell the first such text to be completed after `root`; none if there is none."""
+
+    def cleared(self, tip: Node) -> Node:
+        """The last node of the path that can be no part of one, whatever follows."""
+
+
 def chain(tokens: Iterable[int]) -> Node:
     """The last node of a new path through these tokens."""
     node = None
@@ -84,5 +96,7 @@ def common_ancestor(nodes: Iterable[Node]) -> Node:
     level = set(nodes)
     while len(level) > 1:
         deepest = max(node.position for node in level)
+        if deepest == 0:  # a prompt of one token, and its twins
+            break
         level = {node.ancestor(deepest - 1) for node in level}
     return level.pop()

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ..errors import InputError, ModelError
-from ..settings import Settings
+from ..settings import FORMS, Settings
 from . import scan, truncation
 from .distribution import Distribution, Listed, Softmax
 from .node import Crossroads, Node
@@ -13,14 +13,15 @@ from .state import State
 
 
 def adjusted(state: State, node: Node, logits: np.ndarray) -> np.ndarray:
-    """Logits after bias, penalties and grammar."""
+    """Logits after bias, penalties, bans and grammar."""
     logits = logits[: state.vocabulary_size]
     settings = state.settings
     penalised = settings["repeat_penalty"] != 1 or settings["presence_penalty"] or settings["frequency_penalty"]
-    if len(state.biased) or penalised:
+    if len(state.biased) or penalised or node.taken_back:
         logits = logits.copy()
         known = state.biased < len(logits)
         logits[state.biased[known]] += state.biases[known]
+        logits[[token for token in node.taken_back if token < len(logits)]] = -np.inf
     if penalised:
         _penalise(state, node, logits)
     allowed = _allowed(state, node)
@@ -68,8 +69,15 @@ def target(state: State, node: Node, logits: np.ndarray) -> Distribution:
     probs = sampled(adjusted(state, node, logits), state.settings)
     if probs is None:
         check_numbers(logits)
-        raise InputError("no token of this model can continue the schema", "schema")
+        raise _dead_end(state.settings)
     return probs
+
+
+def _dead_end(settings: Settings) -> InputError:
+    if settings["banned_strings"]:
+        return InputError("the reply cannot go on without one of the banned_strings", "banned_strings")
+    form = next((name for name in FORMS if settings.get(name)), "schema")
+    return InputError(f"no token of this model can continue the {form}", form)
 
 
 def sampled(logits: np.ndarray, settings: Settings) -> Distribution | None:

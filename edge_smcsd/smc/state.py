@@ -1,14 +1,15 @@
 """All that a reply is between two rounds: the tokens that are final, and the weighted particles beyond them."""
 
+import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
 from ..settings import Settings
 from . import weights
 from .method import Capabilities, Method
-from .node import Constraint, Node, chain, common_ancestor
+from .node import Censor, Constraint, Node, chain, common_ancestor
 from .scoring import TokenScore
 
 
@@ -23,9 +24,12 @@ class State:
         capabilities: Capabilities | None = None,
         ends: Callable[[Node], bool] = lambda _: False,
         constraint: Constraint | None = None,
+        censor: Censor | None = None,
+        checked: bool = False,
     ) -> None:
         self.settings = settings
-        self.method = Method.of(settings, capabilities)
+        self.method = Method.of(settings, capabilities, checked)
+        self.censor = censor
         self.vocabulary_size = vocabulary_size
         self.window = window
         self.constrained = constraint is not None
@@ -74,6 +78,34 @@ class State:
             node.constraint = node.parent.constraint.after(node.token)
         return node.constraint
 
+    def twin(self, node: Node, without: Collection[int] = ()) -> Node:
+        """To go on from a node that the models have read already, perhaps without some next tokens.
+
+        It must be the last committed one, or descend from that.
+        """
+        for step in node.since(len(self.tokens)):  # a search forgets these states
+            self.constraint(step)
+        twin = copy.copy(node)
+        twin.taken_back = (*node.taken_back, *without)
+        return twin
+
+    def forget_constraints(self, tips: Collection[Node], since: int) -> None:
+        """Those before the tips. Each holds a mask of the whole vocabulary, and can be worked out again."""
+        for tip in tips:
+            self.constraint(tip)
+        for tip in tips:
+            for node in tip.since(max(since, len(self.tokens)))[:-1]:
+                node.constraint = None
+
+    def is_dead_end(self, node: Node) -> bool:
+        """Whether no token is left to follow it."""
+        constraint = self.constraint(node)
+        allowed = constraint.allowed if constraint else None
+        left = np.ones(self.vocabulary_size, bool) if allowed is None else allowed.copy()
+        left[list(node.taken_back)] = False
+        left[self.biased[self.biases == -np.inf]] = False
+        return not left.any()
+
     def record(self, node: Node, error: float, earned: float, score: TokenScore | None) -> None:
         """A particle has taken this token."""
         assert node.parent
@@ -116,9 +148,13 @@ class State:
         if not lag or all(node.final for node in self.particles):
             self.decide()
 
-    def commit(self) -> list[Node]:
-        """The tokens that all particles have come to share."""
-        shared = common_ancestor(self.particles).since(len(self.tokens))
+    def commit(self, among: Collection[Node] = (), margin: int = 0) -> list[Node]:
+        """The tokens that all particles have come to share, or all these tips; but for a margin of the last ones."""
+        last = common_ancestor(among or self.particles)
+        last = last.ancestor(last.position - margin)
+        if self.censor and not last.final:
+            last = self.censor.cleared(last)
+        shared = last.since(len(self.tokens))
         self.tokens += [node.token for node in shared]
         for node in shared:
             # Only the newest grammar state is still needed.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..settings import MOST_ROWS
 from . import draws, guard, sampler, verify
 from .distribution import Distribution
 from .guard import Verdict
@@ -60,17 +61,22 @@ class Weigher:
         return {node: target.probs for node, target in self._targets.items()}
 
     def _guarded_walks(self) -> list[Walk]:
-        method = self._state.method
         particles = self._state.particles
-        # Walks that differ correct more error, and are shorter. A budget has bounded the error already.
-        must_differ = method.guard > 1 and (method.budget is None or method.lag > 0)
         walks = []
         for i, root in enumerate(particles):
-            rank = particles[:i].count(root) if must_differ else 0
-            walk = self._traverse(Walk(root), accepted=1.0, rank=rank)
+            walk = self._traverse(Walk(root), accepted=1.0, rank=self._rank(walks_before=particles[:i].count(root)))
             assert walk, "a root is never refused"
             walks.append(walk)
         return walks
+
+    def _rank(self, walks_before: int) -> int:
+        """For a walk from a root that so many others have walked from."""
+        method = self._state.method
+        if method.candidates:  # they must be independent, so only the first may lean on the draws at all
+            return MOST_ROWS if walks_before else 0
+        # Walks that differ correct more error, and are shorter. A budget has bounded the error already.
+        must_differ = method.guard > 1 and (method.budget is None or method.lag > 0)
+        return walks_before if must_differ else 0
 
     def _unguarded_walks(self) -> list[Walk]:
         """If all particles die, they go on from the longest live prefix, with a token from p."""

@@ -8,6 +8,7 @@ from ..errors import InputError
 from ..smc.node import Constraint
 from .constraints.contract import Contract
 from .constraints.grammar import CallOrAnswer, Grammar, Grammars
+from .constraints.lark import literal
 from .reasoning import AfterReasoning, ReasoningBlock
 from .request import Turn
 from .tools.formats import CallFormat
@@ -46,6 +47,11 @@ def constraint_for(
     options = [calls] if calls else []
     if answer:
         options.append(grammars.compile(answer.grammar(lead + block.answering), markers, "schema"))
+    elif turn.form and not turn.forced:
+        # White space may open it only where the parser drops that.
+        space = "SPACE?" if within_block or grammars.tokenizer.prefixes_space else ""
+        lark = turn.form.grammar(literal(lead + block.answering) or space)
+        options.append(grammars.compile(lark, markers, turn.form.field))
     constraint = options[0] if len(options) == 1 else CallOrAnswer(*options)
     if not within_block:
         return constraint

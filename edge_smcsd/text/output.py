@@ -35,10 +35,10 @@ class OutputParser:
         tools: Mapping[str, Any] = {},
         trim: bool = False,
         form: CallFormat = PLAIN,
-        json_answer: bool = False,
+        held_answer: bool = False,
     ) -> None:
-        """With `json_answer` the reply is either calls or JSON, whose strings may spell anything."""
-        self._json_answer = json_answer
+        """With `held_answer` the reply is either calls or what a grammar holds, whose strings may spell anything."""
+        self._held_answer = held_answer
         self._left_open = ""  # the closing marker of a block that a call has ended
         self._blocks = () if inside else blocks  # those with which the reply may still open
         self._inside = inside
@@ -118,7 +118,7 @@ class OutputParser:
 
     def _answer(self) -> str:
         held = self._trimmed()
-        if self._tools and self._json_answer and not self._calling:
+        if self._tools and self._held_answer and not self._calling:
             is_call = parse.opens_call(held, self._form, self._tools)
             if is_call is None:
                 return ""

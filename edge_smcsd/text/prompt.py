@@ -1,28 +1,34 @@
 """From a request to its prompt, and to what reading the reply needs to know."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from ..errors import ContextError, InputError
 from ..smc.node import Constraint
 from . import checkpoints, reasoning
 from .constraints.contract import Contract
+from .constraints.forms import Form
 from .constraints.grammar import Grammars
 from .expectation import Expectation, constraint_for
 from .output import ChannelParser, OutputParser
 from .reasoning import ReasoningBlock
-from .request import ChatRequest, Turn, turn_of
+from .request import ChatRequest, Turn, check_one_form, turn_of
 from .templates.renderer import Renderer
+from .thinking import Markers, Thinking
 from .tokenizer import Tokenizer, check_tokens, with_start
 from .tools.formats import HARMONY, PLAIN, CallFormat
+from .tools.spellings import own_markers
+
+LONGEST_OPENING = 40  # tokens of a reasoning block's marker
 
 
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
     constraint: Constraint | None = None
-    parser: OutputParser = field(default_factory=OutputParser)
+    new_parser: Callable[[], OutputParser] = OutputParser
     expectation: Expectation = field(default_factory=Expectation)
     checkpoint_positions: tuple[int, ...] = ()  # after which later prompts are likely to differ
 
@@ -83,13 +89,20 @@ class Prompter:
             turn = replace(turn, tools=[])  # a model that was never taught a tool loop may not find its end
         return Prompt(
             tokens=tokens,
-            constraint=constraint_for(
-                turn, answer, rendered.call_format, rendered.block, rendered.within_block, self._grammars
-            ),
+            constraint=self._constraint(turn, answer, rendered),
             expectation=Expectation(answer, turn.callable_tools),
-            parser=self._parser_for(turn, rendered),
+            new_parser=partial(self._parser_for, turn, rendered),
             checkpoint_positions=positions,
         )
+
+    def _constraint(self, turn: Turn, answer: Contract | None, rendered: _Rendered) -> Constraint | None:
+        block = rendered.block
+        inner = constraint_for(turn, answer, rendered.call_format, block, rendered.within_block, self._grammars)
+        cannot_reason = turn.constrained and not rendered.within_block
+        if turn.reasoning_budget is None or cannot_reason:
+            return inner
+        markers = Markers(block, self._tokenizer, own_markers(rendered.call_format) if turn.callable_tools else None)
+        return Thinking(markers=markers, inner=inner, inside=rendered.within_block, left=turn.reasoning_budget)
 
     def _render(self, turn: Turn, follows_context: bool) -> _Rendered:
         renderer = self.renderer
@@ -116,29 +129,47 @@ class Prompter:
         if rendered.call_format is HARMONY or rendered.block is reasoning.ANALYSIS:
             return ChannelParser(inside, turn.callable_tools)
         # Such a tokenizer's first piece begins with a space, and a grammar allows one. After begun words it counts.
-        opens_with_space = self._tokenizer.prefixes_space or turn.constrained
+        opens_with_space = self._tokenizer.prefixes_space or (turn.constrained and not turn.form)
         return OutputParser(
             blocks=[rendered.block],
             inside=inside,
             tools=turn.callable_tools,
             trim=opens_with_space and not turn.begun,
             form=rendered.call_format,
-            json_answer=turn.schema is not None and not turn.forced,
+            held_answer=turn.constrained and not turn.forced,
         )
 
-    def completion(self, prompt: str | Sequence[int], suffix: str | None, schema: Any) -> Prompt:
+    def completion(
+        self, prompt: str | Sequence[int], suffix: str | None, schema: Any, form: Form | None, budget: int | None
+    ) -> Prompt:
+        """`budget` is for reasoning."""
+        check_one_form(schema, form)
         if isinstance(prompt, list | tuple) and not suffix:
             check_tokens(prompt, self._tokenizer, "prompt")
             tokens = self._fitting(list(prompt))
         else:
             tokens = self._fitting(with_start(self._text_tokens(prompt, suffix), self._tokenizer))
         answer = None if schema is None else Contract.of_reply(schema)
+        constraint: Constraint | None = None
+        if answer:
+            constraint = self._grammars.compile(answer.grammar(), (), "schema")
+        elif form:
+            constraint = self._grammars.compile(form.grammar(lead=""), (), form.field)
+        elif budget is not None:
+            constraint = self._raw_thinking(tokens, budget)
         return Prompt(
             tokens=tokens,
-            constraint=self._grammars.compile(answer.grammar(), (), "schema") if answer else None,
+            constraint=constraint,
             expectation=Expectation(answer),
             checkpoint_positions=checkpoints.in_completion(tokens) if self._wants_checkpoints else (),
         )
+
+    def _raw_thinking(self, tokens: list[int], budget: int) -> Thinking:
+        """Without a template, only the prompt's end can show that reasoning has begun."""
+        end = b"".join(map(self._tokenizer.piece, tokens[-LONGEST_OPENING:])).decode(errors="replace").rstrip()
+        opened = next((block for block in (*reasoning.BLOCKS, reasoning.ANALYSIS) if end.endswith(block.opening)), None)
+        markers = Markers(opened or reasoning.THINK, self._tokenizer)
+        return Thinking(markers=markers, inner=None, inside=opened is not None, left=budget)
 
     def _text_tokens(self, text: Any, suffix: str | None) -> list[int]:
         self._check_text("prompt", text)

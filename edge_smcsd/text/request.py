@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import InputError
+from .constraints.forms import Form
 from .messages import Message, check_json, normal_messages, normal_tools
 from .templates.traits import SWITCHES
 from .tools.offering import allowed_tools, forced_functions
@@ -20,7 +21,9 @@ class ChatRequest:
     tools: Sequence[Mapping[str, Any]] | None = None
     tool_choice: str | Mapping[str, Any] | None = None
     schema: Mapping[str, Any] | str | None = None
+    form: Form | None = None
     think: bool | None = None
+    reasoning_budget: int | None = None
     variables: Mapping[str, Any] | None = None
     continue_final_message: bool = False
     context: Sequence[int] | None = None
@@ -33,6 +36,12 @@ class ChatRequest:
         _expect("chat_template_kwargs", self.variables, Mapping, "an object")
         _expect("context", self.context, list | tuple, "a list of tokens")
         check_json(self.variables, "chat_template_kwargs")
+        check_one_form(self.schema, self.form)
+
+
+def check_one_form(schema: Any, form: Form | None) -> None:
+    if form and schema is not None:
+        raise InputError(f"an answer has one form, so give a schema or {form.field}, not both", form.field)
 
 
 def _expect(field: str, value: object, kind: Any, wanted: str) -> None:
@@ -50,13 +59,15 @@ class Turn:
     forced: list[Message]  # the functions of which one must be called
     several_calls: bool  # may be written
     schema: Any
+    form: Form | None
     think: bool | None  # None leaves it to the template
+    reasoning_budget: int | None
     variables: dict[str, Any]
 
     @property
     def constrained(self) -> bool:
         """Whether a grammar holds the answer from its first token."""
-        return bool(self.forced) or self.schema is not None
+        return bool(self.forced or self.form) or self.schema is not None
 
     @property
     def goes_in_circles(self) -> bool:
@@ -85,13 +96,13 @@ def turn_of(request: ChatRequest, default_system: str | None) -> Turn:
         tools = []
 
     begun = ""
-    unconstrained = not forced and request.schema is None
+    unconstrained = not forced and not request.form and request.schema is None
     if request.continue_final_message and unconstrained and _can_be_continued(messages):
         begun = messages.pop()["content"]
 
     variables = dict(request.variables or {})
     # An answer that has begun is past its reasoning.
-    think = False if begun else _wish_to_think(request.think, variables)
+    think = False if begun or request.reasoning_budget == 0 else _wish_to_think(request.think, variables)
     if think is not None:
         variables |= dict.fromkeys(SWITCHES, think)
     return Turn(
@@ -101,7 +112,9 @@ def turn_of(request: ChatRequest, default_system: str | None) -> Turn:
         forced=forced,
         several_calls=not forced or choice == "required",
         schema=request.schema,
+        form=request.form,
         think=think,
+        reasoning_budget=request.reasoning_budget,
         variables=variables,
     )
 

@@ -69,6 +69,14 @@ class Decoder:
                 break
         return any(stop in tail for stop in self._stop_bytes)
 
+    def whole(self, tokens: Iterable[int], is_finished: bool) -> str:
+        """What pushing all these would give, and flushing if they are finished. It changes nothing."""
+        shown = [token for token in tokens if token not in self._hidden and token not in self._tokenizer.ends]
+        data = b"".join(map(self._tokenizer.piece, shown))
+        text = codecs.getincrementaldecoder("utf-8")("replace").decode(data)
+        split = split_at(text, self._stops)
+        return text if is_finished and not split.found else text[: split.length]
+
     def push(self, token: int) -> str:
         piece = self._tokenizer.piece(token)
         if token in self._hidden:

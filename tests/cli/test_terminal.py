@@ -29,6 +29,20 @@ def test_a_conversation_whose_settings_clash_still_opens(gguf, tmp_path):
     terminal.leave()
 
 
+def test_a_chat_shows_its_candidates_at_work_and_ctrl_c_ends_a_check(gguf, tmp_path):
+    check = f"test -e {tmp_path}/go || sleep 600"
+    terminal = Terminal(tmp_path, "-m", gguf(script=SCRIPT), "--check", check, "--max-words", "9")
+    terminal.child.send("first\r")
+    terminal.child.expect_exact("running, 0 ended")
+    terminal.child.sendintr()
+    terminal.child.expect_exact("stopped")
+    terminal.child.expect(">>>")
+    (tmp_path / "go").touch()
+    terminal.say("/set contains snow", "contains snow")
+    assert "no candidate passed" in terminal.say("second", "lacks 'snow'")
+    terminal.leave()
+
+
 def test_a_whole_chat(gguf, tmp_path):
     terminal = Terminal(tmp_path, "-m", gguf(script=SCRIPT))
     shown = terminal.say("first")

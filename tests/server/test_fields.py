@@ -43,6 +43,7 @@ def server(gguf, home, tmp_path_factory):
     scripts = {
         "words": ("It ", "rains."),
         "twice": ("[1, ", "1]"),
+        "thinker": ("<think>", "One, ", "two, ", "three.", "</think>", "Done."),
         "caller": ('<tool_call>{"name": "weather", "arguments": {"ci', 'ty": [1, 1]', "}}</tool_call>"),
     }
     lines = [f"{name} {gguf(script=script)} none\n" for name, script in scripts.items()]
@@ -70,13 +71,14 @@ def test_what_is_honoured_is_read_and_what_is_refused_is_documented():
     def read_by(*bodies):
         return {field.alias or name for body in bodies for name, field in body.model_fields.items()}
 
-    settings, manual = set(Settings.__annotations__), (Path(__file__).parents[2] / "docs/server.md").read_text()
+    settings = {*Settings.__annotations__, *fields.OTHER_NAMES}
+    manual = (Path(__file__).parents[2] / "docs/server.md").read_text()
     for table, read in (
         (fields.OPENAI, read_by(ChatBody, CompletionBody) | settings),
         (fields.RESPONSES, read_by(Asked) | settings),
         (fields.ANTHROPIC, read_by(Messages) | settings),
-        (fields.OLLAMA, read_by(replies.ChatBody, replies.GenerateBody)),
-        (fields.OLLAMA_OPTIONS, {*OLLAMA_OPTIONS, "num_ctx"}),
+        (fields.OLLAMA, read_by(replies.ChatBody, replies.GenerateBody) | replies.OWN_SETTINGS),
+        (fields.OLLAMA_OPTIONS, {*OLLAMA_OPTIONS, "num_ctx"} | replies.OWN_SETTINGS),
     ):
         assert table.honoured - read == set() and len(table.names) == sum(map(len, table))
         assert [name for name in table.refused if f"`{name}`" not in manual] == []
@@ -100,10 +102,10 @@ def test_other_servers_names_for_a_schema_and_a_limit_are_honoured(server):
     for given in ({"json_schema": seven}, {"guided_json": json.dumps(seven)}, {"structured_outputs": {"json": seven}}):
         assert text(**given).strip() == "7"
     assert (text(n_predict=1), text(n_predict=-1)) == ("It ", "It rains.")
-    assert (
-        "structured_outputs.regex"
-        in server.http.post("/v1/completions", json={"prompt": "x", "structured_outputs": {"regex": "a"}}).text
-    )
+    for given in ({"choice": ["7"]}, {"regex": "7"}, {"grammar": 'root ::= "7"'}):
+        assert text(structured_outputs=given) == "7"
+    tagged = {"prompt": "x", "structured_outputs": {"structural_tag": "a"}}
+    assert "structured_outputs.structural_tag" in server.http.post("/v1/completions", json=tagged).text
     assert "typical_p" in server.http.post("/api/chat", json=CHAT | {"options": {"typical_p": 0.5}}).json()["error"]
 
 
@@ -124,6 +126,43 @@ def test_a_reply_that_does_not_fit_is_an_error_and_a_call_is_marked(server, stre
         "/v1/chat/completions", json=CHAT | {"model": "caller", "tools": tools, "stream": stream}
     )
     assert re.search(r'"tool_calls".*"misfit":"the call of weather', response.text, re.S)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_constraints_rules_and_votes_reach_every_dialect_by_field_or_by_name(server, route):
+    def ask(**given):
+        return server.http.post(route, json={**ROUTES[route][1], "model": "random", "stream": False, **given})
+
+    for name, value in (("choices", ["Seven"]), ("regex", "Seven"), ("grammar", 'root ::= "Seven"')):
+        assert '"Seven"' in ask(**{name: value}).text and '"Seven"' in ask(**{f"guided_{name.rstrip('s')}": value}).text
+    assert '"two"' in ask(choices=["one", "two"], banned_strings=["ON"]).text
+    voted = ask(model="random+vote+regex=[7]+ ?+max-words=1+particles=3+max_tokens=1:latest").json()
+    assert (voted["passed"], voted["answer"], voted["share"]) == (True, 7, 1) and len(voted["candidates"]) > 1
+    failed = ask(model="words+contains=snow+contains=rain+particles=5", particles=2).json()
+    one = {"text": "It rains.", "weight": 0, "passed": False, "answer": None, "fault": "it lacks 'snow'"}
+    assert failed["passed"] is False and failed["candidates"] == [one, one]
+    assert '"passed":true' in ask(model="words", ending="rains.", stream=True).text.replace(": ", ":")
+    for given, status, cause in (
+        ({"model": "words+particles=many"}, 400, "particles must be"),
+        ({"model": "words+max_words"}, 400, "needs a value"),
+        ({"model": "words+check=true"}, 404, "not found"),
+        ({"regex": "a", "guided_regex": "b"}, 400, "two values"),
+        ({"vote": "(a"}, 400, "not a regular expression"),
+    ):
+        assert ((response := ask(**given)).status_code, cause in response.text) == (status, True)
+
+
+def test_each_dialects_budget_for_reasoning_is_kept(server):
+    for route, budget in (
+        ("/v1/chat/completions", {"reasoning_budget_tokens": 1}),
+        ("/v1/chat/completions", {"thinking_token_budget": 1, "reasoning_budget": -1}),
+        ("/v1/responses", {"reasoning": {"max_tokens": 1}}),
+        ("/v1/messages", {"thinking": {"type": "enabled", "budget_tokens": 1}}),
+        ("/api/chat", {"options": {"reasoning_budget": 1}}),
+    ):
+        asked = {**ROUTES[route][1], "model": "thinker+max_tokens=12", "stream": False}
+        assert '"One,"' in server.http.post(route, json=asked | budget).text
+        assert '"One, two, three."' in server.http.post(route, json=asked).text
 
 
 def test_a_call_that_is_cut_comes_once(server):

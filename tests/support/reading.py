@@ -72,7 +72,7 @@ class Asked:
 
     def read(self, reply):
         """Its reasoning, answer and calls."""
-        parser = self.prompter.chat(self._request).parser
+        parser = self._prompt.new_parser()
         decoder = Decoder(self.vocabulary, (), parser.markers)
         parts = [parser.push(decoder.push(token)) for token in self.vocabulary.encode(reply, controls=True)]
         return flushed(parser, parts)

@@ -12,11 +12,13 @@ from edge_smcsd.caches.model import SLOTS, CacheFull, Model, nothing
 from edge_smcsd.engine.generation import Generation
 from edge_smcsd.engine.runner import Runner
 from edge_smcsd.engine.scheduler import Scheduler
+from edge_smcsd.engine.searching import Searching
 from edge_smcsd.evaluate.simulation.devices import device_named
 from edge_smcsd.planning.costs import Costs, HostCosts, Profile
 from edge_smcsd.proposers.draft_model import DraftModel
 from edge_smcsd.proposers.tables import Tables
 from edge_smcsd.smc.method import resolve
+from edge_smcsd.smc.search import Search
 from edge_smcsd.smc.state import State
 
 PROMPT = [0, 1]
@@ -111,6 +113,10 @@ class Recorded(Generation):
         return self.tally.drafts.steps
 
 
+class RecordedSearch(Recorded, Searching):
+    pass
+
+
 class Bench:
     def __init__(self, target=None, draft=None, ends=(), profile=FREE_ROWS, parallel=1, cache=AttentionView):
         self.target, self.ends = target or ToyModel(1), ends
@@ -123,7 +129,16 @@ class Bench:
         tables = Tables()
         self.guessers = lambda settings: tables.shared_with(settings).proposers
 
-    def submit(self, prompt=PROMPT, constraint=None, alone=False, deliver=lambda _: True, **settings):
+    def submit(
+        self,
+        prompt=PROMPT,
+        constraint=None,
+        alone=False,
+        deliver=lambda _: True,
+        censor=None,
+        potential=None,
+        **settings,
+    ):
         settings = resolve({"temperature": 1.0, "max_tokens": 3, **settings})
         state = State(
             prompt,
@@ -132,9 +147,12 @@ class Bench:
             window=self.target.window,
             ends=lambda n: n.token in self.ends,
             constraint=constraint,
+            censor=censor,
+            checked=potential is not None,
         )
         proposers = [*self.guessers(settings), *self.drafts]
-        job = Recorded(state, self.runners[0], proposers, deliver, host=HOST, experience=self.experience, alone=alone)
+        new_job = functools.partial(RecordedSearch, Search(state, potential)) if potential else Recorded
+        job = new_job(state, self.runners[0], proposers, deliver, host=HOST, experience=self.experience, alone=alone)
         self.scheduler.waiting.append(job)
         return job
 

@@ -65,7 +65,8 @@ class Asker:
 
 
 @contextmanager
-def asker(server: str | None, loading: Json) -> Iterator[Asker]:
+def asker(server: str | None, loading: Json, defaults: Json) -> Iterator[Asker]:
+    """`defaults` are arguments for every reply that no request could carry. Only this process can take any."""
     ahead = AHEAD * (DEFAULTS | loading)["parallel"]
     if server:
         client = httpx.AsyncClient(
@@ -84,7 +85,7 @@ def asker(server: str | None, loading: Json) -> Iterator[Asker]:
 
     registry = ModelRegistry(loading, aliases={}, idle_seconds=None)
     try:
-        app = create_app(Service(registry, defaults={}, capacity=ahead), Access())
+        app = create_app(Service(registry, defaults, capacity=ahead), Access())
         client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost", timeout=None)
         yield Asker(client, "this process", model=None, ahead=ahead)
     finally:

@@ -6,9 +6,16 @@ import json
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from ...api.selection import Selection
+from ...server.fields import OTHER_NAMES
+from ...settings import FORMS
+
 VERSION = 2  # of a result. Those of version 1 do not say so
 CHAT = "/v1/chat/completions"
 SCHEMA_FIELDS = ("schema", "response_format", "json_schema", "guided_json", "structured_outputs")
+_FORM_FIELDS = (*FORMS, *(theirs for theirs, ours in OTHER_NAMES.items() if ours in FORMS))
+ANSWER_FIELDS = {*SCHEMA_FIELDS, *_FORM_FIELDS}  # each gives an answer its one form
+_CUT = "the reply was cut; raise --max-tokens or --ctx"
 Json = dict[str, Any]
 
 
@@ -30,6 +37,7 @@ class Job:
     body: Json
     models: list[str | None]  # as the command named them
     with_stats: bool
+    check: str | None = None  # the command
     first_key: str | None = None  # as version 1 made it
 
     @property
@@ -40,7 +48,8 @@ class Job:
     def key(self) -> str:
         """Ties a result to what was asked, wherever its line has moved. A larger context changes no whole reply."""
         asked = {name: value for name, value in self.body.items() if name != "ctx"}
-        return digest([self.models, self.style, self.url, asked, self.with_stats])
+        checks = [self.check] if self.check else []
+        return digest([self.models, self.style, self.url, asked, self.with_stats, *checks])
 
     def result(self, answer: Answer) -> Json:
         outcome = self._in_openai_form(answer) if self.style == "openai" else self._in_own_form(answer)
@@ -62,17 +71,28 @@ class Job:
         outcome["finish_reason"] = choice["finish_reason"]
         if self.with_stats:
             outcome |= {"tokens": choice["tokens"], "stats": answer.body["stats"]}
-        return outcome | self._under_schema(answer.body)
+        selection = Selection.found_in(answer.body)
+        return outcome | (selection.as_json() if selection else {}) | self._against_demands(answer.body)
 
     def _in_openai_form(self, answer: Answer) -> Json:
         body = {name: value for name, value in answer.body.items() if name != "stats" or self.with_stats}
         response = {"status_code": answer.status, "request_id": body.get("id"), "body": body}
         if error := body.get("error"):
             return {"response": response, "error": {"code": error["code"], "message": error["message"]}}
-        outcome = self._under_schema(body)
+        outcome = self._against_demands(body)
         if "error" in outcome:
-            outcome["error"] = {"code": "json_validate_failed", "message": outcome["error"]}
+            code = "json_validate_failed" if body.get("passed", True) else "check_failed"
+            outcome["error"] = {"code": code, "message": outcome["error"]}
         return {"response": response, "error": None, **outcome}
+
+    def _against_demands(self, body: Json) -> Json:
+        """An error if the reply is not what was asked for, and otherwise any parsed answer."""
+        selection = Selection.found_in(body)
+        if selection and selection.failure:
+            return {"error": selection.failure}
+        if _was_cut(body) and any(map(self.body.get, _FORM_FIELDS)):
+            return {"error": f"the answer is unfinished: {_CUT}"}
+        return self._under_schema(body)
 
     def _under_schema(self, body: Json) -> Json:
         """The parsed answer, or why there is none."""
@@ -81,8 +101,8 @@ class Job:
         text = self._answer_in_json(body)
         if text is None:
             return {}
-        if body.get("status") == "incomplete" or body.get("choices", [{}])[0].get("finish_reason") == "length":
-            return {"error": "the JSON is unfinished: the reply was cut; raise --max-tokens or --ctx"}
+        if _was_cut(body):
+            return {"error": f"the JSON is unfinished: {_CUT}"}
         return {"parsed": json.loads(text)}
 
     def _answer_in_json(self, body: Json) -> str | None:
@@ -97,6 +117,10 @@ class Job:
             return None
         choice = body["choices"][0]
         return str(choice["text"] if "text" in choice else choice["message"]["content"])
+
+
+def _was_cut(body: Json) -> bool:
+    return body.get("status") == "incomplete" or body.get("choices", [{}])[0].get("finish_reason") == "length"
 
 
 def _asks_for_json(field: str, value: Any) -> bool:

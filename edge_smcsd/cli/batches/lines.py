@@ -7,19 +7,23 @@ from typing import Any
 from ... import files
 from ...errors import InputError
 from ...server.fields import OPENAI, RESPONSES
-from ...settings import Settings, pick
+from ...settings import Constraints, Rules, Settings, pick
 from ...smc.method import resolve
-from .job import CHAT, SCHEMA_FIELDS, Job, Json, digest
+from .job import ANSWER_FIELDS, CHAT, Job, Json, digest
 
 CLOSENESS = 0.85  # of an unknown name to a setting's, from which it counts as mistyped
 _OWN = {*Settings.__annotations__, "system", "schema", "think", "ctx"}
-_FOR_CHAT = _OWN | OPENAI.names
+_FOR_CHAT = _OWN | (OPENAI.names - {"check"})  # a file names no program, so that word is the user's own data
+_DEMANDS = {*Constraints.__annotations__, *Rules.__annotations__}
+_PLAIN_WORDS = {
+    name for name in _DEMANDS if "_" not in name
+}  # a word like one of these is more likely data than a typo
 # Version 1 passed over these, so what it made of a line with any is no answer to it.
-_NEW_SINCE_FIRST = _FOR_CHAT - OPENAI.harmless - _OWN - {"prompt", "messages", "model"}
+_NEW_SINCE_FIRST = (_FOR_CHAT - OPENAI.harmless - _OWN - {"prompt", "messages", "model"}) | _DEMANDS
 _KNOWN = {
     CHAT: _FOR_CHAT,
     "/v1/completions": _FOR_CHAT - {"system", "think"},
-    "/v1/responses": {*Settings.__annotations__, *RESPONSES.names},
+    "/v1/responses": {*Settings.__annotations__, *RESPONSES.names} - {"check"},
     "/v1/embeddings": {"model", "input", "encoding_format", "dimensions", "truncate", "user"},
 }
 
@@ -33,6 +37,7 @@ class Jobs:
     draft: str | None
     ctx: int | None
     with_stats: bool
+    check: str | None = None  # the command
     passed_over: dict[str, str] = field(default_factory=dict)  # notices, by their subject
 
     def of_lines(self, text: str, source: object) -> list[Job]:
@@ -60,7 +65,14 @@ class Jobs:
             body["return_tokens"] = True
         models = [self.model, self.draft]
         return Job(
-            style=style, labels=labels, url=url, body=body, models=models, with_stats=with_stats, first_key=first_key
+            style=style,
+            labels=labels,
+            url=url,
+            body=body,
+            models=models,
+            with_stats=with_stats,
+            check=self.check,
+            first_key=first_key,
         )
 
     def _openai(self, row: Json, number: int, place: str) -> Job:
@@ -87,7 +99,7 @@ class Jobs:
         return self._job("own", labels, CHAT, body, self._first_key(row, labels["id"], asked["messages"]))
 
     def _first_key(self, row: Json, line_id: Any, messages: Any) -> str | None:
-        if row.keys() & _NEW_SINCE_FIRST:
+        if row.keys() & _NEW_SINCE_FIRST or self.check:
             return None
         arguments = self.shared | pick(Settings, row) | {"messages": messages}
         arguments |= {name: row[name] for name in ("system", "schema", "think") if name in row}
@@ -99,10 +111,13 @@ class Jobs:
         for name in sorted(asked.keys() - known):
             self._pass_over(name, known, place)
         shared = {name: value for name, value in self.shared.items() if value is not None}
-        if useless := shared.keys() - known:
+        useless = shared.keys() - known
+        if self.check and "vote" not in known:
+            useless.add("check")
+        if useless:
             raise InputError(f"{place} is for {url}, to which --{min(useless).replace('_', '-')} does not apply")
-        if asked.keys() & SCHEMA_FIELDS:
-            shared.pop("schema", None)
+        if asked.keys() & ANSWER_FIELDS:
+            shared = {name: value for name, value in shared.items() if name not in ANSWER_FIELDS}
         if self.ctx and "ctx" in known:
             shared["ctx"] = self.ctx
         given = {name: value for name, value in asked.items() if name in known and name != "stream"}
@@ -117,7 +132,7 @@ class Jobs:
         """A mistyped setting is refused. Any other name may be the user's own data."""
         if name in self.passed_over:
             return
-        settings = (known & (_OWN | OPENAI.honoured)) - {"prompt", "messages"}
+        settings = (known & (_OWN | OPENAI.honoured)) - {"prompt", "messages"} - _PLAIN_WORDS
         if close := difflib.get_close_matches(name.lower(), settings, n=1, cutoff=CLOSENESS):
             raise InputError(f"{place} has {name!r:.80}, which is no setting; did you mean {close[0]}?")
         self.passed_over[name] = f"{place} has {name!r:.80}, which is no setting, and is not used."

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from ...errors import InputError
+from ..command_check import command_check
 from ..commands import history
 from ..conversations import store, talk
 from ..grouping import GroupedCommand
@@ -48,12 +49,14 @@ def chat(continues: bool, resume: str | None, markdown: bool, show_particles: bo
     """Talk to a model. With piped input, print one reply and leave."""
     if show_particles and given["server"]:
         raise InputError("--show-particles needs a model of its own, not --server")
-    begun = talk.Talk.begin(_source(continues, resume), **given)
-    if not sys.stdin.isatty():
-        begun.answer_once(talk.joined([talk.piped_text().rstrip("\n")]))
-        return
-    from .session import Session
-    from .slash import Commands
+    is_piped = not sys.stdin.isatty()
+    with command_check(given) as check:
+        begun = talk.Talk.begin(_source(continues, resume), check=check, once=is_piped, **given)
+        if is_piped:
+            begun.answer_once(talk.joined([talk.piped_text().rstrip("\n")]))
+            return
+        from .session import Session
+        from .slash import Commands
 
-    with closing(Session(begun, markdown, show_particles)) as session:
-        Commands(session).run()
+        with closing(Session(begun, markdown, show_particles)) as session:
+            Commands(session).run()

@@ -1,11 +1,9 @@
 """Draw a reply as it streams: its text, the prompt's progress, and the particles."""
 
-import os
 import time
-from collections import Counter
 from typing import TYPE_CHECKING
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.segment import SegmentLines
@@ -14,50 +12,14 @@ from rich.text import Text
 
 from ..conversations.backend import Answer
 from ..output import printable
+from ..particles import particles
 from .markdown import Styler
 
 if TYPE_CHECKING:
-    from ...api.reply import Snapshot, Stats
+    from ...api.reply import Stats
 
 FRAME_SECONDS = 0.1  # drawing takes a core from the models
 LONG_PROMPT = 200
-BAR_CELLS = 12
-LABEL_CELLS = 2 * BAR_CELLS  # a branch's bar, weight and count
-MOST_BRANCHES = 12
-
-
-def _branch(text: str, above: str, weight: float, count: int) -> Text:
-    """Text that it shares with the line above is dimmed."""
-    filled = round(BAR_CELLS * weight)
-    shared = len(os.path.commonprefix([text, above]))  # noqa: RUF071 (these are no paths)
-    return Text.assemble(
-        ("█" * filled, "cyan"),
-        ("·" * (BAR_CELLS - filled), "dim"),
-        f" {weight:4.0%} ×{count:<2} ",
-        (text[:shared], "dim"),
-        text[shared:],
-        no_wrap=True,
-    )
-
-
-def particles(latest: "Snapshot", width: int) -> RenderableType:
-    """One line for each distinct branch."""
-    weights: dict[str, float] = {}
-    for text, weight in zip(latest.texts, latest.weights):
-        weights[text] = weights.get(text, 0.0) + weight
-    counts = Counter(latest.texts)
-    title = Text.assemble((f"\nESS {latest.ess:.1f} of {len(latest.texts)}", "dim"))
-    if latest.resampling:
-        title.append("  resampling", "dim yellow")
-    lines = [title]
-    room = max(10, width - LABEL_CELLS)
-    hidden = max(0, max(map(len, weights)) - room)  # the same for all, so that they line up
-    above = ""
-    for text in sorted(weights)[:MOST_BRANCHES]:
-        shown = printable(text[hidden:]).replace("\n", "↵")
-        lines.append(_branch(shown, above, weights[text], counts[text]))
-        above = shown
-    return Group(*lines)
 
 
 def _reading(done: int, total: int) -> RenderableType:

@@ -66,7 +66,7 @@ class Session:
             raise
 
     def answer(self, messages: list[dict[str, Any]], **overrides: Any) -> None:
-        if self._show_particles:
+        if self._show_particles and not self.talk.searches:
             overrides["watch"] = True
             if self.setting("mode") != "paper" and not self.setting("particles"):
                 overrides["particles"] = WATCHED_PARTICLES
@@ -76,6 +76,8 @@ class Session:
                 self._show(reply)
             finally:
                 reply.cancel()
+                if self.talk.check:
+                    self.talk.check.stop()
                 self.talk.keep(self.backend, reply)
         self.stats = reply.stats
         remarks = []
@@ -83,6 +85,8 @@ class Session:
             remarks.append(speed_line(self.stats))
         if reply.finish_reason in _ENDINGS:
             remarks.append(_ENDINGS[reply.finish_reason])
+        if reply.selection:
+            remarks += filter(None, [reply.selection.failure, reply.selection.vote])
         self.say("; ".join(remarks) + "\n")
 
     def _show(self, reply: Answer) -> None:

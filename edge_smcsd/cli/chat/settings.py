@@ -98,6 +98,8 @@ def change(session: Session, text: str) -> None:
     elif name in options.SETTINGS:
         if value:
             parsed = None if value == "default" else _typed(name, options.SETTINGS[name], value)
+            if name == "grammar" and parsed:
+                parsed = options.read_grammar(parsed)
             in_ollamas_words = text.startswith("parameter") or name != spelled
             _set(session, name, from_ollama({spelled: parsed}).get(name, parsed) if in_ollamas_words else parsed)
         _show_settings(session, [name])

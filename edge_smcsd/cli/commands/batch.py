@@ -18,6 +18,7 @@ from ..batches import records
 from ..batches.job import Answer, Job, Json
 from ..batches.lines import Jobs
 from ..batches.results import results_file
+from ..command_check import CommandCheck, check_options, command_check
 from ..conversations import opening
 from ..conversations.talk import piped_text
 from ..grouping import GroupedCommand
@@ -59,7 +60,9 @@ def _destination(output: Path | None, jobs: list[Job]) -> Iterator[_Destination]
         yield _Destination(jobs, lambda _, result: print(json.dumps(result), file=stream, flush=True), stream.isatty())
 
 
-def _answer(destination: _Destination, total: int, server: str | None, loading: Json) -> int:
+def _answer(
+    destination: _Destination, total: int, server: str | None, loading: Json, check: CommandCheck | None
+) -> int:
     """Gives how many failed."""
     from ..batches.asking import asker
 
@@ -70,7 +73,7 @@ def _answer(destination: _Destination, total: int, server: str | None, loading: 
         loading = {**loading, "model": first_model, "download": False}  # a file of data starts no download
     # Results on a terminal show the progress themselves.
     bar = nullcontext(lambda _done, _total: None) if destination.is_terminal else progress_bar("Answering")
-    with asker(server, loading) as asking, bar as progress:
+    with asker(server, loading, defaults={"check": check} if check else {}) as asking, bar as progress:
 
         def take(job: Job, answer: Answer) -> None:
             nonlocal done, failures
@@ -102,6 +105,7 @@ def _answer(destination: _Destination, total: int, server: str | None, loading: 
 )
 @click.option("--stats", is_flag=True, help="Add tokens and statistics to the results of records and OpenAI's lines.")
 @options.model_options
+@check_options
 @opening.server_option
 def batch(
     *,
@@ -110,7 +114,6 @@ def batch(
     template: str | None,
     schema: str | None,
     stats: bool,
-    server: str | None,
     **given: Any,
 ) -> None:
     """Answer many prompts in shared batches, and write a line of JSON for each, in order.
@@ -119,15 +122,22 @@ def batch(
     Or it is a line of one of OpenAI's batches.
     """
     signals.catch_termination()
-    loading, shared = options.split(given)
-    opening.check_remote(server, loading)
-    shared["system"] = loading.pop("system", None)
-    shared["schema"] = options.read_schema(schema) if schema else None
-    maker = Jobs(
-        shared, model=loading.get("model"), draft=loading.get("draft"), ctx=loading.get("ctx"), with_stats=stats
-    )
-    jobs = _jobs(prompts, template, maker)
-    with _destination(output, jobs) as destination:
-        failures = _answer(destination, len(jobs), server, loading) if destination.missing else 0
+    with command_check(given) as check:
+        server = given.pop("server")
+        loading, shared = options.split(given)
+        opening.check_remote(server, loading)
+        shared["system"] = loading.pop("system", None)
+        shared["schema"] = options.read_schema(schema) if schema else None
+        maker = Jobs(
+            shared,
+            model=loading.get("model"),
+            draft=loading.get("draft"),
+            ctx=loading.get("ctx"),
+            with_stats=stats,
+            check=check.command if check else None,
+        )
+        jobs = _jobs(prompts, template, maker)
+        with _destination(output, jobs) as destination:
+            failures = _answer(destination, len(jobs), server, loading, check) if destination.missing else 0
     if failures:
         raise EdgeError(f'{failures} of {len(jobs)} prompts were refused or failed; their lines have an "error"')

@@ -7,6 +7,7 @@ import click
 
 from ...errors import InputError
 from .. import options
+from ..command_check import command_check
 from ..conversations import store, talk
 from ..grouping import GroupedCommand
 
@@ -37,8 +38,9 @@ def run(
     """Print one reply. Files and piped input come before the PROMPT."""
     if raw and continues:
         raise InputError("--raw has no conversation to continue")
-    begun = talk.Talk.begin(store.last() if continues else None, **given)
-    wanted = options.read_schema(schema) if schema else None
-    piped = "" if no_stdin else talk.piped_text().rstrip("\n")
-    text = talk.joined([*map(talk.attachment, attached), piped, " ".join(prompt)])
-    begun.answer_once(text, schema=wanted, raw=raw, as_json=as_json)
+    with command_check(given) as check:
+        begun = talk.Talk.begin(store.last() if continues else None, check=check, once=True, **given)
+        wanted = options.read_schema(schema) if schema else None
+        piped = "" if no_stdin else talk.piped_text().rstrip("\n")
+        text = talk.joined([*map(talk.attachment, attached), piped, " ".join(prompt)])
+        begun.answer_once(text, schema=wanted, raw=raw, as_json=as_json)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 if TYPE_CHECKING:
     from ...api.loaded import Info
     from ...api.reply import Snapshot
+    from ...api.selection import Selection
 
 
 class Piece(Protocol):
@@ -33,6 +34,9 @@ class Answer(Piece, Protocol):
 
     @property
     def misfit(self) -> str | None: ...
+
+    @property
+    def selection(self) -> "Selection | None": ...
 
     @property
     def stats(self) -> Any: ...

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from ...api.selection import Selection
 from ...errors import EdgeError, InputError, ModelError
 from ...settings import OLLAMA_OPTIONS
 
@@ -102,6 +103,10 @@ class RemoteReply:
     @property
     def misfit(self) -> str | None:
         return self._finished().get("error")
+
+    @property
+    def selection(self) -> Selection | None:
+        return Selection.found_in(self._finished())
 
     @property
     def stats(self) -> Any:

@@ -4,7 +4,7 @@ import itertools
 import sys
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,17 @@ import click
 from ... import files
 from ...errors import EdgeError, InputError
 from ...progress import progress_bar
-from ...settings import DEFAULT_MODEL
+from ...settings import DEFAULT_MODEL, FORMS, Rules, has_rules
 from .. import options, signals
+from ..command_check import CommandCheck, check_options
 from ..output import note, print_json, printable
 from . import opening
 from .backend import Answer, Backend
 from .store import Record
 
 PATIENCE_SECONDS = 1.0  # before the reading of a prompt is shown
+FRAME_SECONDS = 0.2
+_OF_ONE_QUESTION = {*FORMS, *Rules.__annotations__}  # as a schema is
 
 
 _CONTINUE = click.option(
@@ -29,7 +32,7 @@ _CONTINUE = click.option(
 
 
 def talk_options(command: options.Command) -> options.Command:
-    return options.decorated(command, [options.model_options, _CONTINUE, opening.server_option])
+    return options.decorated(command, [options.model_options, check_options, _CONTINUE, opening.server_option])
 
 
 def attachment(path: Path) -> str:
@@ -54,20 +57,36 @@ class Talk:
     record: Record
     loading: dict[str, Any]
     server: str | None
+    check: CommandCheck | None = None  # never saved: opening a file must run no program
+    unsaved: dict[str, Any] = field(default_factory=dict)  # settings
     dropped: int = 0  # old messages that the last prompt left out
 
     @classmethod
-    def begin(cls, source: Path | None, server: str | None, **given: Any) -> "Talk":
-        """The options that are given replace those of the conversation in `source`."""
+    def begin(
+        cls, source: Path | None, server: str | None, check: CommandCheck | None, once: bool, **given: Any
+    ) -> "Talk":
+        """The options that are given replace those of the conversation in `source`. `once`: it asks one question."""
         signals.catch_termination()
         loading, settings = options.split(given)
+        unsaved = {name: settings.pop(name) for name in _OF_ONE_QUESTION & settings.keys()} if once else {}
         opening.check_remote(server, loading)
         record = Record(keeps=not given["no_save"], source=source)
         conversation = record.conversation
         conversation.settings = options.checked(conversation.settings | settings)
         if not conversation.model and not server:
             conversation.model = DEFAULT_MODEL
-        return cls(record=record, loading=conversation.use(loading), server=server)
+        return cls(record=record, loading=conversation.use(loading), server=server, check=check, unsaved=unsaved)
+
+    @property
+    def searches(self) -> bool:
+        return bool(self.check) or has_rules(self.record.conversation.settings | self.unsaved)
+
+    def _arguments(self) -> dict[str, Any]:
+        """Of a reply."""
+        arguments = self.record.conversation.settings | self.unsaved
+        if self.searches and not self.server:
+            arguments |= {"check": self.check, "watch": True}
+        return arguments
 
     def open(self, **expected: Any) -> Backend:
         """`expected` are settings that its replies will have, unless the conversation has its own."""
@@ -77,7 +96,7 @@ class Talk:
     def ask(self, backend: Backend, messages: list[dict[str, Any]], **overrides: Any) -> Answer:
         """The question is kept at once, and `keep` adds the reply."""
         conversation = self.record.conversation
-        reply = backend.chat(messages, system=conversation.system, **conversation.settings | overrides)
+        reply = backend.chat(messages, system=conversation.system, **self._arguments() | overrides)
         try:
             self._note_dropped(backend)
             conversation.messages = messages
@@ -105,26 +124,38 @@ class Talk:
         conversation = self.record.conversation
         with closing(self.open()) as backend:
             if raw:
-                settings = {name: value for name, value in conversation.settings.items() if name != "think"}
+                settings = {name: value for name, value in self._arguments().items() if name != "think"}
                 reply = backend.complete(text, schema=schema, **settings)
             else:
                 reply = self.ask(backend, [*conversation.messages, {"role": "user", "content": text}], schema=schema)
             try:
-                _print(reply, as_json)
+                _print(reply, as_json, shows_particles=self.searches and not self.server)
             finally:
                 reply.cancel()
                 if not raw:
                     self.keep(backend, reply)
-            if reply.finish_reason == "length":
-                self._report_cut(reply, is_json=schema is not None)
-            elif reply.misfit:
-                raise EdgeError(reply.misfit)
+            self._report(reply, form="JSON" if schema is not None else self._form())
 
-    def _report_cut(self, reply: Answer, is_json: bool) -> None:
+    def _form(self) -> str | None:
+        return "answer" if any(map(self._arguments().get, FORMS)) else None
+
+    def _report(self, reply: Answer, form: str | None) -> None:
+        """Raises unless the reply is what was asked for. `form` is what a grammar held it to be."""
+        if reply.finish_reason == "length":
+            self._report_cut(reply, form)
+        elif reply.misfit:
+            raise EdgeError(reply.misfit)
+        selection = reply.selection
+        if selection and selection.failure:
+            raise EdgeError(selection.failure)
+        if selection and selection.vote:
+            note(f"The answer {selection.vote}.")
+
+    def _report_cut(self, reply: Answer, form: str | None) -> None:
         at_limit = reply.stats.completion_tokens == self.record.conversation.settings.get("max_tokens")
         cause = "at --max-tokens" if at_limit else "because the context is full; raise --ctx"
-        if is_json:
-            raise EdgeError(f"the JSON is unfinished: the reply was cut {cause}")
+        if form:
+            raise EdgeError(f"the {form} is unfinished: the reply was cut {cause}")
         note(f"The reply was cut {cause}.")
 
 
@@ -135,22 +166,45 @@ def _described(reply: Answer) -> dict[str, Any]:
         "tokens": reply.tokens,
         "finish_reason": reply.finish_reason,
         "stats": vars(reply.stats) if reply.stats else None,
+        **(reply.selection.as_json() if reply.selection else {}),
     }
 
 
-def _first_text(reply: Answer) -> str:
-    """A long prompt's progress is shown meanwhile."""
-    chunks = reply.read(PATIENCE_SECONDS)
-    done, total = reply.progress
-    if chunks == [] and done < total - 1:  # its last token is read in the first round
+def _first_text(reply: Answer, shows_particles: bool) -> str:
+    """A long prompt's progress is shown meanwhile, and then on a terminal any candidates."""
+    chunks = reply.read(FRAME_SECONDS if shows_particles else PATIENCE_SECONDS)
+    if chunks == [] and _is_reading(reply):
         with progress_bar("Reading the prompt") as progress:
-            while (chunks := reply.read(0.2)) == []:
+            while (chunks := reply.read(FRAME_SECONDS)) == [] and _is_reading(reply):
                 progress(*reply.progress)
+    if chunks == [] and shows_particles and sys.stderr.isatty():
+        return _after_watching(reply)
     return "".join(chunk.text for chunk in chunks or ())
 
 
-def _print(reply: Answer, as_json: bool) -> None:
-    first = _first_text(reply)
+def _is_reading(reply: Answer) -> bool:
+    done, total = reply.progress
+    return done < total - 1  # its last token is read in the first round
+
+
+def _after_watching(reply: Answer) -> str:
+    from rich.console import Console
+    from rich.live import Live
+
+    from ..particles import particles
+
+    console = Console(stderr=True)
+    with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
+        while (chunks := reply.read(FRAME_SECONDS)) is not None:
+            if text := "".join(chunk.text for chunk in chunks):
+                return text
+            if reply.latest_round:
+                live.update(particles(reply.latest_round, console.width), refresh=True)
+    return ""
+
+
+def _print(reply: Answer, as_json: bool, shows_particles: bool) -> None:
+    first = _first_text(reply, shows_particles)
     if as_json:
         print_json(_described(reply))
         return

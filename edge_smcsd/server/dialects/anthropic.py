@@ -147,6 +147,7 @@ class ToolChoice(Body):
 
 class Thinking(Body):
     type: str
+    budget_tokens: int | None = Field(None, ge=0)
 
 
 class Format(Body):
@@ -188,6 +189,8 @@ class Messages(Body):
         wanted = self.output_config.format or self.output_format
         arguments["schema"] = wanted.inline if wanted else None
         arguments["tool_choice"] = self.tool_choice.ours
+        if self.thinking and self.thinking.budget_tokens is not None:
+            arguments["reasoning_budget"] = self.thinking.budget_tokens
         if self.stop_sequences is not None:
             arguments["stop"] = self.stop_sequences
         try:

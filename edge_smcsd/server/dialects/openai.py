@@ -16,7 +16,7 @@ from ...api.reply import Chunk, Logprob, Reply
 from ...errors import InputError
 from ...models.inventory import Entry
 from ...progress import Progress
-from ...settings import MANY, Settings, parse, pick
+from ...settings import MANY, Settings, pick
 from ...text.templates import traits
 from .. import fields
 from ..service import Exchange, Service, Stream
@@ -32,6 +32,7 @@ from ..wire import (
     openai_error,
     read_body,
     remarks,
+    selection_of,
 )
 
 MOST_CHOICES = 16
@@ -64,12 +65,18 @@ class StructuredOutputs(Body):
 
     inline: Json | str | None = Field(default=None, alias="json")
     json_object: bool = False
+    choice: list[str] = []
+    regex: str = ""
+    grammar: str = ""
 
     def wanted(self) -> Any:
-        others = self.model_extra or {}
-        kinds = ("regex", "choice", "grammar", "structural_tag")
-        self.refuse(**{f"structured_outputs.{kind}": others.get(kind) for kind in kinds})
+        self.refuse(**{"structured_outputs.structural_tag": (self.model_extra or {}).get("structural_tag")})
         return "json" if self.json_object else self.inline
+
+    @property
+    def settings(self) -> Json:
+        forms = {"choices": self.choice, "regex": self.regex, "grammar": self.grammar}
+        return {name: value for name, value in forms.items() if value}
 
 
 class Common(Body):
@@ -99,17 +106,17 @@ class Common(Body):
             raise InputError("response_format: the request gives two different schemas", "response_format")
         return particular[0] if particular else None
 
-    def choices(self, defaults: Json) -> Iterator[Json]:
+    def each_choice(self, defaults: Json) -> Iterator[Json]:
         """The arguments of each of the `n` replies."""
         renamed = {
             "max_tokens": self.max_completion_tokens or (MANY if self.n_predict == -1 else self.n_predict),
             "repeat_penalty": self.repetition_penalty,
             "cache": None if self.cache_prompt else False,
         }
-        given = pick(Settings, self.model_extra or {}) | pick(Settings, renamed)
+        given = (self.model_extra or {}) | pick(Settings, renamed) | self.structured_outputs.settings
         if given.get("top_k") == -1:  # as vLLM switches it off
             given["top_k"] = 0
-        settings = {**defaults, **parse(Settings, given), "schema": self._schema()}
+        settings = {**defaults, **self.own_settings(given), "schema": self._schema()}
         seed = settings.pop("seed", -1)  # which stands for none, as in llama-server
         for i in range(self.n):
             yield settings if seed == -1 else {**settings, "seed": seed + i}
@@ -145,7 +152,7 @@ class ChatBody(Common):
             "continue_final_message": self.continue_final_message,
             "logprobs": self.top_logprobs if self.logprobs else None,
         }
-        return (llm.chat(self.messages, **settings | asked) for settings in self.choices(defaults))
+        return (llm.chat(self.messages, **settings | asked) for settings in self.each_choice(defaults))
 
     def _think(self, defaults: Json) -> Any:
         """Clients say it in three ways. The most direct one counts, and the server's own wish comes last."""
@@ -208,8 +215,8 @@ class CompletionBody(Common):
         self.refuse(best_of=self.best_of > self.n, echo=self.echo and (self.logprobs is not None or not is_text))
         if not 0 < len(self.prompts) * self.n <= MOST_CHOICES:
             raise InputError(f"prompt and n must ask for 1 to {MOST_CHOICES} replies", "prompt")
-        for prompt, settings in itertools.product(self.prompts, self.choices(defaults)):
-            arguments = {name: value for name, value in settings.items() if name != "think"}
+        for prompt, settings in itertools.product(self.prompts, self.each_choice(defaults)):
+            arguments = {name: value for name, value in settings.items() if name not in ("think", "logprobs")}
             yield llm.complete(prompt, suffix=self.suffix, logprobs=self.logprobs, **arguments)
 
     def _prompt_of(self, index: int) -> str:
@@ -261,7 +268,7 @@ def _totals(body: Common, replies: list[Reply]) -> Json:
 
 def _ending(body: Common, reply: Reply) -> Json:
     tokens = {"tokens": reply.tokens} if body.return_tokens else {}
-    return {"finish_reason": reply.finish_reason, **tokens}
+    return {"finish_reason": reply.finish_reason, **tokens, **selection_of(reply)}
 
 
 def _event(value: Any) -> str:

@@ -159,6 +159,7 @@ class Text(Body):
 
 class Reasoning(Body):
     effort: str | None = None
+    max_tokens: int | None = Field(default=None, ge=0)  # as OpenRouter names a budget, for which OpenAI has no word
 
 
 class Asked(Body):
@@ -225,6 +226,8 @@ class Asked(Body):
         }
         if self.max_output_tokens:
             asked["max_tokens"] = self.max_output_tokens
+        if self.reasoning.max_tokens is not None:
+            asked["reasoning_budget"] = self.reasoning.max_tokens
         if effort:
             asked["think"] = effort not in ("none", "minimal")
         yield llm.chat(messages, **defaults | self.own_settings() | asked)

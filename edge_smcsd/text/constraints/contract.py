@@ -59,6 +59,10 @@ class Contract:
             value = Values(rules, self.relaxed, JSON, required_in_order=True).value(self.relaxed)
             return rules.grammar(f"{leading(lead)} {value}")
 
+    def field_names(self) -> set[str]:
+        """At any depth."""
+        return {name for part in reachable([self._schema], self._schema) for name in part.get("properties", ())}
+
     def misfit(self, value: Any) -> str | None:
         """Why the value does not fit, if it does not."""
         try:

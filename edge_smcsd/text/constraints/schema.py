@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ...errors import InputError
 from ...files import parse_json
+from ...settings import FORMS
 from ..messages import check_json
 from .parts import DEFINITIONS, IN_PLACE, LISTS, MAPS, SINGLES, Schema, inner_parts, resolved
 from .patterns import respelled
@@ -50,7 +51,7 @@ _KNOWN = {*_RULES, *_REFUSED, *_NOTES, "dependencies"}
 
 
 def unusable(cause: object, field: str) -> InputError:
-    return InputError(f"the schema cannot be used: {cause!s:.300}", field)
+    return InputError(f"the {field if field in FORMS else 'schema'} cannot be used: {cause!s:.300}", field)
 
 
 def _fits(keyword: str, value: Any) -> bool:

@@ -13,7 +13,7 @@ from pydantic import Field
 from ....api.llm import LLM
 from ....api.reply import Chunk, Logprob, Reply
 from ....errors import InputError
-from ....settings import Settings, Speculation, from_ollama, pick
+from ....settings import Constraints, Rules, Speculation, from_ollama
 from ....text.templates import traits
 from ....text.trimming import trimmed
 from ... import fields
@@ -28,7 +28,12 @@ from ...wire import (
 )
 from .framing import FRAMING, duration, frame, timestamp
 
-OWN_SETTINGS = (*Speculation.__annotations__, "cache", "logit_bias")
+OWN_SETTINGS = {
+    *(name for group in (Speculation, Constraints, Rules) for name in group.__annotations__),
+    *fields.OTHER_NAMES,
+    "cache",
+    "logit_bias",
+}
 _NOTHING = Chunk(text="", reasoning="", logprobs=[])
 router = APIRouter()
 
@@ -47,7 +52,7 @@ class Common(Body):
         fields.OLLAMA_OPTIONS.check(self.options)
         given = self.options | (self.model_extra or {})  # ours may stand in either place
         own = {name: value for name, value in given.items() if name in OWN_SETTINGS}
-        settings = defaults | from_ollama(self.options) | pick(Settings, own)
+        settings = defaults | self.own_settings(own) | from_ollama(self.options)
         settings["schema"] = self.format or None
         settings["logprobs"] = self.top_logprobs if self.logprobs else None
         if self.think is not None:
