@@ -150,6 +150,14 @@ def require(module: str, feature: str) -> None:
         raise EdgeError(f"{feature} needs {module}; install the evaluate extra, as with pip install '.[evaluate]'")
 
 
+def check_plot(path: Path) -> None:
+    from ..evaluate.plot import FORMATS
+
+    if path.suffix not in FORMATS:
+        raise InputError(f"--plot takes a file that ends in {', '.join(FORMATS)}")
+    require("matplotlib", "--plot")
+
+
 def read_grammar(text: str) -> str:
     """The value of --grammar: a grammar, or a file that holds one."""
     if re.search(r"::=|(?m:^\s*start\s*:)", text):

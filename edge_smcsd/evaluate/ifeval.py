@@ -2,7 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 Given = Mapping[str, Any]  # an instruction's arguments, under the data set's names
@@ -11,6 +13,8 @@ CHECKS: dict[str, Check] = {}
 _ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|Prof|St|Jr|Sr|Inc|Ltd|vs|etc|e\.g|i\.e|[A-Z])\.")
 _SENTENCE_END = re.compile(r"""[.!?]+["')\]]*(?:\s+|$)""")
 _POSTSCRIPTS = {"P.P.S": r"p\.\s?p\.\s?s", "P.S.": r"p\.\s?s\."}
+_BULLET = r"^\s*(?:\*[^*]|-).*$"
+_detecting = threading.Lock()  # langdetect loads its profiles at the first call, and each check has its own thread
 
 
 def _checks(kind: str) -> Callable[[Check], Check]:
@@ -30,7 +34,8 @@ def _in_language(text: str, language: str) -> bool:
 
     langdetect.DetectorFactory.seed = 0
     try:
-        return bool(langdetect.detect(text) == language)
+        with _detecting:
+            return bool(langdetect.detect(text) == language)
     except langdetect.LangDetectException:
         return True  # no letters to judge by
 
@@ -110,7 +115,7 @@ def _has_postscript(text: str, given: Given) -> bool:
 
 @_checks("detectable_format:number_bullet_lists")
 def _bullet_count(text: str, given: Given) -> bool:
-    return _count(r"^\s*(?:\*[^*]|-).*$", text, re.M) == given["num_bullets"]
+    return _count(_BULLET, text, re.M) == given["num_bullets"]
 
 
 @_checks("detectable_format:constrained_response")
@@ -184,6 +189,52 @@ def _is_lower_case_english(text: str, _: Given) -> bool:
 @_checks("punctuation:no_comma")
 def _has_no_comma(text: str, _: Given) -> bool:
     return "," not in text
+
+
+def _whole_words(text: str) -> str:
+    """Without a last one that may yet grow."""
+    return re.sub(r"\w+\Z", "", text)
+
+
+def _may_open_with(text: str, opening: str) -> bool:
+    begun = text.strip().lower()
+    opening = opening.strip().lower()
+    return begun.startswith(opening) or opening.startswith(begun)
+
+
+# Whether a text's beginning leaves an instruction possible.
+_PREFIXES: dict[str, Check] = {
+    "punctuation:no_comma": _has_no_comma,
+    "keywords:forbidden_words": lambda text, given: _avoids_words(_whole_words(text), given),
+    "change_case:english_lowercase": lambda text, _: not any(map(str.isupper, text)),
+    "change_case:english_capital": lambda text, _: not any(map(str.islower, text)),
+    "combination:repeat_prompt": lambda text, given: _may_open_with(text, given["prompt_to_repeat"]),
+    "startend:quotation": lambda text, _: _may_open_with(text, '"'),
+    "detectable_format:number_bullet_lists": lambda text, given: _count(_BULLET, text, re.M) <= given["num_bullets"],
+    "length_constraints:number_paragraphs": lambda text, given: text.count("***") <= given["num_paragraphs"] + 1,
+}
+_RELATIONS = ("relation", "let_relation", "capital_relation")
+
+
+def _is_still_under(kind: str, text: str, given: Given) -> bool:
+    return CHECKS[kind](_whole_words(text), given)
+
+
+def prefix_checks(problem: Mapping[str, Any]) -> Iterator[Callable[[str], bool]]:
+    """One for each instruction that the beginning of a reply can break."""
+    for kind, given in zip(problem["instruction_id_list"], problem["kwargs"]):
+        if kind in _PREFIXES:
+            yield partial(_with, _PREFIXES[kind], given)
+        elif "less than" in map(given.get, _RELATIONS):
+            yield partial(_with, partial(_is_still_under, kind), given)
+
+
+def _with(check: Check, given: Given, text: str) -> bool:
+    return check(text, given)
+
+
+def may_yet_follow(problem: Mapping[str, Any], beginning: str) -> bool:
+    return all(check(beginning) for check in prefix_checks(problem))
 
 
 def follows(problem: Mapping[str, Any], reply: str) -> bool:

@@ -1,5 +1,6 @@
-"""A benchmark's report as a picture."""
+"""Reports as pictures."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -7,8 +8,10 @@ from ..files import replacing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 FORMATS = (".png", ".svg", ".pdf")
+_WAYS = {"greedy": ("ks", "Greedy"), "afterwards": ("o-", "Independent samples"), "steering": ("^-", "Steered")}
 
 
 def _is_ours(row: dict[str, Any]) -> bool:
@@ -63,5 +66,43 @@ def plot(report: dict[str, Any], path: Path) -> None:
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
         axes.grid(alpha=0.3)
     left.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
+    _save(figure, path)
+
+
+def _draw_worth(ways: dict[str, Any], axes: "Axes") -> None:
+    for kind, (style, label) in _WAYS.items():
+        points = {name: row for name, row in ways.items() if row["kind"] == kind and row["times_greedy"]}
+        times = [row["times_greedy"] for row in points.values()]
+        percents = [100 * row["accuracy"] for row in points.values()]
+        if points:
+            axes.errorbar(
+                times,
+                percents,
+                xerr=[row["times_greedy_se"] or 0 for row in points.values()],
+                fmt=style,
+                label=label,
+                elinewidth=0.6,
+            )
+        for name, place in zip(points, zip(times, percents)):
+            count = name.partition(",")[0]
+            axes.annotate(count if count.isdigit() else "", place, xytext=(4, -12), textcoords="offset points")
+    axes.set(xlabel="Seconds, in times greedy decoding's", ylabel="Solved, %", xlim=(0, None))
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize="small")
+
+
+def plot_worth(reports: Sequence[dict[str, Any]], path: Path) -> None:
+    """Accuracy against time, with a panel for each set of problems in these reports of `eval --samples`."""
+    from matplotlib.figure import Figure
+
+    panels = [(report["task"], name, table) for report in reports for name, table in report["sets"].items()]
+    figure = Figure(figsize=(3.6 * len(panels), 3.6), layout="constrained")
+    for axes, (task, name, table) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels):
+        _draw_worth(table["ways"], axes)
+        axes.set_title(f"{task}, {table['problems']} problems" if name == "all" else f"{table['problems']} that {name}")
+    _save(figure, path)
+
+
+def _save(figure: "Figure", path: Path) -> None:
     with replacing(path) as unfinished:
         figure.savefig(unfinished, format=path.suffix[1:], dpi=110)

@@ -46,20 +46,17 @@ def error_summary(surprises: Sequence[Surprise]) -> dict[str, float | None]:
     }
 
 
-def paired_difference(first: Sequence[bool], second: Sequence[bool]) -> Difference:
-    """`second`'s accuracy less `first`'s.
+def paired_difference(first: Sequence[float], second: Sequence[float]) -> Difference:
+    """`second`'s accuracy less `first`'s. Each has, for each problem, the share of its replies that are right.
 
     Bonett and Price's adjustment adds one win and one loss, so that a few problems never give a narrow interval.
     """
-    count = len(first)
-    outcomes = list(zip(first, second))
-    wins = outcomes.count((False, True))
-    losses = outcomes.count((True, False))
-    up = (wins + 1) / (count + 2)
-    down = (losses + 1) / (count + 2)
-    centre = up - down
-    margin = Z * math.sqrt((up + down - centre**2) / (count + 2))
-    return Difference((wins - losses) / count, lowest=max(-1.0, centre - margin), highest=min(1.0, centre + margin))
+    differences = [after - before for before, after in zip(first, second)]
+    padded = [*differences, 1.0, -1.0]
+    centre = sum(padded) / len(padded)
+    margin = Z * math.sqrt(sum((one - centre) ** 2 for one in padded)) / len(padded)
+    mean = sum(differences) / len(differences)
+    return Difference(mean, lowest=max(-1.0, centre - margin), highest=min(1.0, centre + margin))
 
 
 def percentile(values: Sequence[float], share: float) -> float:

@@ -5,16 +5,17 @@ import hashlib
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import files
 from ..errors import InputError, ModelError
 from ..text.checks.votes import final_number
-from . import ifeval
-from .execution import runs_to_the_end
+from . import examples, execution, ifeval
 
 Problem = Mapping[str, Any]
+EXAMPLE_SECONDS = 2
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -25,13 +26,39 @@ def _solves_sum(problem: Problem, reply: str) -> bool:
     return final_number(reply) == expected
 
 
-def _passes_tests(problem: Problem, reply: str) -> bool:
+def _passes(tests: str, problem: Problem, reply: str, seconds: int = execution.SECONDS) -> bool:
     name = problem["entry_point"]
     blocks = re.findall(r"```[^\n]*\n(.*?)(?:```|\Z)", reply, re.S) or [reply]
     code = next((block for block in blocks if f"def {name}" in block), blocks[0])
     # The problem's own text comes first, for its imports and helpers; a bare body continues its last function.
-    program = f"{problem['prompt']}\n{code}\n\n{problem['test']}\n\ncheck({name})\n"
-    return bool(reply.strip()) and runs_to_the_end(program)
+    return bool(reply.strip()) and execution.runs_to_the_end(f"{problem['prompt']}\n{code}\n\n{tests}\n", seconds)
+
+
+def _passes_hidden_tests(problem: Problem, reply: str) -> bool:
+    return _passes(f"{problem['test']}\n\ncheck({problem['entry_point']})", problem, reply)
+
+
+class Chooser(NamedTuple):
+    """What a user could choose among a problem's candidates by."""
+
+    vote: str | None = None
+    complete: Callable[[str], bool] | None = None
+    prefix: Callable[[str], bool] | None = None
+
+    def arguments(self, steered: bool) -> dict[str, Any]:
+        """For `LLM.chat`."""
+        return {"vote": self.vote, "check": self if steered and self.prefix else self.complete}
+
+
+def _by_examples(problem: Problem) -> Chooser:
+    tests = examples.tests_of(problem["prompt"], problem["entry_point"])
+    return Chooser(complete=partial(_passes, tests, problem, seconds=EXAMPLE_SECONDS))
+
+
+def _by_instructions(problem: Problem) -> Chooser:
+    can_break = any(ifeval.prefix_checks(problem))
+    prefix = partial(ifeval.may_yet_follow, problem) if can_break else None
+    return Chooser(complete=partial(ifeval.follows, problem), prefix=prefix)
 
 
 @dataclass(frozen=True)
@@ -40,6 +67,7 @@ class Task:
     fields: dict[str, type]
     question: str  # with the problem's fields in braces
     correct: Callable[[Problem, str], bool]
+    chooser: Callable[[Problem], Chooser]
     source: str  # on GitHub
     sha256: str
 
@@ -83,6 +111,7 @@ TASKS = {
             fields={"question": str, "answer": str},
             question='{question}\nThink step by step, and end with "The answer is" and the number.',
             correct=_solves_sum,
+            chooser=lambda _: Chooser(vote="number"),
             source=f"{_GITHUB}/openai/grade-school-math/3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data/test.jsonl",
             sha256="3730d312f6e3440559ace48831e51066acaca737f6eabec99bccb9e4b3c39d14",
         ),
@@ -92,7 +121,8 @@ TASKS = {
             question="Complete this Python function. "
             "Reply with the whole function in one code block, without the docstring.\n\n"
             "```python\n{prompt}```",
-            correct=_passes_tests,
+            correct=_passes_hidden_tests,
+            chooser=_by_examples,
             source=f"{_GITHUB}/openai/human-eval/6d43fb980f9fee3c892a914eda09951f772ad10d/data/HumanEval.jsonl.gz",
             sha256="1d49078ba3e2b196b9344535bef34a43021f038fad9561d6ee7c53450609a6a2",
         ),
@@ -101,6 +131,7 @@ TASKS = {
             fields={"prompt": str, "instruction_id_list": list, "kwargs": list},
             question="{prompt}",
             correct=ifeval.follows,
+            chooser=_by_instructions,
             source=f"{_GITHUB}/lightblue-tech/M-IFEval/b912f62084bb3952c3a25a9ab73dc1d7b4b4911c/data/input_data.jsonl",
             sha256="67ffeee0fcb87c317c5b08a2de85557b4a7e96ada6178aa645b4954fe4b53d49",
         ),

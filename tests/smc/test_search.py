@@ -129,7 +129,7 @@ def test_one_unlikely_way_on_among_hundreds_of_tokens_is_found_in_a_few_rounds()
 
 def test_a_reply_that_would_never_be_short_enough_stops_where_the_model_thought_of_stopping():
     bench, potential = (
-        Bench(ToyModel(1, size=200), draft=False, ends=(0,)),
+        Bench(ToyModel(1, size=999), draft=False, ends=(0,)),
         Potential(*[lambda reply: len(reply) < 6] * 2),
     )
     potential.end_tokens, usual = (0,), bench.target.logits

@@ -98,10 +98,9 @@ def bench(
         crowding = {"--clients": clients, "--contexts": contexts, "--cached": cached, "--schema": schema}
         _refuse_beside_simulate(crowding | {"--peer": peer, "--peer-draft": peer_draft})
     if plot:
-        if plot.suffix not in plotting.FORMATS or clients:
-            endings = ", ".join(plotting.FORMATS)
-            raise InputError(f"--plot takes a file that ends in {endings}, and does not draw --clients")
-        options.require("matplotlib", "--plot")
+        if clients:
+            raise InputError("--plot does not draw --clients")
+        options.check_plot(plot)
     if schema:
         settings["schema"] = options.read_schema(schema)
     benchmark = Benchmark(
