@@ -189,7 +189,7 @@ def _valid(name: str, value: Any) -> Any:
     if limits and isinstance(value, bool):
         raise _out_of_range(name, value, limits)
     if name == "choices" and isinstance(value, str):
-        value = [choice.strip() for choice in value.split(",")] if value else []
+        value = [choice.strip() for choice in value.split(",") if choice.strip()]
     if name in LISTS and isinstance(value, str):
         value = [value]
     if isinstance(value, Integral):

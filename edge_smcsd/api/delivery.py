@@ -125,7 +125,9 @@ class Delivery:
         kl_per_token = nodes[-1].error / len(nodes) if nodes else 0.0
         stats = tally.stats(mode, len(channel.prompt_tokens), len(channel.tokens), kl_per_token)
         channel.stats = replace(stats, reasoning_tokens=min(self._reasoning_tokens, stats.completion_tokens))
-        if channel.settings["logprobs"] is not None:
+        # Where tokens were taken back, the scores are under what was left of p, and would flatter the text.
+        went_back = any(node.parent and node.parent.taken_back for node in nodes)
+        if channel.settings["logprobs"] is not None and not went_back:
             channel.surprise = surprise_of([node.score for node in nodes if node.score])
 
     def _finish_reason(self) -> str:

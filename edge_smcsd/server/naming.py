@@ -7,7 +7,8 @@ from ..errors import InputError
 from ..settings import LISTS, Settings, parse
 
 _BARE = {"vote": "number"}  # what a setting without a value means
-_NAMES = "|".join(name.replace("_", "[-_]") for name in Settings.__annotations__)
+_OF_THE_DIALECT = ("logprobs", "logit_bias")
+_NAMES = "|".join(name.replace("_", "[-_]") for name in Settings.__annotations__ if name not in _OF_THE_DIALECT)
 # A plus parts the name only before a setting, so a file's name or a regular expression may hold others.
 _SEPARATOR = re.compile(rf"\+(?=(?:{_NAMES})(?:[=+]|$))")
 

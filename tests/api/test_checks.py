@@ -49,6 +49,11 @@ def test_a_reply_that_passes_comes_first_among_its_candidates(llm):
     assert again.candidates == reply.candidates
 
 
+def test_a_steered_replys_surprise_shows_what_it_was_kept_from(reciting):
+    llm = reciting("a", "b")
+    assert llm.surprise(llm.chat("x", excludes="a", particles=1, max_tokens=1, logprobs=0)).excess > 10
+
+
 def test_log_weights_are_the_candidates_shares(llm):
     reply = llm.complete("x", check=lambda text: np.float32(text.count("a")), particles=6, **LETTERS)
     weights = np.exp([one.text.count("a") for one in reply.candidates])

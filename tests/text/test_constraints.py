@@ -16,7 +16,7 @@ from edge_smcsd.text.constraints.forms import form_of
 LIST = 'root ::= item ("," item)*\n# a comment\nitem ::= [a-c]+ | "\\u00e9"'
 FORMS = [
     ({"choices": ["yes", "yes, but", 'say "é"']}, ["yes", "yes, but", 'say "é"'], ["ye", " yes", "no", ""]),
-    ({"choices": "red, green"}, ["green"], ["red, green"]),
+    ({"choices": "red, green,😀,"}, ["green", "😀"], ["red, green", ""]),
     ({"regex": r"^\d{2}/\w+$"}, ["12/é"], ["1/a", "12/", "12/a b"]),
     ({"regex": r"(?i) a|b\n"}, [" A", "b\n"], ["a", "b"]),
     ({"grammar": LIST}, ["ab,é", "c"], ["ab,", "d"]),
