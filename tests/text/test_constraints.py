@@ -20,6 +20,7 @@ FORMS = [
     ({"regex": r"^\d{2}/\w+$"}, ["12/é"], ["1/a", "12/", "12/a b"]),
     ({"regex": r"(?i) a|b\n"}, [" A", "b\n"], ["a", "b"]),
     ({"grammar": LIST}, ["ab,é", "c"], ["ab,", "d"]),
+    ({"grammar": f'root ::= "{"ab " * 999}"'}, ["ab " * 999], []),
     ({"grammar": 'root ::= word "ing"\r\nword ::= [a-z]+\r\n'}, ["singing"], ["ing"]),
     (
         {"grammar": r'root ::= "\[" root "\]" | . [\u0041\-\U0001F600] "\x21\\u"'},
@@ -51,7 +52,8 @@ def test_a_form_allows_its_texts_and_no_others(settings, good, bad):
         ({"grammar": "root ::= missing"}, "'missing' not found"),
         ({"grammar": "root ::= " + "(" * 5000}, "neither GBNF"),
         ({"grammar": "start: start"}, "the grammar cannot be used"),
-        ({"grammar": "start: (("}, "the grammar cannot be used"),
+        ({"grammar": 'start: a\na: "x" ]'}, r"the grammar cannot be used: .*2\(8\)"),
+        ({"grammar": "".join(f'r{i} ::= "a"\n' for i in range(1001))}, "over 1000 rules"),
         ({"regex": "a", "choices": ["a"]}, "choices or regex, not both"),
         ({"regex": "a", "request": {"schema": "json"}}, "a schema or regex, not both"),
         ({"choices": ["Ab"], "banned_strings": "a"}, "each of the choices"),

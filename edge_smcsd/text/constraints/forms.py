@@ -15,7 +15,8 @@ class Form(NamedTuple):
 
     def grammar(self, lead: str) -> str:
         """After `lead`, which is in Lark too. The user's rules have a grammar of their own, so that no name clashes."""
-        return f"start: {lead} answer\nSPACE: /[ \\n]{{1,2}}/\nanswer: %lark {{\n{self.lark}\n}}\n"
+        # They come first, so that an error has the user's line numbers.
+        return f"answer: %lark {{ {self.lark}\n}}\nstart: {lead} answer\nSPACE: /[ \\n]{{1,2}}/\n"
 
 
 def form_of(settings: Settings) -> Form | None:
@@ -49,6 +50,8 @@ def _grammar(text: str) -> str:
         return text
     try:
         return gbnf.as_lark(text)
+    except InputError:
+        raise
     except Exception as error:  # it has no class of its own
         cause = " ".join(str(error).split())
         raise InputError(

@@ -7,10 +7,13 @@ therefore becomes a single lexeme, and any other has one for each character.
 import re
 from typing import Any
 
+from ...errors import InputError
+
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|([\[\]-])|.)", re.S)
 _CHARACTER = re.compile(r"\\x..|\\.|.", re.S)
 _PART = re.compile(r'#[^\r\n]*|\[(?:\\.|[^\]\\])*\]?|"((?:\\.|[^"\\])*)"', re.S)  # a comment, a class or a literal
 _WHOLE = "the-whole-root"
+MOST_RULES = 1000  # the converter's time can grow with their square
 
 
 def _plainly(escape: re.Match[str]) -> str:
@@ -40,7 +43,8 @@ def as_lark(text: str) -> str:
 
     parser = GrammarParser()
     text = _ESCAPE.sub(_plainly, text)
-    parser.parse(text)  # so that an error quotes the user's own spelling
+    if len(parser.parse(text)) > MOST_RULES:  # as it is first, so that an error quotes the user's own spelling
+        raise InputError(f"the grammar has over {MOST_RULES} rules", "grammar")
     rules = parser.parse(_PART.sub(_by_characters, text))
     if "root" not in rules:
         raise ValueError("it has no such rule")

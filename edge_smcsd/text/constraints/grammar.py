@@ -71,7 +71,7 @@ class Grammars:
             max_items_in_row=MOST_ITEMS, step_max_items=50 * MOST_ITEMS, verbose_errors=False
         )
         # With forcing, a fixed text would allow only one way to split it, and a model may know it by another.
-        source = f'%llguidance {{"no_forcing": true}}\n{lark}'
+        source = f'{lark}\n%llguidance {{"no_forcing": true}}\n'
         make_matcher = functools.partial(llguidance.LLMatcher, self.spelled, source, log_level=0, limits=limits)
         hidden = [token for token in hidden_controls(self.tokenizer, markers) if token < self.tokenizer.size]
         grammar = Grammar(self, _on_a_deep_stack(make_matcher), hidden, field)
