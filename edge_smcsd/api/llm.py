@@ -88,8 +88,8 @@ class LLM:
         chat_template_kwargs: Further variables for the template.
         continue_final_message: If the last message is the assistant's, go on with its text.
         context: An earlier `Reply.context`, which the messages follow.
-        check: Chooses among candidates: a function of a finished text that gives a bool or a log weight. Or an object
-            with such a `complete`, and a `prefix` for unfinished text, which steers them.
+        check: What chooses among candidates: a function of a finished text, which gives a bool or a log weight.
+            Or an object with such a `complete`, and a `prefix` for unfinished text, which steers them.
         watch: Keep `Reply.latest_round` up to date.
         """
         wanted = typed(schema)
@@ -130,7 +130,8 @@ class LLM:
 
         prompt: The text, in which control spellings are control tokens; or a list of token ids, to be read as it is.
         suffix: The text that follows, to fill in the middle.
-        schema, check, watch: As for `chat`.
+        schema, watch: As for `chat`.
+        check: Likewise.
         """
         wanted = typed(schema)
 
