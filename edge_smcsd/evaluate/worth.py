@@ -101,12 +101,16 @@ class Worth:
         ]
 
     def report(self, timed: int, progress: Progress) -> dict[str, Any]:
-        """The first `timed` problems are answered again in each way, by turns, one reply at a time."""
-        problems = self._problems[:timed]
-        timings: list[dict[str, Timing]] = []
-        for number, problem in enumerate(problems):
-            progress(number, len(problems))
-            timings.append({way.name: self._evaluation.timed(number, problem, way.arm) for way in self._ways})
+        """So many problems are answered again in each way, by turns, one reply at a time.
+
+        They are spread over the set, since its first ones may be easier, and a search stops sooner on those.
+        """
+        stride = max(1, len(self._problems) // max(1, timed))
+        numbered = list(enumerate(self._problems))[::stride][:timed]
+        timings: dict[int, dict[str, Timing]] = {}
+        for number, problem in numbered:
+            progress(len(timings), len(numbered))
+            timings[number] = {way.name: self._evaluation.timed(number, problem, way.arm) for way in self._ways}
 
         sets = {"all": list(range(len(self._problems)))}
         if breakable := [number for number, chooser in enumerate(self._choosers) if chooser.prefix]:
@@ -125,9 +129,9 @@ class Worth:
             "smc_against_exact": _against(*by_mode),
         }
 
-    def _table(self, numbers: list[int], timings: list[dict[str, Timing]]) -> dict[str, Any]:
+    def _table(self, numbers: list[int], timings: dict[int, dict[str, Timing]]) -> dict[str, Any]:
         greedy = self._ways[0]
-        timed = [timings[number] for number in numbers if number < len(timings)]
+        timed = [timings[number] for number in numbers if number in timings]
         rows = {}
         for way in self._ways:
             replies = [way.replies[number] for number in numbers]

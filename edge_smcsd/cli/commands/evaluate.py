@@ -92,7 +92,7 @@ def _check_samples(samples: int | None, settings: dict[str, Any], given: dict[st
     type=click.IntRange(2, 64),
     help="Measure what choosing among up to so many gains over greedy decoding.",
 )
-@click.option("--timed", type=click.IntRange(0), help=f"With --samples, time the first N problems. [default: {TIMED}]")
+@click.option("--timed", type=click.IntRange(0), help=f"With --samples, time so many problems. [default: {TIMED}]")
 @click.option(
     "--plot", type=click.Path(dir_okay=False, path_type=Path), help="With --samples, draw accuracy against time."
 )
