@@ -220,21 +220,17 @@ def _is_still_under(kind: str, text: str, given: Given) -> bool:
     return CHECKS[kind](_whole_words(text), given)
 
 
-def prefix_checks(problem: Mapping[str, Any]) -> Iterator[Callable[[str], bool]]:
+def prefix_checks(problem: Mapping[str, Any]) -> Iterator[tuple[Check, Given]]:
     """One for each instruction that the beginning of a reply can break."""
     for kind, given in zip(problem["instruction_id_list"], problem["kwargs"]):
         if kind in _PREFIXES:
-            yield partial(_with, _PREFIXES[kind], given)
+            yield _PREFIXES[kind], given
         elif "less than" in map(given.get, _RELATIONS):
-            yield partial(_with, partial(_is_still_under, kind), given)
-
-
-def _with(check: Check, given: Given, text: str) -> bool:
-    return check(text, given)
+            yield partial(_is_still_under, kind), given
 
 
 def may_yet_follow(problem: Mapping[str, Any], beginning: str) -> bool:
-    return all(check(beginning) for check in prefix_checks(problem))
+    return all(check(beginning, given) for check, given in prefix_checks(problem))
 
 
 def follows(problem: Mapping[str, Any], reply: str) -> bool:

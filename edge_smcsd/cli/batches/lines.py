@@ -15,9 +15,8 @@ CLOSENESS = 0.85  # of an unknown name to a setting's, from which it counts as m
 _OWN = {*Settings.__annotations__, "system", "schema", "think", "ctx"}
 _FOR_CHAT = _OWN | (OPENAI.names - {"check"})  # a file names no program, so that word is the user's own data
 _DEMANDS = {*Constraints.__annotations__, *Rules.__annotations__}
-_PLAIN_WORDS = {
-    name for name in _DEMANDS if "_" not in name
-}  # a word like one of these is more likely data than a typo
+# A word like one of these is more likely data than a typo.
+_PLAIN_WORDS = {name for name in _DEMANDS if "_" not in name}
 # Version 1 passed over these, so what it made of a line with any is no answer to it.
 _NEW_SINCE_FIRST = (_FOR_CHAT - OPENAI.harmless - _OWN - {"prompt", "messages", "model"}) | _DEMANDS
 _KNOWN = {

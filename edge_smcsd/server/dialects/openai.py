@@ -216,7 +216,7 @@ class CompletionBody(Common):
         if not 0 < len(self.prompts) * self.n <= MOST_CHOICES:
             raise InputError(f"prompt and n must ask for 1 to {MOST_CHOICES} replies", "prompt")
         for prompt, settings in itertools.product(self.prompts, self.each_choice(defaults)):
-            arguments = {name: value for name, value in settings.items() if name not in ("think", "logprobs")}
+            arguments = {name: value for name, value in settings.items() if name != "think"}
             yield llm.complete(prompt, suffix=self.suffix, logprobs=self.logprobs, **arguments)
 
     def _prompt_of(self, index: int) -> str:

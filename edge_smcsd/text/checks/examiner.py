@@ -10,7 +10,7 @@ from ..expectation import Expectation
 from ..tools.parse import ToolCall
 from .check import OwnCheck, failure, own_check, together
 from .rules import rules_of
-from .votes import reader_of
+from .votes import Reader, reader_of
 
 
 class Text(NamedTuple):
@@ -29,8 +29,10 @@ class Examiner:
         self._checks = rules_of(settings)
         if check is not None:
             self._checks.append(own_check(check))
-        fields = expectation.answer.field_names() if expectation.answer else set()
-        self._read_answer = reader_of(settings["vote"], fields) if settings["vote"] else None
+        self._read_answer: Reader | None = None
+        if settings["vote"]:
+            fields = expectation.answer.field_names() if expectation.answer else set()
+            self._read_answer = reader_of(settings["vote"], fields)
         self._judged: dict[str, Judgement] = {}  # by finished text, since a check may be slow
         self.answers: list[Any] = []  # by ballot
         self.steers = any(check.prefix for check in self._checks)

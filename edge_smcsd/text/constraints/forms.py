@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ...errors import InputError
 from ...settings import Settings
 from . import gbnf
+from .lark import grammar_of
 from .patterns import respelled
 
 
@@ -16,7 +17,7 @@ class Form(NamedTuple):
     def grammar(self, lead: str) -> str:
         """After `lead`, which is in Lark too. The user's rules have a grammar of their own, so that no name clashes."""
         # They come first, so that an error has the user's line numbers.
-        return f"answer: %lark {{ {self.lark}\n}}\nstart: {lead} answer\nSPACE: /[ \\n]{{1,2}}/\n"
+        return f"answer: %lark {{ {self.lark}\n}}\n" + grammar_of(f"{lead} answer", rules={})
 
 
 def form_of(settings: Settings) -> Form | None:
@@ -31,10 +32,11 @@ def form_of(settings: Settings) -> Form | None:
 
 def _choices(settings: Settings) -> str:
     banned = [string.casefold() for string in settings["banned_strings"]]
-    allowed = [choice for choice in settings["choices"] if not any(one in choice.casefold() for one in banned)]
+    folded = {choice: choice.casefold() for choice in settings["choices"]}
+    allowed = [choice for choice, text in folded.items() if not any(one in text for one in banned)]
     if not allowed:
         raise InputError("each of the choices holds one of the banned_strings", "choices")
-    return "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(choice) for choice in dict.fromkeys(allowed))
+    return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, allowed))
 
 
 def _regex(pattern: str) -> str:
