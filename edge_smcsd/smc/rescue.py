@@ -1,6 +1,6 @@
 """What to do when a check has doomed every particle. Like any ban, it departs from p × ψ."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +55,7 @@ class Rescuer:
                 if nats_behind < UNLIKELIEST_END and node.position >= self._state.prompt_length:
                     self._endings.append(Ending(node, token, nats_behind))
 
-    def way_round(self, root: Node, end: Node, others: Iterable[Node]) -> Steps[Node | None]:
+    def way_round(self, root: Node, end: Node, others: Collection[Node]) -> Steps[Node | None]:
         """Where to go on from, after a walk that was doomed, as were those that ended in the `others`.
 
         None if it is time to give up.
@@ -66,14 +66,23 @@ class Rescuer:
         distance = self._distance(doomed.position)
         if distance is None or doomed.position < len(state.tokens):
             return None
-        culprit = doomed.ancestor(max(doomed.position - distance, len(state.tokens)))
+        earlier = doomed.ancestor(max(doomed.position - distance, len(state.tokens)))
+        # The earlier token may have been the only one left at its place, while the doomed one still has others.
+        for culprit in dict.fromkeys([earlier, doomed]):
+            tip = yield from self._without(culprit, others)
+            if not state.is_dead_end(tip):
+                return tip
+        return None
+
+    def _without(self, culprit: Node, others: Collection[Node]) -> Steps[Node]:
+        """Its parent, at which it is banned, with any siblings that are doomed too."""
+        state = self._state
         parent = culprit.parent
         assert parent
         siblings = [state.child(parent, token) for token in self._likeliest.get(parent, ())]
         screened = yield from self._doomed([node for node in siblings if not node.final])
         banned = {node.token for node in (culprit, *others, *screened) if node.parent is parent}
-        tip = state.twin(parent, without=banned)
-        return None if state.is_dead_end(tip) else tip
+        return state.twin(parent, without=banned)
 
     def _doomed(self, nodes: Sequence[Node]) -> Steps[list[Node]]:
         judgements = yield from self._potential.judge(nodes)
