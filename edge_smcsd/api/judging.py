@@ -6,13 +6,10 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-import numpy as np
-
-from ..smc import weights
 from ..smc.choice import Judgement
 from ..smc.node import Node
 from ..smc.round import Round, Steps
-from ..smc.search import Search
+from ..smc.search import Search, shares_of
 from ..text.checks.examiner import Examiner, Text
 from ..text.prompt import Prompt
 from ..text.stream import Decoder
@@ -75,11 +72,9 @@ class Judging:
         for particle in particles:
             shown = particle.tip.since(max(len(self._prompt.tokens), particle.tip.position - SHOWN_TOKENS))
             texts.append(self._decoder.whole([node.token for node in shown], is_finished=True))
-        log_weights = np.array([particle.log_weight for particle in particles])
-        shares = weights.normalised(log_weights) if np.isfinite(log_weights).any() else np.zeros(len(particles))
         return Snapshot(
             texts=texts,
-            weights=shares.tolist(),
+            weights=shares_of(particles).tolist(),
             ess=verified.ess,
             resampling=verified.resampled,
             passed=[particle.judgement.passed if particle.tip.final else None for particle in particles],

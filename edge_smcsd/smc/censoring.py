@@ -33,7 +33,7 @@ def _culprit(state: State, offence: list[Node]) -> Node:
         return offence[0]
     for node in reversed(offence):
         assert node.parent
-        constraint = state.constraint(state.twin(node.parent))
+        constraint = state.recalled_constraint(node.parent)
         if constraint is None or constraint.allowed is None or constraint.allowed.mean() > NARROW:
             break
         if constraint.forced is None:

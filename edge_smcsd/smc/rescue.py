@@ -11,7 +11,7 @@ from .node import Node
 from .round import Steps
 from .state import State
 
-TRIES = 5  # at one place, before the fault is sought further back
+TRIES = 2  # further ones that fail near one place, before the fault is sought further back
 SCREENED = 64  # of the likeliest tokens, which are judged at once where a second try has failed too
 PROGRESS = 8  # tokens beyond an obstacle, after which it counts as overcome
 REACH = 32  # tokens that stay undecided, so that they can be taken back
@@ -63,7 +63,7 @@ class Rescuer:
         state = self._state
         on_the_way = end.since(root.position + 1)[:-1]
         doomed, *_ = *(yield from self._doomed(on_the_way)), end
-        distance = self._distance(doomed.position)
+        distance = self._distance(doomed)
         if distance is None or doomed.position < len(state.tokens):
             return None
         earlier = doomed.ancestor(max(doomed.position - distance, len(state.tokens)))
@@ -88,15 +88,21 @@ class Rescuer:
         judgements = yield from self._potential.judge(nodes)
         return [node for node, judgement in zip(nodes, judgements) if judgement.doomed]
 
-    def _distance(self, position: int) -> int | None:
-        """From a doomed token at this position, back to the one to ban. It doubles while the obstacle stays."""
-        if position >= self._obstacle + PROGRESS:
-            self._obstacle = position
-            self._tries = 0
-        self._tries += 1
-        distance = 0 if self._tries <= TRIES else 2 ** (self._tries - TRIES - 1)
+    def _distance(self, doomed: Node) -> int | None:
+        """From a doomed token back to the one to ban. It doubles while an obstacle stays.
 
-        self._furthest = max(self._furthest, position)
+        A first failure at a place is no obstacle: under a rule such as "no letter e" every other word has one.
+        """
+        distance = 0
+        if doomed.parent and doomed.parent.taken_back:
+            if doomed.position >= self._obstacle + PROGRESS:
+                self._obstacle = doomed.position
+                self._tries = 0
+            self._tries += 1
+            if self._tries > TRIES:
+                distance = 2 ** (self._tries - TRIES - 1)
+
+        self._furthest = max(self._furthest, doomed.position)
         self._taken_back += distance + 1
         allowed = PATIENCE * (self._furthest - self._state.prompt_length + REACH)
         return distance if distance < REACH and self._taken_back <= allowed else None

@@ -5,7 +5,7 @@ too, it steers: a wave of them moves together, with w ×= ψ(tip) / ψ(last tip)
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -32,7 +32,13 @@ class Outcome(NamedTuple):
     """The candidates that were finished, in order."""
 
     particles: list[Particle]
-    shares: np.ndarray  # of their weight. All are 0 if none passed
+    shares: np.ndarray
+
+
+def shares_of(particles: Sequence[Particle]) -> np.ndarray:
+    """Of their weight. All are 0 if all have failed."""
+    log_weights = np.array([particle.log_weight for particle in particles])
+    return weights.normalised(log_weights) if np.isfinite(log_weights).any() else np.zeros(len(particles))
 
 
 class _Death(NamedTuple):
@@ -77,9 +83,7 @@ class Search:
 
     @property
     def outcome(self) -> Outcome:
-        finished = self._finished
-        log_weights = np.array([particle.log_weight for particle in finished])
-        return Outcome(finished, weights.normalised(log_weights) if self._any_passed else np.zeros(len(finished)))
+        return Outcome(self._finished, shares_of(self._finished))
 
     def start_more(self, cheap: int, most: int) -> None:
         """As many should run as are cheap, and one more for each that has ended and left the choice open."""

@@ -73,18 +73,23 @@ class State:
         return node
 
     def constraint(self, node: Node) -> Constraint | None:
-        """The grammar's state after a node, worked out only when it is first needed."""
+        """The grammar's state after a node, worked out only when it is first needed. Its parent's must be at hand."""
         if node.constraint is None and node.parent and node.parent.constraint:
             node.constraint = node.parent.constraint.after(node.token)
         return node.constraint
+
+    def recalled_constraint(self, node: Node) -> Constraint | None:
+        """The same for a node that a search has left behind, and whose ancestors' states it may have forgotten."""
+        for step in node.since(len(self.tokens)):
+            self.constraint(step)
+        return self.constraint(node)
 
     def twin(self, node: Node, without: Collection[int] = ()) -> Node:
         """To go on from a node that the models have read already, perhaps without some next tokens.
 
         It must be the last committed one, or descend from that.
         """
-        for step in node.since(len(self.tokens)):  # a search forgets these states
-            self.constraint(step)
+        self.recalled_constraint(node)
         twin = copy.copy(node)
         twin.taken_back = (*node.taken_back, *without)
         return twin

@@ -76,6 +76,11 @@ def test_a_prefix_steers_from_a_thread_of_its_own(llm, settings):
     assert check.threads == {"edge-smcsd check"}
 
 
+def test_a_lone_particle_gets_through_where_every_other_token_is_doomed(llm):
+    asked = {"regex": "[a,]{30}", "excludes": ",", "temperature": 50, "particles": 1, "mode": "plain"}
+    assert {llm.chat("x", seed=seed, **asked).text for seed in range(12)} == {"a" * 30}
+
+
 @pytest.mark.parametrize(("target", "draft"), [("qwen35", "llama"), ("mamba", "qwen35"), ("gemma3", "gemma3")])
 def test_after_going_back_any_cache_gives_a_fresh_reads_logits(gguf, load, target, draft):
     llm = load(gguf(architecture=target), gguf(architecture=draft, seed=1), parallel=3)

@@ -6,7 +6,7 @@ import math
 import pytest
 from conftest import cli
 
-from edge_smcsd.evaluate import examples, ifeval, worth
+from edge_smcsd.evaluate import examples, ifeval
 from edge_smcsd.evaluate.quality import Evaluation
 from edge_smcsd.evaluate.tasks import TASKS
 from edge_smcsd.evaluate.worth import Worth, replayed
@@ -63,9 +63,7 @@ def test_a_replayed_vote_stops_where_the_product_would():
 
 
 def test_steering_is_measured_beside_checking_afterwards_and_the_run_resumes(gguf, load, monkeypatch):
-    llm, settings = load(gguf(), gguf(seed=1)), {"regex": "[a,]{30}", "temperature": 50.0, "seed": 1}
-    # A speculating reply's draws depend on this machine's measured costs, and a lone particle may give up.
-    monkeypatch.setattr(worth, "STEERED", [arm._replace(mode="plain") for arm in worth.STEERED])
+    llm, settings = load(gguf(), gguf(seed=1)), {"regex": "[a,]{30}", "temperature": 50.0}
     kinds = [("punctuation:no_comma", {}), ("keywords:existence", {"keywords": ["a"]})]
     problems = [{"prompt": kind, "instruction_id_list": [kind], "kwargs": [given]} for kind, given in kinds]
 
