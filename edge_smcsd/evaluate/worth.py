@@ -4,7 +4,7 @@ Candidates that nothing steers are independent samples, so their accuracy comes 
 the product's own choice. Steered replies are written in full. Seconds always come from real replies.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -132,16 +132,17 @@ class Worth:
     def _table(self, numbers: list[int], timings: dict[int, dict[str, Timing]]) -> dict[str, Any]:
         greedy = self._ways[0]
         timed = [timings[number] for number in numbers if number in timings]
-        rows = {}
+        by_way = {way.name: [way.replies[number] for number in numbers] for way in self._ways}
+        rows: dict[str, dict[str, Any]] = {}
         for way in self._ways:
-            replies = [way.replies[number] for number in numbers]
+            replies = by_way[way.name]
             records = [record for row in replies for record in row]
             own = [timing[way.name] for timing in timed]
             seconds = ratio_of_sums([one.seconds for one in own], [timing[greedy.name].seconds for timing in timed])
             rows[way.name] = {
                 "kind": way.kind,
                 "accuracy": fmean(_scores(replies)),
-                **_against([greedy.replies[number] for number in numbers], replies),
+                **_against(by_way[greedy.name], replies),
                 "times_greedy": seconds.value if timed else None,
                 "times_greedy_se": seconds.standard_error,
                 "seconds": fmean(one.seconds for one in own) if timed else None,
@@ -150,7 +151,16 @@ class Worth:
                 # The samples of a problem are one observation.
                 **error_summary([_summed(row) for row in replies]),
             }
+            if way.kind == "steering" and timed:
+                rival = rival_of(rows[way.name]["seconds"], rows)
+                rows[way.name]["against_afterwards"] = {"way": rival, **_against(by_way[rival], replies)}
         return {"problems": len(numbers), "timed": len(timed), "ways": rows}
+
+
+def rival_of(seconds: float, rows: Mapping[str, Mapping[str, Any]]) -> str:
+    """The fewest independent samples that take at least as long, or else the most that were drawn."""
+    ways = [name for name, row in rows.items() if row["kind"] == "afterwards"]
+    return next((name for name in ways if rows[name]["seconds"] >= seconds), ways[-1])
 
 
 def _summed(records: Sequence[Record]) -> Surprise:

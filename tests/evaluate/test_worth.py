@@ -9,7 +9,7 @@ from conftest import cli
 from edge_smcsd.evaluate import examples, ifeval
 from edge_smcsd.evaluate.quality import Evaluation
 from edge_smcsd.evaluate.tasks import TASKS
-from edge_smcsd.evaluate.worth import Worth, replayed
+from edge_smcsd.evaluate.worth import Worth, replayed, rival_of
 from edge_smcsd.smc.choice import Judgement
 
 DOCSTRING = '''def twice(x):
@@ -83,9 +83,16 @@ def test_steering_is_measured_beside_checking_afterwards_and_the_run_resumes(ggu
         0,
         1,
     )
+    assert breakable["1, steered"]["against_afterwards"]["difference"] == 1
     assert report["modes"] == {mode: {"correct": 2, "total": 4} for mode in ("exact", "smc")}
     monkeypatch.setattr(Evaluation, "_start", None)
     assert run() == report
+
+
+def test_steering_is_held_against_samples_that_take_no_less_time():
+    rows = {name: {"kind": "afterwards", "seconds": seconds} for name, seconds in (("1", 1.0), ("2", 1.6), ("4", 2.5))}
+    rows = {"greedy": {"kind": "greedy", "seconds": 9.0}, **rows}
+    assert [rival_of(seconds, rows) for seconds in (0.9, 1.1, 1.6, 3.0)] == ["1", "2", "2", "4"]
 
 
 def test_the_command_prints_and_draws_a_vote(gguf, tmp_path):

@@ -61,6 +61,9 @@ def _print_worth(report: dict[str, Any]) -> None:
         print(f"{table['problems']} problems{which}, of which {table['timed']} were timed:")
         headings = ["Way", "Accuracy", "Against greedy (95%)", "Times its seconds", "Cut", "Excess surprise"]
         print_table(headings, ([way, *_worth_cells(row)] for way, row in table["ways"].items()))
+        for way, row in table["ways"].items():
+            if rival := row.get("against_afterwards"):
+                print(f'"{way}" against "{rival["way"]}": {_difference(rival)}')
     counts = "; ".join(f"{mode} solved {row['correct']} of {row['total']}" for mode, row in report["modes"].items())
     print(f"Of the samples, {counts}. smc against exact: {_difference(report['smc_against_exact'])}")
 
