@@ -21,7 +21,6 @@ from .quality import Arm, Evaluation, Record, Timing
 from .statistics import error_summary, paired_difference, ratio_of_sums
 from .tasks import Chooser, Problem
 
-MODES = ("exact", "smc")  # the pool's samples take turns in these
 GREEDY = Arm("exact", greedy=True)
 STEERED = (Arm("exact", chooses="steering", particles=1), Arm("exact", chooses="steering"))
 Replies = list[list[Record]]  # for each problem, some that are equally likely
@@ -66,12 +65,20 @@ def _against(baseline: Replies, replies: Replies) -> dict[str, Any]:
 
 
 class Worth:
-    def __init__(self, evaluation: Evaluation, problems: Sequence[Problem], samples: int, progress: Progress) -> None:
-        """It makes whatever replies are not saved yet."""
+    def __init__(
+        self,
+        evaluation: Evaluation,
+        problems: Sequence[Problem],
+        samples: int,
+        modes: Sequence[str],
+        progress: Progress,
+    ) -> None:
+        """It makes whatever replies are not saved yet. The pool's samples take turns in the modes."""
+        self._modes = modes
         self._evaluation = evaluation
         self._problems = problems
         self._choosers = [evaluation.task.chooser(problem) for problem in problems]
-        pool = [Arm(MODES[i % len(MODES)], sample=i // len(MODES)) for i in range(samples)]
+        pool = [Arm(modes[i % len(modes)], sample=i // len(modes)) for i in range(samples)]
         steered = STEERED if any(chooser.prefix for chooser in self._choosers) else ()
         records = evaluation.records(problems, [GREEDY, *pool, *steered], progress).by_arm
         self._pool: Replies = [list(row) for row in zip(*(records[arm] for arm in pool))]
@@ -115,7 +122,7 @@ class Worth:
         sets = {"all": list(range(len(self._problems)))}
         if breakable := [number for number, chooser in enumerate(self._choosers) if chooser.prefix]:
             sets["a prefix can break"] = breakable
-        by_mode = [[row[turn :: len(MODES)] for row in self._pool] for turn in range(len(MODES))]
+        by_mode = {mode: [row[i :: len(self._modes)] for row in self._pool] for i, mode in enumerate(self._modes)}
         return {
             "task": self._evaluation.task.name,
             "sets": {name: self._table(numbers, timings) for name, numbers in sets.items()},
@@ -124,9 +131,9 @@ class Worth:
                     "correct": sum(one["correct"] for row in replies for one in row),
                     "total": sum(map(len, replies)),
                 }
-                for mode, replies in zip(MODES, by_mode)
+                for mode, replies in by_mode.items()
             },
-            "smc_against_exact": _against(*by_mode),
+            "smc_against_exact": _against(by_mode["exact"], by_mode["smc"]) if "smc" in by_mode else None,
         }
 
     def _table(self, numbers: list[int], timings: dict[int, dict[str, Timing]]) -> dict[str, Any]:

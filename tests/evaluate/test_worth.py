@@ -68,9 +68,9 @@ def test_steering_is_measured_beside_checking_afterwards_and_the_run_resumes(ggu
     problems = [{"prompt": kind, "instruction_id_list": [kind], "kwargs": [given]} for kind, given in kinds]
 
     def run():
-        return Worth(Evaluation(TASKS["ifeval"], llm, {}, settings), problems, 4, lambda *_: None).report(
-            1, lambda *_: None
-        )
+        return Worth(
+            Evaluation(TASKS["ifeval"], llm, {}, settings), problems, 4, ("exact", "smc"), lambda *_: None
+        ).report(1, lambda *_: None)
 
     report = run()
     everything, breakable = (table["ways"] for table in report["sets"].values())
@@ -102,3 +102,6 @@ def test_the_command_prints_and_draws_a_vote(gguf, tmp_path):
     assert "4, by a vote" in done.stdout and "smc solved 2 of 2" in done.stdout
     assert "Independent samples" in (tmp_path / "worth.svg").read_text()
     assert "must be even" in cli(*asking, "--samples", 3).stderr
+    assert "--modes exact" in cli(*asking, "--samples", 4, "--modes", "smc").stderr
+    in_exact = json.loads(cli(*asking, "--samples", 3, "--modes", "exact", "--timed", 0, "--json").stdout)
+    assert (in_exact["modes"], in_exact["smc_against_exact"]) == ({"exact": {"correct": 3, "total": 3}}, None)

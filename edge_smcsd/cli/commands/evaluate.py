@@ -64,21 +64,24 @@ def _print_worth(report: dict[str, Any]) -> None:
         for way, row in table["ways"].items():
             if rival := row.get("against_afterwards"):
                 print(f'"{way}" against "{rival["way"]}": {_difference(rival)}')
-    counts = "; ".join(f"{mode} solved {row['correct']} of {row['total']}" for mode, row in report["modes"].items())
-    print(f"Of the samples, {counts}. smc against exact: {_difference(report['smc_against_exact'])}")
+    if compared := report["smc_against_exact"]:
+        counts = "; ".join(f"{mode} solved {row['correct']} of {row['total']}" for mode, row in report["modes"].items())
+        print(f"Of the samples, {counts}. smc against exact: {_difference(compared)}")
 
 
-def _check_samples(samples: int | None, settings: dict[str, Any], given: dict[str, Any]) -> None:
+def _check_samples(samples: int | None, modes: list[str], settings: dict[str, Any], given: dict[str, Any]) -> None:
     """`given` are the command's own options that bear on it, by their flags."""
     if samples is None:
         for flag in ("--timed", "--plot"):
             if given[flag] is not None:
                 raise InputError(f"{flag} needs --samples")
         return
-    if samples % 2:
+    if set(modes) - {"smc"} != {"exact"}:
+        raise InputError("--samples draws in --modes exact,smc or, which ends sooner, in --modes exact")
+    if samples % len(modes):
         raise InputError("--samples must be even, since half are drawn in exact and half in smc")
-    if given["--modes"] or "mode" in settings or "particles" in settings or has_rules(settings):
-        raise InputError("--samples sets the modes, the particles and what chooses among them; give none of those")
+    if "particles" in settings or has_rules(settings):
+        raise InputError("--samples sets the particles and what chooses among them; give neither")
     if plot := given["--plot"]:
         options.check_plot(plot)
 
@@ -119,7 +122,7 @@ def evaluate(
     """
     loading, settings = options.split(given)
     chosen = _modes(modes or settings.get("mode") or "exact,smc")
-    _check_samples(samples, settings, {"--modes": modes, "--timed": timed, "--plot": plot})
+    _check_samples(samples, chosen, settings, {"--timed": timed, "--plot": plot})
     if task == "ifeval":
         options.require("langdetect", "eval ifeval")
     from ... import load
@@ -140,7 +143,8 @@ def evaluate(
     with load(**loading) as llm, progress_bar(task) as progress:
         evaluation = Evaluation(TASKS[task], llm, loading, settings)
         if samples:
-            report = Worth(evaluation, problems, samples, progress).report(TIMED if timed is None else timed, progress)
+            worth = Worth(evaluation, problems, samples, chosen, progress)
+            report = worth.report(TIMED if timed is None else timed, progress)
         else:
             report = evaluation.run(problems, chosen, progress)
     if as_json:
