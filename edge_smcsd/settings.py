@@ -41,12 +41,13 @@ class About(GroupedMetadata):
 
 
 Texts = Sequence[Annotated[str, MaxLen(1024)]]
+Mode = Literal["smc", "exact", "paper", "plain"]
 
 
 class Speculation(TypedDict, total=False):
     mode: Annotated[
-        Literal["smc", "exact", "paper", "plain"],
-        About("smc and paper are approximate; exact and plain are not.", default="smc"),
+        Mode | None,
+        About("smc and paper are approximate. The default is exact, or smc on a GPU with many cheap rows."),
     ]
     error_budget: Annotated[
         float | None,
@@ -153,7 +154,7 @@ _HINTS = get_type_hints(LoadOptions, include_extras=True)
 ABOUT: dict[str, About] = {name: hint.__metadata__[-1] for name, hint in _HINTS.items()}
 DEFAULTS = {name: about.default for name, about in ABOUT.items()}
 TYPES = get_type_hints(LoadOptions)
-MODES = get_args(TYPES["mode"])
+MODES = get_args(Mode)
 KV_TYPES = get_args(TYPES["kv_type"])
 LISTS = ("stop", "choices", "banned_strings", "contains", "excludes")  # of texts
 FORMS = ("choices", "regex", "grammar")  # of an answer, as a schema is one

@@ -86,6 +86,7 @@ class Pair(Loaded):
         self._capabilities = Capabilities(
             has_draft=len(models) > 1,
             draft_is_head=info.head is not None,
+            leniency_pays=profile.leniency_pays,
             recurrent=not all(model.cache.shares_rows for model in models),
             most_particles=self._scheduler.most_particles,
         )

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ..planning.costs import CHEAP
 from ..planning.plan import Plan
 from ..smc.round import Grow, Round, Score, Steps, explore
 from ..smc.search import Search
 from .generation import LEAST_DEPTH, Circumstances, Generation, room_beside
 
-CHEAP = 1.5  # times the seconds of a single row
 SPECULATING_ROWS = 2  # the fewest with which a particle gains from its proposers
 
 

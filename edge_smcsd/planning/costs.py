@@ -8,6 +8,8 @@ import numpy as np
 
 from ..caches.model import MAX_ROWS
 
+CHEAP = 1.5  # times the seconds of a single row
+DEEP_TRIE_ROWS = 16
 # A larger batch must measure this much cheaper before we pad to it, or noise would decide.
 PADDING_MARGIN = 0.92
 
@@ -98,3 +100,8 @@ class Profile:
     draft: Costs | None = None
     static_shapes: bool = False  # a GPU, which works while the host does, and replays a graph whose shape repeats
     host: HostCosts = HostCosts()
+
+    @property
+    def leniency_pays(self) -> bool:
+        """Whether smc should gain a tenth over exact. It takes the deep tries of a GPU whose rows are nearly free."""
+        return self.draft is not None and self.static_shapes and self.target.rows_within(CHEAP) >= DEEP_TRIE_ROWS

@@ -19,6 +19,7 @@ class Capabilities:
 
     has_draft: bool = True
     draft_is_head: bool = False
+    leniency_pays: bool = True  # smc should be at least a tenth faster than exact
     recurrent: bool = False
     most_particles: int | None = None
 
@@ -72,8 +73,14 @@ def _sets_no_leniency(settings: Settings) -> bool:
     return settings["guard"] is None and settings["error_budget"] is None
 
 
+def _default_mode(settings: Settings, capabilities: Capabilities) -> str:
+    """smc may cost answers a few points, so it must be worth that, or be asked for by a setting of its own."""
+    is_asked_for = not _sets_no_leniency(settings) or settings["lag"] is not None or settings["power"] != 1
+    return "smc" if is_asked_for or capabilities.leniency_pays else "exact"
+
+
 def _mode_that_runs(settings: Settings, capabilities: Capabilities) -> str:
-    mode = settings["mode"]
+    mode = settings["mode"] or _default_mode(settings, capabilities)
     if mode == "paper" and not capabilities.has_draft:
         if not capabilities.recurrent:
             raise InputError("mode paper needs a draft model; give one with --draft", "mode")

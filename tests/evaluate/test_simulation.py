@@ -47,6 +47,19 @@ def test_llama_cpp_keeps_most_graphs_on_the_published_tables_and_few_if_no_shape
     assert shares[0] > 0.8 > 0.6 > shares[1]
 
 
+def test_smc_is_the_default_only_on_a_gpu_with_many_cheap_rows(pair):
+    assert {name for name in PUBLISHED if published(name).leniency_pays} == {"dgx-spark", "orin-nano"}
+    with simulating(device_named("orin-nano"), *pair) as (llm, _):
+        assert llm.complete("a", max_tokens=2).stats.mode == "smc"
+
+
+@pytest.mark.parametrize("asked", [{"mode": "smc"}, {"error_budget": 0.06}, {"guard": 2}, {"lag": 1}, {"power": 2}])
+def test_elsewhere_it_must_be_asked_for(pair, load, asked):
+    llm = load(*pair)
+    usual, lenient = (llm.complete("a", max_tokens=8, draft_tokens=2, **given).stats for given in ({}, asked))
+    assert (usual.mode, usual.kl_per_token, lenient.mode) == ("exact", 0, "smc")
+
+
 def test_a_reply_is_charged_the_tables_for_the_batches_that_ran_and_their_real_rebuilds(pair, monkeypatch):
     device = device_named("m2-ultra")
     batches = []

@@ -76,7 +76,8 @@ class Commands:
 
     def run(self) -> None:
         mode = self._session.setting("mode")
-        self._say(f"{self._session.backend.name}, mode {mode}. /help lists the commands; Ctrl-D leaves.")
+        running = self._session.backend.name + (f", mode {mode}" if mode else "")
+        self._say(f"{running}. /help lists the commands; Ctrl-D leaves.")
         self._recap()
         while True:
             try:
