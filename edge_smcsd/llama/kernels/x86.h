@@ -88,11 +88,11 @@ template <int BITS> struct Dot {
     Ints sum;
     INLINE void start(int32_t from) { sum = splat(from); }
     INLINE void add(Words weights, const int32_t * quads, int step) {
-        const Ints inputs = splat(quads[step]);
 #if defined(__AVX512VNNI__)
-        sum = Ints(_mm512_dpbusd_epi32(Native(sum), Native(weights), Native(inputs)));
+        // Given the intrinsic, GCC broadcasts by an instruction of its own, and copies the sums between registers.
+        asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(weights), "m"(quads[step]));
 #else
-        sum = Ints(_mm256_dpbusd_avx_epi32(Native(sum), Native(weights), Native(inputs)));
+        sum = Ints(_mm256_dpbusd_avx_epi32(Native(sum), Native(weights), Native(splat(quads[step]))));
 #endif
     }
     INLINE Ints total(int32_t) const { return sum; }
