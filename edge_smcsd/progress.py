@@ -5,13 +5,29 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 LINE_SECONDS = 15.0
 Progress = Callable[[int, int], None]  # is told how much is done, and of how much
+# A thread that sets it is told of its own downloads too: the label, and the bytes that are done of how many.
+bytes_watcher: ContextVar[Callable[[str, int, int], None] | None] = ContextVar("bytes_watcher", default=None)
 
 
 @contextmanager
 def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Progress]:
+    watcher = bytes_watcher.get() if in_bytes else None
+    with _shown(label, in_bytes) as show:
+
+        def report(done: int, total: int) -> None:
+            show(done, total)
+            if watcher:
+                watcher(label, done, total)
+
+        yield report
+
+
+@contextmanager
+def _shown(label: str, in_bytes: bool) -> Iterator[Progress]:
     if not sys.stderr.isatty():
         yield _lines(label)
         return

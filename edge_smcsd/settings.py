@@ -16,11 +16,14 @@ from .errors import InputError
 
 DEFAULT_MODEL = "smollm2"
 EMBEDDING_MODEL = "all-minilm"
+RERANKING_MODEL = "ms-marco-minilm"
 DEFAULT_ERROR_BUDGET = 0.06
 DEFAULT_CANDIDATES = 8
 MOST_ROWS = 960
 LONGEST_PATTERN = 4096  # characters
 LEAST_TEMPERATURE = 1e-4  # any lower one is greedy
+LONGEST_TEXT = 1024  # characters, in a list of texts
+MOST_BIAS = 100
 MANY = 2**31
 
 
@@ -40,7 +43,8 @@ class About(GroupedMetadata):
         return self.help if self.default in (None, (), {}) else f"{self.help} [default: {self.default}]"
 
 
-Texts = Sequence[Annotated[str, MaxLen(1024)]]
+Texts = Sequence[Annotated[str, MaxLen(LONGEST_TEXT)]]
+PathOrName = str | os.PathLike[str]
 Mode = Literal["smc", "exact", "paper", "plain"]
 
 
@@ -115,8 +119,8 @@ class Settings(Speculation, Sampling, Constraints, Rules, total=False):
 
     max_tokens: Annotated[int | None, About("The longest reply.", limits=(1, 2**63 - 1))]
     logit_bias: Annotated[
-        Mapping[Annotated[int, Interval(ge=0, le=MANY)], Annotated[float, Interval(ge=-100, le=100)]],
-        About("What to add to the logits of these token ids, from -100 to 100.", default={}),
+        Mapping[Any, Annotated[float, Interval(ge=-MOST_BIAS, le=MOST_BIAS)]],
+        About("What to add to the logits of these token ids, or of these texts' tokens: -100 to 100.", default={}),
     ]
     logprobs: Annotated[int | None, About("Report each token's logprob, and this many alternatives.", limits=(0, 20))]
     cache: Annotated[bool, About("Reuse a cached prefix of the prompt, and keep this one for later.", default=True)]
@@ -139,7 +143,10 @@ class Loading(TypedDict, total=False):
         float, About("GB of long prompts to keep on the disk; 0 keeps none.", default=5.0, limits=(0, 10_000))
     ]
     rpc: Annotated[str | Sequence[str] | None, About("Spread the target over these llama.cpp RPC workers.")]
-    chat_template: Annotated[str | os.PathLike[str] | None, About("A Jinja file or 'chatml', to replace its own.")]
+    chat_template: Annotated[PathOrName | None, About("A Jinja file or 'chatml', to replace its own.")]
+    lora: Annotated[
+        PathOrName | Sequence[PathOrName] | None, About("A LoRA adapter in GGUF, for the target; may be repeated.")
+    ]
     system: Annotated[str | None, About("The system prompt.")]
     verbose: Annotated[bool, About("Show llama.cpp's log.", default=False)]
     download: Annotated[bool, About("Fetch the files that are missing.", default=True)]
@@ -185,6 +192,33 @@ def _out_of_range(name: str, value: Any, limits: tuple[float, float]) -> InputEr
     return InputError(f"{name} must be a {kind} {span}, not {value!r:.40}", name)
 
 
+def _biased(key: Any) -> int | str:
+    """JSON's keys are all texts, so one that reads as a number is a token id."""
+    is_number = isinstance(key, str) and re.fullmatch(r"[-+]?[0-9]{1,20}(\.0*)?", key)
+    if is_number or (isinstance(key, float) and key.is_integer()):
+        key = int(float(key))
+    if isinstance(key, Integral) and 0 <= int(key) <= MANY:
+        return int(key)
+    if isinstance(key, str) and 0 < len(key) <= LONGEST_TEXT:
+        return key
+    wanted = f"a token id, or a text of 1 to {LONGEST_TEXT} characters"
+    raise InputError(f"logit_bias: each key must be {wanted}, not {key!r:.40}", "logit_bias")
+
+
+def _biases(given: Any) -> Any:
+    """It may be llama-server's list of pairs, where false stands for the lowest."""
+    if isinstance(given, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in given):
+        pairs = given
+        for key, _ in pairs:
+            if isinstance(key, str) and not isinstance(_biased(key), str):
+                raise InputError(f"logit_bias: give the ids of the tokens of a number, not {key!r}", "logit_bias")
+    elif isinstance(given, Mapping):
+        pairs = list(given.items())
+    else:
+        return given
+    return {_biased(key): -MOST_BIAS if bias is False else bias for key, bias in pairs}
+
+
 def _valid(name: str, value: Any) -> Any:
     limits = ABOUT[name].limits
     if limits and isinstance(value, bool):
@@ -193,6 +227,8 @@ def _valid(name: str, value: Any) -> Any:
         value = [choice.strip() for choice in value.split(",") if choice.strip()]
     if name in LISTS and isinstance(value, str):
         value = [value]
+    if name == "logit_bias":
+        value = _biases(value)
     if isinstance(value, Integral):
         value = int(value)  # pydantic would read a NumPy integer as a float, and so round a seed
     try:

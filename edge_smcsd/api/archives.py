@@ -2,7 +2,6 @@
 
 import math
 
-from .. import files
 from ..caches.archive import BLOCK, BlockArchive, StateArchive
 from ..caches.disk import DiskStore, Quota
 from ..caches.pool import Archive
@@ -21,7 +20,7 @@ def archive_of(model: LlamaModel, target: LlamaModel, disk: Quota | None) -> Arc
     store = DiskStore(
         disk,
         model=(type(model).__name__, list(map(str, paths))),
-        set_up=(list(map(files.identity, paths)), model.placement.kv_type, runtime.build_id()),
+        set_up=([source.header.identity for source in sources], model.placement.kv_type, runtime.build_id()),
     )
     if isinstance(model, RecurrentModel):
         return StateArchive(store, model)

@@ -1,11 +1,14 @@
 """From the names that `load` is given to a vetted target, and a draft that fits it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from ..errors import ModelError
+from ..llama.gguf.adapter import adapters_in
 from ..llama.gguf.header import Header, read_header
 from ..llama.gguf.pairing import is_head_of, mismatch
+from ..llama.vetting.adapter_trial import vet_adapter
 from ..llama.vetting.head_trial import vet_head
 from ..llama.vetting.trial import vet
 from ..models import drafts, resolve
@@ -24,12 +27,16 @@ class Choice:
         return [self.target, self.draft] if self.draft else [self.target]
 
 
-def choose(model: str, draft: str | None, download: bool) -> Choice:
+def choose(model: str, draft: str | None, download: bool, lora: Any = None) -> Choice:
     """If neither the caller nor models.txt has settled the draft, the best on the disk is taken."""
     found, named_draft = resolve.pair(model, draft, download)
-    target = _usable(found, may_embed=True)
+    adapters = adapters_in(found.options.get("lora") if lora is None else lora)
+    target = replace(_usable(found, may_pool=True), adapters=adapters)
     choice = Choice(found, target, notices=list(found.notices))
-    if target.embeds:
+    for adapter in adapters:
+        if any(name.endswith("_norm.weight") for name in vet_adapter(target, adapter.path).tensors):
+            choice.notices.append(f"{adapter.path.name} also changes norms, which llama.cpp leaves as they are.")
+    if target.pools:
         return choice
     if target.lacks_pre_tokenizer and not target.implied_pre_tokenizer:
         advice = "get a newer file of it"
@@ -41,11 +48,9 @@ def choose(model: str, draft: str | None, download: bool) -> Choice:
     return choice
 
 
-def _usable(found: Found, may_embed: bool = False) -> Header:
-    if found.problem:
-        raise ModelError(f"{found.name} {found.problem}")
+def _usable(found: Found, may_pool: bool = False) -> Header:
     header = read_header(found.path)
-    if header.other_purpose and not (may_embed and header.embeds):
+    if header.other_purpose and not (may_pool and header.pools):
         raise ModelError(f"{found.path} is {header.other_purpose}")
     try:
         vet(header.path)

@@ -5,8 +5,11 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..errors import EdgeError
+from ..errors import EdgeError, InputError
+from .functions import runnable
 from .reply import Reply, message_of
+
+MOST_STEPS = 8
 
 
 class _Turn:
@@ -58,9 +61,33 @@ class Conversation:
 
     def chat(self, *messages: str | Mapping[str, Any], **options: Any) -> Reply:
         """Add the user's text, or whole messages such as tools' results, and answer. It takes `LLM.chat`'s options."""
+        if (self._options | options).get("n") is not None:
+            raise InputError("a conversation goes on from one reply, so it takes no n", "n")
         asked: list[Mapping[str, Any]] = [
             {"role": "user", "content": one} if isinstance(one, str) else one for one in messages
         ]
         reply = self._chat([*self.messages, *asked], **self._options | options)
         self._pending = _Turn(asked, reply)
+        return reply
+
+    def run(self, *messages: str | Mapping[str, Any], max_steps: int = MOST_STEPS, **options: Any) -> Reply:
+        """As `chat`, but the functions in `tools` are called for the model, until it answers. It waits for that.
+
+        max_steps: After so many rounds of calls, it must answer in words.
+        """
+        if not isinstance(max_steps, int) or max_steps < 1:
+            raise InputError("max_steps must be a whole number of at least 1", "max_steps")
+        functions = runnable((self._options | options).get("tools"))
+        reply = self.chat(*messages, **options)
+        for step in range(1, max_steps + 1):
+            if not reply.tool_calls:
+                return reply
+            # Every call has a result in the history, even if one of them raises.
+            results = [{"role": "tool", "tool_call_id": call.id, "content": "Error"} for call in reply.tool_calls]
+            self.messages.extend(results)
+            for call, result in zip(reply.tool_calls, results):
+                result["content"] = functions[call.name].answer(call)
+            # A call that was demanded has now been made.
+            reply = self.chat(**options | {"tool_choice": "none" if step == max_steps else None})
+        reply._finished()
         return reply

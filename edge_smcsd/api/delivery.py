@@ -28,6 +28,11 @@ def surprise_of(scores: Sequence[TokenScore]) -> Surprise:
     )
 
 
+def logprob_of(score: TokenScore, vocabulary: Vocabulary) -> Logprob:
+    top = tuple(Logprob(token, vocabulary.piece(token), logprob) for token, logprob in score.top)
+    return Logprob(token=score.token, piece=vocabulary.piece(score.token), logprob=score.logprob, top=top)
+
+
 class Delivery:
     """It runs on the engine's thread."""
 
@@ -75,10 +80,6 @@ class Delivery:
         shares = weights.normalised(verified.log_weights).tolist()
         return Snapshot(texts=texts, weights=shares, ess=verified.ess, resampling=verified.resampled)
 
-    def _logprob(self, token: int, logprob: float, top: Sequence[tuple[int, float]] = ()) -> Logprob:
-        alternatives = tuple(self._logprob(*other) for other in top)
-        return Logprob(token=token, piece=self._vocabulary.piece(token), logprob=logprob, top=alternatives)
-
     def _publish(self, parsed: Parsed) -> None:
         """A token goes out with its text, so one that may begin a stop string is held back too."""
         channel = self.channel
@@ -88,7 +89,7 @@ class Delivery:
         chunk = Chunk(
             text=parsed.answer,
             reasoning=parsed.reasoning,
-            logprobs=[self._logprob(score.token, score.logprob, score.top) for score in scores],
+            logprobs=[logprob_of(score, self._vocabulary) for score in scores],
             calls=self._parser.call_stream.take(),
         )
         chunks = [chunk] if any(chunk) else []

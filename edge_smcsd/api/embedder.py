@@ -1,27 +1,25 @@
 """A loaded embedding model."""
 
 from collections.abc import Sequence
-from functools import partial
 from numbers import Integral
 
 import numpy as np
 
-from ..engine.thread import engine
-from ..errors import ContextError, InputError, ModelError
+from ..errors import ContextError, InputError
 from ..llama.encoder import Encoder
 from ..progress import Progress
 from ..text.tokenizer import check_tokens
-from .loaded import Info, Loaded
+from .loaded import Info
+from .pooling import Pooling
 from .reply import Embeddings
 
 SHORTEST_VECTOR = 1e-30  # a zero vector is not divided by its length
 _FOREIGN_TOKENS = "; LangChain sends another model's unless check_embedding_ctx_length=False"
 
 
-class Embedder(Loaded):
+class Embedder(Pooling):
     def __init__(self, info: Info, encoder: Encoder) -> None:
-        super().__init__(info, [info.target], encoder.close)
-        self._encoder = encoder
+        super().__init__(info, encoder)
         self._opening, self._closing = encoder.vocabulary.frame()
 
     def embed(
@@ -41,35 +39,21 @@ class Embedder(Loaded):
         with self.held():
             tokens = [self._tokens(number, text, truncate) for number, text in enumerate(texts)]
 
-        pooled = [np.empty((0, width), np.float32)]
-        done = 0
-        # One batch at a time, so that other models' replies go on between them, and `close` is not kept waiting.
-        for batch in self._encoder.batches(tokens):
-            if progress:
-                progress(done, len(texts))
-            done += len(batch)
-            with self.held():
-                pooled.append(engine.call(partial(self._encoder.pooled, batch)))
-        vectors = np.vstack(pooled)[:, :dimensions]
-        if not np.isfinite(vectors).all():
-            raise ModelError("the model produced vectors that are not numbers; its file may be damaged")
+        vectors = self._pooled(tokens, progress)[:, :dimensions]
         if normalize:
             vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(SHORTEST_VECTOR)
         return Embeddings(vectors=vectors, tokens=sum(map(len, tokens)))
 
     def _unframed(self, tokens: list[int]) -> list[int]:
         """A caller's tokens may or may not have those that open and close every text."""
-        check_tokens(tokens, self._encoder.vocabulary, "input", _FOREIGN_TOKENS)
+        check_tokens(tokens, self.vocabulary, "input", _FOREIGN_TOKENS)
         start = len(self._opening) if tokens[: len(self._opening)] == list(self._opening) else 0
         stop = len(tokens) - len(self._closing)
         return tokens[start:stop] if tokens[stop:] == list(self._closing) else tokens[start:]
 
     def _tokens(self, number: int, text: str | list[int], truncate: bool) -> list[int]:
-        vocabulary = self._encoder.vocabulary
         room = self.info.ctx - len(self._opening) - len(self._closing)
-        most_characters = (room + 1) * vocabulary.longest_token  # any more could not fit, so they are never read
-        tokens = vocabulary.encode(text[:most_characters]) if isinstance(text, str) else self._unframed(text)
-        if not truncate and (len(tokens) > room or len(text) > most_characters):
-            problem = f"this model's maximum context length is {self.info.ctx} tokens, and input {number} has more"
-            raise ContextError(f"{problem}; shorten it or set truncate", "input")
-        return [*self._opening, *tokens[:room], *self._closing] or vocabulary.encode(" ")
+        tokens, is_whole = self._first_tokens(text) if isinstance(text, str) else (self._unframed(text), True)
+        if not truncate and (len(tokens) > room or not is_whole):
+            raise ContextError(f"{self._limit}, and input {number} has more; shorten it or set truncate", "input")
+        return [*self._opening, *tokens[:room], *self._closing] or self.vocabulary.encode(" ")

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from numbers import Integral
+from typing import Any, overload
 
 from typing_extensions import Unpack
 
@@ -11,17 +12,25 @@ from ..errors import ContextError, InputError
 from ..planning.costs import Profile
 from ..progress import Progress
 from ..proposers.tables import Tables
-from ..settings import EMBEDDING_MODEL, Settings, parse
+from ..settings import DEFAULT_MODEL, EMBEDDING_MODEL, RERANKING_MODEL, Settings, parse
 from ..text.checks.check import OwnCheck
 from ..text.constraints.forms import form_of
 from ..text.prompt import Prompt, too_long
 from ..text.request import ChatRequest
+from ..text.tokenizer import check_tokens
 from .conversation import Conversation
 from .embedder import Embedder
+from .functions import Tool, described
+from .loaded import Info, Loaded
 from .pair import Found, Judge, Pair
-from .reply import Embeddings, Reply, Surprise
+from .reply import Embeddings, Logprob, Reply, Surprise
+from .reranker import Ranked, Reranker
 from .signatures import explained
 from .typed import Typed, typed
+
+MOST_REPLIES = 64  # from one call
+Messages = str | Sequence[Mapping[str, Any]]
+_KINDS: dict[type[Loaded], str] = {Pair: "a text model", Embedder: "an embedding model", Reranker: "a reranker"}
 
 
 class LLM:
@@ -29,21 +38,24 @@ class LLM:
 
     def __init__(
         self,
-        loaded: Pair | Embedder,
+        loaded: Loaded,
         defaults: dict[str, Any],
         *,
+        info: Info | None = None,
         tables: Tables | None = None,
         alone: bool = False,
         window: int | None = None,
     ) -> None:
         """Measurements and the server make further ones on the same pair.
 
+        info: If it goes by another name than the pair, with a system prompt of its own.
         tables: For all its replies, even seeded ones, in place of the pair's own.
         alone: Plan each reply as if no other shared its batches.
         window: Answer as if the context held no more than this.
         """
-        self.info = loaded.info
+        self.info = info or loaded.info
         self.defaults = defaults
+        self.vocabulary = loaded.vocabulary
         self._loaded = loaded
         self._tables = tables
         self._alone = alone
@@ -52,22 +64,26 @@ class LLM:
     @property
     def pair(self) -> Pair:
         """What writes its text."""
-        if isinstance(self._loaded, Embedder):
-            raise InputError(f"{self.info.name} is an embedding model, and writes no text", "model")
+        if not isinstance(self._loaded, Pair):
+            raise self._cannot("writes no text", DEFAULT_MODEL)
         return self._loaded
+
+    def _cannot(self, lack: str, other: str) -> InputError:
+        return InputError(f"{self.info.name} is {_KINDS[type(self._loaded)]}, and {lack}; {other} does", "model")
 
     @property
     def profile(self) -> Profile:
         """What its batches cost on this device."""
         return self.pair.profile
 
-    @explained
+    @overload
     def chat(
         self,
-        messages: str | Sequence[Mapping[str, Any]],
+        messages: Messages,
         *,
+        n: None = None,
         system: str | None = None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Sequence[Tool] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         schema: Any = None,
         think: bool | None = None,
@@ -77,10 +93,50 @@ class LLM:
         check: OwnCheck | None = None,
         watch: bool = False,
         **settings: Unpack[Settings],
-    ) -> Reply:
+    ) -> Reply: ...
+
+    @overload
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        n: int,
+        system: str | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        schema: Any = None,
+        think: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        context: Sequence[int] | None = None,
+        check: OwnCheck | None = None,
+        watch: bool = False,
+        **settings: Unpack[Settings],
+    ) -> list[Reply]: ...
+
+    @explained
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        n: int | None = None,
+        system: str | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        schema: Any = None,
+        think: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        context: Sequence[int] | None = None,
+        check: OwnCheck | None = None,
+        watch: bool = False,
+        **settings: Unpack[Settings],
+    ) -> Reply | list[Reply]:
         """Answer a conversation through the model's chat template.
 
-        messages, tools: In OpenAI's shape, or just the user's text. Their text never becomes a control token.
+        messages: In OpenAI's shape, or just the user's text. Their text never becomes a control token.
+        n: Give a list of so many replies, which share their prompt and their batches.
+        tools: In OpenAI's shape, or plain functions.
         system: The system prompt, unless the messages open with one.
         tool_choice: "auto", "none", "required", or a tool's name.
         schema: What the answer keeps to: a JSON Schema, a type that pydantic knows, or "json" for any object.
@@ -93,10 +149,10 @@ class LLM:
         watch: Keep `Reply.latest_round` up to date.
         """
         wanted = typed(schema)
-        request = ChatRequest(
-            messages=[{"role": "user", "content": messages}] if isinstance(messages, str) else messages,
-            system=system,
-            tools=tools,
+        request = self._request(
+            messages,
+            system,
+            tools,
             tool_choice=tool_choice,
             schema=wanted.schema,
             think=think,
@@ -109,28 +165,55 @@ class LLM:
             budget = resolved["reasoning_budget"]
             return self.pair.prompter.chat(replace(request, form=form_of(resolved), reasoning_budget=budget))
 
-        return self._start(prepare, settings, watch, wanted, check)
+        return self._replies(n, settings, partial(self._start, prepare, watch=watch, wanted=wanted, check=check))
 
     def conversation(self, **options: Any) -> Conversation:
         """One that keeps its turns. The options are those of `chat`, for all its replies."""
         return Conversation(self.chat, options)
+
+    @overload
+    def complete(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        n: None = None,
+        suffix: str | None = None,
+        schema: Any = None,
+        check: OwnCheck | None = None,
+        watch: bool = False,
+        **settings: Unpack[Settings],
+    ) -> Reply: ...
+
+    @overload
+    def complete(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        n: int,
+        suffix: str | None = None,
+        schema: Any = None,
+        check: OwnCheck | None = None,
+        watch: bool = False,
+        **settings: Unpack[Settings],
+    ) -> list[Reply]: ...
 
     @explained
     def complete(
         self,
         prompt: str | Sequence[int],
         *,
+        n: int | None = None,
         suffix: str | None = None,
         schema: Any = None,
         check: OwnCheck | None = None,
         watch: bool = False,
         **settings: Unpack[Settings],
-    ) -> Reply:
+    ) -> Reply | list[Reply]:
         """Continue raw text, with no chat template.
 
         prompt: The text, in which control spellings are control tokens; or a list of token ids, to be read as it is.
         suffix: The text that follows, to fill in the middle.
-        schema, watch: As for `chat`.
+        n, schema, watch: As for `chat`.
         check: Likewise.
         """
         wanted = typed(schema)
@@ -139,7 +222,7 @@ class LLM:
             budget = resolved["reasoning_budget"]
             return self.pair.prompter.completion(prompt, suffix, wanted.schema, form_of(resolved), budget)
 
-        return self._start(prepare, settings, watch, wanted, check)
+        return self._replies(n, settings, partial(self._start, prepare, watch=watch, wanted=wanted, check=check))
 
     def embed(
         self,
@@ -157,26 +240,71 @@ class LLM:
         normalize: Scale each vector to length 1.
         progress: Called before each batch, with the texts that are done and all of them. If it raises, the work stops.
         """
-        if isinstance(self._loaded, Pair):
-            raise InputError(f"{self.info.name} writes text and makes no embeddings; {EMBEDDING_MODEL} does", "model")
+        if not isinstance(self._loaded, Embedder):
+            raise self._cannot("makes no embeddings", EMBEDDING_MODEL)
         texts = [texts] if isinstance(texts, str) else texts
         return self._loaded.embed(
             texts, dimensions=dimensions, truncate=truncate, normalize=normalize, progress=progress
         )
 
+    def rerank(
+        self, query: str, texts: Sequence[str], *, truncate: bool = True, progress: Progress | None = None
+    ) -> list[Ranked]:
+        """With a reranker: the texts, the most relevant first. `truncate` and `progress` are as for `embed`."""
+        if not isinstance(self._loaded, Reranker):
+            raise self._cannot("ranks no texts", RERANKING_MODEL)
+        return self._loaded.rerank(query, texts, truncate=truncate, progress=progress)
+
+    def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
+        """A text's token ids.
+
+        add_special: With those that the model wants before and after a whole text.
+        parse_special: Read the spellings of control tokens as those tokens.
+        """
+        if not isinstance(text, str):
+            raise InputError("the text to tokenize must be a string", "content")
+        vocabulary = self.vocabulary
+        with self._loaded.held():
+            opening, closing = vocabulary.frame() if add_special else ([], [])
+            return [*opening, *vocabulary.encode(text, controls=parse_special), *closing]
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        """A control token gives its spelling, and half a character U+FFFD."""
+        ids = [int(token) if isinstance(token, Integral) else token for token in tokens]
+        with self._loaded.held():
+            check_tokens(ids, self.vocabulary, "tokens")
+            return self.vocabulary.decode(ids)
+
+    def score(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        logprobs: int = 0,
+        cache: bool | None = None,
+        progress: Progress | None = None,
+    ) -> list[Logprob]:
+        """How likely the target finds each token of a text, read as `complete` reads it. The first one has no score.
+
+        logprobs: How many alternatives to list with each.
+        progress: Called now and then, with the tokens that are done and all of them. If it raises, the work stops.
+        """
+        given = self.defaults | parse(Settings, {"logprobs": logprobs, "cache": cache})
+        with self.pair.held():
+            prepare = partial(self.pair.prompter.completion, prompt, suffix=None, schema=None, form=None, budget=None)
+            tokens = self._within_window(prepare, {"max_tokens": None}).tokens
+        return self.pair.score(tokens, given.get("logprobs", 0), given.get("cache", True), progress)
+
     def prompt_length(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Messages,
         *,
         system: str | None = None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Sequence[Tool] | None = None,
         think: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> int:
         """The tokens that `chat` would read. Raises `ContextError` if they do not fit."""
-        request = ChatRequest(
-            messages=messages, system=system, tools=tools, think=think, variables=chat_template_kwargs
-        )
+        request = self._request(messages, system, tools, think=think, variables=chat_template_kwargs)
         with self.pair.held():
             return len(self.pair.prompter.chat(request).tokens)
 
@@ -197,11 +325,37 @@ class LLM:
         """
         return self.pair.surprise(reply._finished())
 
+    def _request(
+        self, messages: Messages, system: str | None, tools: Sequence[Tool] | None, **rest: Any
+    ) -> ChatRequest:
+        return ChatRequest(
+            messages=[{"role": "user", "content": messages}] if isinstance(messages, str) else messages,
+            system=self.info.system if system is None else system,
+            tools=described(tools),
+            usually_thinks=self.info.think,
+            **rest,
+        )
+
+    def _replies(self, n: int | None, given: Settings, start: Callable[[dict[str, Any]], Reply]) -> Reply | list[Reply]:
+        settings = self.defaults | parse(Settings, given)
+        if n is None:
+            return start(settings)
+        if isinstance(n, bool) or not isinstance(n, Integral) or not 1 <= n <= MOST_REPLIES:
+            raise InputError(f"n must be a whole number from 1 to {MOST_REPLIES}, not {n!r:.40}", "n")
+        seed = settings.get("seed")
+        return [start(settings if seed is None else settings | {"seed": (seed + i) % 2**64}) for i in range(n)]
+
     def _start(
-        self, prepare: Callable[[Settings], Prompt], given: Settings, watch: bool, wanted: Typed, check: OwnCheck | None
+        self,
+        prepare: Callable[[Settings], Prompt],
+        given: dict[str, Any],
+        *,
+        watch: bool,
+        wanted: Typed,
+        check: OwnCheck | None,
     ) -> Reply:
         with self.pair.held():
-            settings = self.pair.settings(self.defaults | parse(Settings, given), checked=check is not None)
+            settings = self.pair.settings(given, checked=check is not None)
             prompt = self._within_window(partial(prepare, settings), settings)
             tables = self._tables or self.pair.tables.shared_with(settings)
             return self.pair.start(

@@ -1,4 +1,4 @@
-"""What a pair and an embedding model have in common: their facts, and their life until they are closed."""
+"""What all kinds of model have in common: their facts, and their life until they are closed."""
 
 import threading
 import weakref
@@ -9,7 +9,9 @@ from pathlib import Path
 
 from ..engine.thread import EXITING, engine
 from ..errors import ModelError
+from ..llama.gguf.adapter import Adapter
 from ..llama.gguf.mapped import Mapped
+from ..llama.vocabulary import Vocabulary
 
 CLOSED = "this model has been closed"
 
@@ -28,17 +30,20 @@ class Info:
     kernels: str
     parallel: int
     memory: int  # bytes of the files and the KV caches
-    speculates: bool  # unless it is an embedding model
+    speculates: bool  # unless it is an embedding model or a reranker
     chat_template: str | None
     system: str | None
     notices: tuple[str, ...]
     head: str | None = None  # the kind of trained head, if the draft is one
+    adapters: tuple[Adapter, ...] = ()
+    think: bool | None = None  # unless a reply says otherwise
 
 
 class Loaded:
-    def __init__(self, info: Info, paths: Iterable[Path], free: Callable[[], None]) -> None:
+    def __init__(self, info: Info, vocabulary: Vocabulary, paths: Iterable[Path], free: Callable[[], None]) -> None:
         """`free` runs once, on the engine's thread. It must not refer to this object, or that is never collected."""
         self.info = info
+        self.vocabulary = vocabulary
         self._files = Mapped(paths)
         self._free = free
         self._finalizer = weakref.finalize(self, engine.post, free)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from ..models import fit
 from ..models.defaults import sampling_defaults
 from ..models.fallback import SetUp, working_set_up
 from ..models.layout import Layout, needs, wanted_layout
-from ..settings import DEFAULT_MODEL, DEFAULTS, LoadOptions, Settings, parse, pick
+from ..settings import DEFAULT_MODEL, DEFAULTS, Loading, LoadOptions, PathOrName, Settings, parse, pick
 from ..smc.method import resolve
 from ..text.templates.template import CHATML
 from .choosing import Choice, choose
@@ -32,17 +33,18 @@ from .llm import LLM
 from .loaded import Info
 from .pair import OtherDevice, Pair
 from .profiles import profile_of
+from .reranker import Reranker
 from .signatures import explained
 from .warm_up import warm_up
 
-PathOrName = str | os.PathLike[str]
+_OF_THE_NAME = ("system", "download", "verbose", "remeasure", "lora", "chat_template")  # or found in the key otherwise
 
 
 @explained
 def load(model: PathOrName = DEFAULT_MODEL, draft: PathOrName | None = None, **options: Unpack[LoadOptions]) -> LLM:
     """Load a named pair, or a target and a draft. Settings of `chat` become the defaults of its replies.
 
-    model: A pair from models.txt, a model that `edge-smcsd list` shows, owner/repo:QUANT on the Hub, or a GGUF file.
+    model: A name that `edge-smcsd list` shows, with its set-up; owner/repo:QUANT on the Hub; or a GGUF file.
     draft: The same, or "none"; by default the pair's own, or the best on the disk.
     """
     return load_with(model, draft, options)
@@ -57,57 +59,78 @@ def load_with(
     prompt_folder: Path | None = None,
 ) -> LLM:
     """Measurements may give a device to simulate, and a folder that keeps their prompts apart from the user's."""
-    given = parse(LoadOptions, options)
-    effective = DEFAULTS | given
-    settings = pick(Settings, given)
-    resolve(settings)
-    engine.start()
-    last_words.prepare()
-    runtime.set_verbose(effective["verbose"])
-    template = _given_template(effective["chat_template"])
-    workers = _workers(effective["rpc"])
+    return Prepared(model, draft, options).load(device, prompt_folder)
 
-    choice = choose(os.fspath(model), None if draft is None else os.fspath(draft), effective["download"])
-    if choice.target.embeds:
-        return LLM(_embedder(choice.found.name, _set_up(choice, given, workers=[])), defaults={})
-    set_up = _set_up(choice, given, workers)
-    notices = (*choice.notices, *set_up.notices)
 
-    warming = engine.post(warm_up)  # while llama.cpp reads the files
-    with ExitStack() as undo:
-        models = []
-        for opened in open_pair(set_up.layout.target, set_up.layout.draft, set_up.placement, workers):
-            models.append(opened)
-            undo.callback(engine.call, opened.close)  # the engine may be measuring it
-        memory = needs(set_up.layout, set_up.placement.devices)
-        first_local = 1 if workers else 0
-        fit.promise(models[first_local:], memory[first_local:])
-        _warn(notices)
-        warming.result()
-        info = Info(
-            name=choice.found.name,
-            target=choice.target.path,
-            draft=models[1].header.path if len(models) > 1 else None,
-            ctx=set_up.layout.window,
-            threads=set_up.placement.threads,
-            gpu_layers=set_up.layout.gpu_layers if models[0].placement.offloaded else 0,
-            kv_type=set_up.layout.kv_type,
-            kernels=str(models[0].kernels),
-            parallel=set_up.placement.parallel,
-            memory=sum(one.held for one in memory),
-            speculates=True,
-            chat_template=template or _own_template(choice.target),
-            system=given.get("system", choice.found.system),
-            notices=notices,
-            head=set_up.layout.head,
+class Prepared:
+    """Models that are found and vetted, with all their options, and not yet in memory."""
+
+    def __init__(self, model: PathOrName, draft: PathOrName | None, options: LoadOptions) -> None:
+        given = parse(LoadOptions, options)
+        resolve(pick(Settings, given))
+        engine.start()
+        last_words.prepare()
+        template = _given_template(given.get("chat_template"))  # before any download
+        drafting = None if draft is None else os.fspath(draft)
+        self._choice = choose(os.fspath(model), drafting, given.get("download", True), given.get("lora"))
+        found = self._choice.found
+        self._given = found.fixed_options | given
+        self._effective = DEFAULTS | found.options | given
+        self._template = (
+            template or _given_template(found.options.get("chat_template")) or _own_template(self._choice.target)
         )
-        profile = device.profile(has_draft=len(models) > 1) if device else profile_of(models, effective["remeasure"])
-        disk_limit = int(effective["disk_cache"] * 1e9)
-        quota = disk.shared_quota(prompt_folder or disk.folder(), disk_limit) if disk_limit else None
-        defaults = sampling_defaults(choice.target) | choice.found.settings | settings
-        llm = LLM(Pair(info, models, profile, quota, device), defaults)
-        undo.pop_all()
-    return llm
+
+    @cached_property
+    def memory_key(self) -> str:
+        """The same for names that differ only in how they answer. One loaded model can serve them all."""
+        loading = {name: value for name, value in pick(Loading, self._effective).items() if name not in _OF_THE_NAME}
+        own_name = self._choice.found.name if self._choice.target.pools else None  # those are small, and not shared
+        return files.digest(([header.identity for header in self._choice.headers], loading, self._template, own_name))
+
+    def sharing(self, other: LLM) -> LLM:
+        """On the models of one with the same `memory_key`. Closing either closes both."""
+        return self._named(other.pair)
+
+    def _named(self, pair: Pair) -> LLM:
+        options = self._effective
+        info = replace(pair.info, name=self._choice.found.name, system=options["system"], think=options.get("think"))
+        return LLM(pair, sampling_defaults(self._choice.target) | pick(Settings, self._given), info=info)
+
+    def load(self, device: OtherDevice | None = None, prompt_folder: Path | None = None) -> LLM:
+        choice = self._choice
+        runtime.set_verbose(self._effective["verbose"])
+        workers = _workers(self._effective["rpc"])
+        if choice.target.pools:
+            return LLM(_pooling(choice, _set_up(choice, self._given, workers=[])), defaults={})
+        set_up = _set_up(choice, self._given, workers)
+
+        warming = engine.post(warm_up)  # while llama.cpp reads the files
+        with ExitStack() as undo:
+            models = []
+            for opened in open_pair(set_up.layout.target, set_up.layout.draft, set_up.placement, workers):
+                models.append(opened)
+                undo.callback(engine.call, opened.close)  # the engine may be measuring it
+            memory = needs(set_up.layout, set_up.placement.devices)
+            first_local = 1 if workers else 0
+            fit.promise(models[first_local:], memory[first_local:])
+            info = replace(
+                _info(choice, set_up, str(models[0].kernels), offloaded=models[0].placement.offloaded),
+                draft=models[1].header.path if len(models) > 1 else None,
+                parallel=set_up.placement.parallel,
+                memory=sum(one.held for one in memory),
+                speculates=True,
+                chat_template=self._template,
+                head=set_up.layout.head,
+            )
+            _warn(info.notices)
+            warming.result()
+            remeasure = self._effective["remeasure"]
+            profile = device.profile(has_draft=len(models) > 1) if device else profile_of(models, remeasure)
+            disk_limit = int(self._effective["disk_cache"] * 1e9)
+            quota = disk.shared_quota(prompt_folder or disk.folder(), disk_limit) if disk_limit else None
+            llm = self._named(Pair(info, models, profile, quota, device))
+            undo.pop_all()
+        return llm
 
 
 def _workers(given: str | Sequence[str] | None) -> list[Device]:
@@ -123,13 +146,14 @@ def _set_up(choice: Choice, given: dict[str, Any], workers: Sequence[Device]) ->
     gpus = runtime.gpus()
     wanted = replace(wanted_layout(choice.headers, choice.found.ctx, given), remote_target=bool(workers))
     notices = []
-    if wanted.window < given.get("ctx", 0):
-        notices.append(f"{name} was trained on {wanted.window} tokens, so that is its context, not {given['ctx']}.")
+    asked = given.get("ctx") or choice.found.set_up.get("ctx", 0)
+    if wanted.window < asked:
+        notices.append(f"{name} was trained on {wanted.window} tokens, so that is its context, not {asked}.")
     if given.get("gpu_layers") and not gpus and not workers:
         notices.append("This llama.cpp sees no GPU, so --gpu-layers has no effect; `edge-smcsd doctor` says why.")
 
     def fitted(layout: Layout, devices: Sequence[Device]) -> fit.Fitted:
-        if not layout.target.embeds:
+        if not layout.target.pools:
             return fit.fit(layout, set(given), fit.free_memory(), devices)
         if not fit.fits_now(layout):
             raise ModelError(f"{name} does not fit into the free memory; close other programs or use a smaller model")
@@ -146,28 +170,33 @@ def _warn(notices: Sequence[str]) -> None:
         runtime.log.warning("%s", notice)
 
 
-def _embedder(name: str, set_up: SetUp) -> Embedder:
+def _info(choice: Choice, set_up: SetUp, kernels: str, offloaded: bool) -> Info:
+    """As it is for a model that writes no text."""
     layout = set_up.layout
-    placement = set_up.placement
-    encoder = Encoder(layout.target, placement)
-    _warn(set_up.notices)
-    info = Info(
-        name=name,
+    return Info(
+        name=choice.found.name,
         target=layout.target.path,
         draft=None,
         ctx=layout.window,
-        threads=placement.threads,
-        gpu_layers=layout.gpu_layers if placement.offloaded else 0,
+        threads=set_up.placement.threads,
+        gpu_layers=layout.gpu_layers if offloaded else 0,
         kv_type=layout.kv_type,
-        kernels=str(encoder.kernels),
+        kernels=kernels,
         parallel=1,
         memory=layout.target.size,
         speculates=False,
         chat_template=None,
         system=None,
-        notices=set_up.notices,
+        notices=(*choice.notices, *set_up.notices),
+        adapters=layout.target.adapters,
     )
-    return Embedder(info, encoder)
+
+
+def _pooling(choice: Choice, set_up: SetUp) -> Embedder | Reranker:
+    encoder = Encoder(choice.target, set_up.placement)
+    info = _info(choice, set_up, str(encoder.kernels), offloaded=set_up.placement.offloaded)
+    _warn(info.notices)
+    return Reranker(info, encoder) if choice.target.ranks else Embedder(info, encoder)
 
 
 def _given_template(given: PathOrName | None) -> str | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from concurrent.futures import wait
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -16,13 +17,14 @@ from ..engine.runner import Runner
 from ..engine.scheduler import Scheduler
 from ..engine.searching import Searching
 from ..engine.thread import engine
-from ..errors import InputError, ModelError
+from ..errors import ModelError
 from ..llama.heads import DFlash, Head
 from ..llama.model import LlamaModel
 from ..planning.cost_model import CostModel
 from ..planning.costs import Costs, Profile
 from ..planning.planner import Planner, Preview
 from ..planning.proposer import Proposer
+from ..progress import Progress
 from ..proposers.draft_model import DraftModel
 from ..proposers.head import BlockHead, DraftHead
 from ..proposers.tables import Tables
@@ -36,11 +38,12 @@ from ..text.banning import BannedStrings, silent_tokens
 from ..text.checks.check import OwnCheck
 from ..text.checks.examiner import Examiner
 from ..text.prompt import Prompt, Prompter
+from ..text.tokenizer import by_token
 from .archives import archive_of
-from .delivery import Delivery, SearchDelivery, public, surprise_of
+from .delivery import Delivery, SearchDelivery, logprob_of, public, surprise_of
 from .judging import Judging
 from .loaded import CLOSED, Info, Loaded
-from .reply import Channel, Reply, Surprise
+from .reply import WAIT_SECONDS, Channel, Logprob, Reply, Surprise
 
 Found = TypeVar("Found")
 Judge = Callable[[np.ndarray, Distribution, int], Found]  # of the logits before a token, their p, and the token
@@ -91,9 +94,10 @@ class Pair(Loaded):
             most_particles=self._scheduler.most_particles,
         )
         self.prompter = Prompter(
-            self.vocabulary, info.chat_template, info.system, info.ctx, checkpoints=self._capabilities.recurrent
+            self.vocabulary, info.chat_template, info.ctx, checkpoints=self._capabilities.recurrent
         )
-        super().__init__(info, [model.header.path for model in models], partial(_free, self._scheduler, models))
+        paths = [path for model in models for path in model.header.paths]
+        super().__init__(info, self.vocabulary, paths, partial(_free, self._scheduler, models))
 
     @property
     def kv_cells(self) -> int:
@@ -102,11 +106,8 @@ class Pair(Loaded):
     def settings(self, given: Mapping[str, Any], checked: bool = False) -> Settings:
         """All of a reply's, checked against each other and against these models."""
         settings = resolve(given)
-        highest = max(settings["logit_bias"], default=0)
-        last = self.vocabulary.size - 1
-        if highest > last:
-            raise InputError(f"logit_bias names token {highest}, and the last is {last}", "logit_bias")
-        settings["logit_bias"] = {**settings["logit_bias"], **dict.fromkeys(self.vocabulary.banned, -math.inf)}
+        biases = by_token(settings["logit_bias"], self.vocabulary)
+        settings["logit_bias"] = biases | dict.fromkeys(self.vocabulary.banned, -math.inf)
         # This refuses what they cannot run, before any time goes into the prompt.
         Method.of(settings, self._capabilities, checked)
         return settings
@@ -166,20 +167,45 @@ class Pair(Loaded):
 
     def reread(self, channel: Channel, judge: Judge[Found], by_draft: bool = False) -> list[Found]:
         """What `judge` finds at each token of a finished reply. A private one stays out of the prompt cache."""
+        return self._read(channel.prompt_tokens, channel.generated, channel.settings, judge, by_draft=by_draft)
+
+    def score(self, tokens: list[int], top: int, cache: bool, progress: Progress | None) -> list[Logprob]:
+        """Of each token but the first."""
+        judge = partial(score_token, top=top)
+        scores = self._read(tokens[:1], tokens[1:], resolve({"cache": cache}), judge, progress=progress)
+        with self.held():
+            return [logprob_of(score, self.vocabulary) for score in scores]
+
+    def _read(
+        self,
+        prompt: list[int],
+        text: list[int],
+        settings: Settings,
+        judge: Judge[Found],
+        *,
+        by_draft: bool = False,
+        progress: Progress | None = None,
+    ) -> list[Found]:
         found: list[Found] = []
 
         def observe(logits: np.ndarray, probs: Distribution, token: int) -> None:
             found.append(judge(logits, probs, token))
 
         with self.held():
-            state = self._state(channel.prompt_tokens, {**channel.settings, "mode": "plain"})
+            state = self._state(prompt, {**settings, "mode": "plain"})
             view = (self._scheduler.drafts[0] if by_draft else self._scheduler.target).view()
-            job = Job(state, view, (), rescore(state, view, channel.generated, observe))
+            job = Job(state, view, (), rescore(state, view, text, observe))
             engine.submit(self._scheduler, job)
+        try:
+            while not wait([job.done], WAIT_SECONDS).done:
+                if progress:
+                    progress(len(found), len(text))
+        finally:
+            job.cancelled.set()
         error = job.done.exception()
         if error:
             raise public(error)
-        if len(found) < len(channel.generated):
+        if len(found) < len(text):
             raise ModelError(CLOSED)
         return found
 

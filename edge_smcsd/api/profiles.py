@@ -68,7 +68,7 @@ def _set_up(model: LlamaModel) -> dict[str, Any]:
     """All that a table depends on."""
     placement = model.placement
     return {
-        "file": files.identity(model.header.path),
+        "file": model.header.identity,
         "use": [type(model).__name__, list(model.taps), placement.rollback],
         "cpu": machine.cpu_name(),
         "threads": placement.threads,

@@ -20,7 +20,7 @@ def prepare(name: str, arguments: list[str]) -> None:
     from ..models import resolve
 
     given = commands.commands[name].make_context(name, arguments).params
-    if given.get("server"):
+    if given.get("server") or name == "create":
         return
     if name == "pull" or "model" in given:
         with contextlib.suppress(EdgeError):  # as it must where llama.cpp is needed, to quantize

@@ -16,7 +16,10 @@ from .commands.embed import embed
 from .commands.evaluate import evaluate
 from .commands.history import history
 from .commands.manage import cache, list_models, pull, remove
+from .commands.names import create, show
+from .commands.rerank import rerank
 from .commands.run import run
+from .commands.running import ps, stop
 from .commands.serve import serve
 from .commands.tune import tune
 from .output import note, show_notices
@@ -42,12 +45,17 @@ for command in (
     chat,
     run,
     serve,
+    ps,
+    stop,
     list_models,
+    show,
     pull,
+    create,
     remove,
     history,
     batch,
     embed,
+    rerank,
     cache,
     doctor,
     tune,

@@ -10,6 +10,8 @@ import click
 
 from .. import files
 from ..errors import EdgeError, InputError
+from ..llama.gguf.adapter import from_anywhere
+from ..models.pairs import set_up_of
 from ..settings import (
     ABOUT,
     DEFAULT_MODEL,
@@ -38,6 +40,7 @@ _OTHER_HEADING = "Memory, devices and caches"
 _SHORT_FLAGS = {"system": ["-s"]}
 _SPELLING: dict[str, Any] = {
     "rpc": {"metavar": "HOST:PORT,..."},
+    "lora": {"metavar": "FILE[:SCALE]", "multiple": True},
     "grammar": {"metavar": "FILE|TEXT"},
     **{name: {"multiple": True} for name in LISTS},
 }
@@ -95,8 +98,7 @@ _MODEL = click.option(
     "-m",
     "--model",
     metavar="NAME|PATH",
-    help="A pair from models.txt, a model from `list`, owner/repo:QUANT on the Hub, or a GGUF file. "
-    f"[default: {DEFAULT_MODEL}]",
+    help=f"A name from `list`, owner/repo:QUANT on the Hub, or a GGUF file. [default: {DEFAULT_MODEL}]",
 )
 _DRAFT = click.option(
     "--draft", metavar="NAME|PATH", help="The draft model, or 'none'. [default: the pair's, or the best on the disk]"
@@ -115,14 +117,20 @@ def loading_options(command: Command) -> Command:
     return decorated(command, [_MODEL, _DRAFT, *_options(Loading)])
 
 
+def set_up_options(command: Command) -> Command:
+    return decorated(command, [_MODEL, _DRAFT, *_options(Sampling, Settings, Loading), _THINK])
+
+
 def model_options(command: Command) -> Command:
-    return decorated(command, [_MODEL, _DRAFT, *_options(Sampling, Settings, Loading), _THINK, _NO_SAVE])
+    return decorated(command, [set_up_options, _NO_SAVE])
 
 
 def split(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The given options as arguments of `load` and of `chat`. The settings are checked before anything loads."""
     given = {name: value for name, value in options.items() if value is not None and value != ()}
     loading = {name: given.pop(name) for name in ("model", "draft", *Loading.__annotations__) if name in given}
+    if "lora" in loading:
+        loading["lora"] = from_anywhere(loading["lora"])
     if given.pop("no_save", False):
         loading["disk_cache"] = 0
     if len(given.get("choices", ())) == 1:  # it lists them, with commas
@@ -135,8 +143,10 @@ def split(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def for_one_user(loading: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     """A recurrent model sets memory aside for each parallel reply or particle, so ask for no more than will be used."""
-    method = Method.of(with_defaults(pick(Settings, settings)))
-    return {"parallel": settings.get("particles") or method.particles or 1, **loading}
+    set_up = set_up_of(loading.get("model", DEFAULT_MODEL))
+    expected = pick(Settings, set_up) | pick(Settings, settings)
+    method = Method.of(with_defaults(expected))
+    return {"parallel": set_up.get("parallel") or expected.get("particles") or method.particles or 1, **loading}
 
 
 def checked(settings: dict[str, Any]) -> dict[str, Any]:

@@ -61,6 +61,8 @@ def _arguments(info: Info, port: int, slots: int, drafting: Sequence[str], flash
         "--cache-ram": 0,
         "-fa": "auto" if flash else "off",
     }
+    if info.adapters:
+        options["--lora-scaled"] = ",".join(f"{adapter.path}:{adapter.scale}" for adapter in info.adapters)
     if drafting:
         options |= _draft_options(info)
     return [*(str(word) for option in options.items() for word in option), *drafting]

@@ -109,6 +109,8 @@ class Evaluation:
         settings = self._settings_for(arm)
         loaded = [_file_facts(info.target), _file_facts(info.draft), info.ctx, info.kv_type, info.kernels, info.threads]
         shaping = [info.gpu_layers, info.chat_template, info.system, settings.get("think"), settings.get("schema")]
+        loaded += [[_file_facts(adapter.path), adapter.scale] for adapter in info.adapters]
+        shaping.append(info.think)
         sampling = resolve(pick(Settings, settings))
         rests_on_source = arm.mode in APPROXIMATE or arm.chooses or has_rules(sampling)
         key = _digest([loaded, shaping, sampling, arm.chooses, _approximation() if rests_on_source else None])
@@ -136,7 +138,7 @@ class Evaluation:
         if self._draft is None:
             info = self._llm.info
             options = dict(self._load_options)
-            options.update(model=info.draft, draft="none", rpc=None)
+            options.update(model=info.draft, draft="none", rpc=None, lora=None)
             options.update(chat_template=info.chat_template, system=info.system)
             self._draft = self._closing.enter_context(load(**options))
         return self._draft

@@ -41,7 +41,7 @@ def asking(question: str, system: str | None = None) -> Messages:
 
 def apart(llm: LLM, alone: bool = False) -> LLM:
     """The same models, with proposers that have learnt nothing yet and will learn even from seeded replies."""
-    return LLM(llm.pair, llm.defaults, tables=Tables(), alone=alone)
+    return LLM(llm.pair, llm.defaults, info=llm.info, tables=Tables(), alone=alone)
 
 
 def ours(llm: LLM, settings: dict[str, Any]) -> Contender:

@@ -44,14 +44,14 @@ class Batch:
             pos=self._positions, n_seq_id=self._id_counts, seq_id=self._id_pointers, logits=self._wanted
         )
 
-    def of_texts(self, texts: Sequence[Sequence[int]]) -> Any:
-        """Each from its start, as a sequence of its own, with an output at every row."""
+    def of_texts(self, texts: Sequence[Sequence[int]], vectors: np.ndarray | None = None) -> Any:
+        """Each from its start, as a sequence of its own, with an output at every row. `vectors` replace the tokens."""
         rows = [
             Row(token, position, [sequence], wants_logits=True)
             for sequence, text in enumerate(texts)
             for position, token in enumerate(text)
         ]
-        return self.of(rows, list)
+        return self.of(rows, list, vectors, tokens=vectors is None)
 
     def of(
         self,

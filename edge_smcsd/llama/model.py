@@ -51,9 +51,7 @@ class LlamaModel(Model):
         if placement.offloaded and any(device.name.startswith("MTL") for device in placement.devices):
             os.environ["LLAMA_KV_ROWS_DISABLE"] = "1"  # or Metal reserves a copy of K and V for each sequence id
         params = self._parameters()
-        runtime.forget_errors()
-        with runtime.loading, self.kernels.loading():
-            self.context = api.llama_init_from_model(weights.handle, params)
+        self.context = weights.new_context(params)
         if not self.context:
             raise ModelError(
                 f"cannot make a {self.window}-token {placement.kv_type} cache for {self.header.path.name} "

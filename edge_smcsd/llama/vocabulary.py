@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from .runtime import api
@@ -105,6 +106,18 @@ class Vocabulary:
         framed = found[:count]
         start = framed.index(inner[0])
         return framed[:start], framed[start + len(inner) :]
+
+    def separator(self) -> list[int]:
+        """What comes between two texts, after the first one's closing. In WordPiece the closing is all."""
+        is_wordpiece = api.llama_vocab_type(self.handle) == api.LLAMA_VOCAB_TYPE_WPM
+        token = api.llama_vocab_sep(self.handle)
+        return [token] if token >= 0 and api.llama_vocab_get_add_sep(self.handle) and not is_wordpiece else []
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Without the space that some tokenizers put before a text."""
+        data = b"".join(map(self.piece, tokens))
+        adds_space = b"".join(map(self.piece, self.encode("a"))).startswith(b" ")
+        return (data.removeprefix(b" ") if adds_space else data).decode(errors="replace")
 
     def _outside_controls(self, text: str, cut: int) -> int:
         """A cut that would split a control token's spelling moves to its start."""

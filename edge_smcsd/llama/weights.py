@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..errors import ModelError
@@ -73,6 +74,8 @@ class Weights:
                 self.handle = self._load(placement, mtp)
         try:
             self.vocabulary = Vocabulary(self.handle)
+            # Without weights there is nothing to put them beside.
+            self._adapters = [] if placement.simulated else [self._adapter(one.path) for one in header.adapters]
         except BaseException:
             self.close()
             raise
@@ -106,6 +109,27 @@ class Weights:
         if not handle:
             raise ModelError(f"llama.cpp cannot load {self.header.path}: {runtime.first_error()}")
         return handle
+
+    def _adapter(self, path: Path) -> Any:
+        """llama.cpp frees it with the model."""
+        runtime.forget_errors()
+        with runtime.loading:
+            adapter = api.llama_adapter_lora_init(self.handle, bytes(path))
+        if not adapter:
+            raise ModelError(runtime.first_error())
+        return adapter
+
+    def new_context(self, params: Any) -> Any:
+        """With the adapters applied. It is null if llama.cpp refuses."""
+        runtime.forget_errors()
+        with runtime.loading, self.kernels.loading():
+            context = api.llama_init_from_model(self.handle, params)
+        count = len(self._adapters)
+        if context and count:
+            adapters = (api.llama_adapter_lora_p_ctypes * count)(*self._adapters)
+            scales = (ctypes.c_float * count)(*(adapter.scale for adapter in self.header.adapters))
+            api.llama_set_adapters_lora(context, adapters, count, scales)
+        return context
 
     def close(self) -> None:
         if self.handle:

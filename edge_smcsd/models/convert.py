@@ -1,4 +1,4 @@
-"""Write a checkpoint of SmolLM2's family, or of a BERT that embeds, as a GGUF for the quantizer, with NumPy alone.
+"""Write a checkpoint of SmolLM2's family, or of a BERT that embeds or ranks, as a GGUF for the quantizer, with NumPy.
 
 Its matrices keep their type: NumPy takes longer to narrow them than all the rest takes.
 """
@@ -17,7 +17,8 @@ from ..progress import Progress
 from .found import POOLING
 
 _STORED_TYPES = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
-_UNUSED = r"__metadata__|position_ids|pooler\.|^cls\."
+_UNUSED = r"__metadata__|position_ids|^cls\."
+_RANKING_LAYERS = {"pooler.dense": "cls", "classifier": "cls.output"}  # with llama.cpp's names
 _SMOLLM_SPLITTERS = ["Digits", "ByteLevel"]
 _SIZE_BYTES = 8  # a safetensors file opens with the size of its header
 
@@ -37,15 +38,22 @@ def check_convertible(folder: Path, name: str) -> None:
     """Needs only the small files, so that a refusal comes before the weights are downloaded."""
     config = _read(folder, "config.json")
     tokenizer = _read(folder, "tokenizer.json")
-    embedding_bert = _is_uncased_bert(config, tokenizer) and _pooling(folder)
-    if not (_is_smollm(config, tokenizer) or embedding_bert):
+    pooling_bert = _is_uncased_bert(config, tokenizer) and _pooling(folder)
+    if not (_is_smollm(config, tokenizer) or pooling_bert):
         raise ModelError(
-            f"{name} is neither of the SmolLM2 family nor an uncased BERT that embeds, the only ones that we convert; "
-            "name a GGUF of it instead"
+            f"{name} is neither of the SmolLM2 family nor an uncased BERT that embeds or ranks, "
+            "the only ones that we convert; name a GGUF of it instead"
         )
 
 
+def _ranks(config: dict[str, Any]) -> bool:
+    """A classifier with one output, as sentence-transformers' cross-encoders are."""
+    return config.get("architectures") == ["BertForSequenceClassification"] and len(config.get("id2label", ())) == 1
+
+
 def _pooling(folder: Path) -> gguf.PoolingType | None:
+    if _ranks(_read(folder, "config.json")):
+        return gguf.PoolingType.RANK
     config = _read(folder, POOLING) if (folder / POOLING).exists() else {}
     kinds = {"mean_tokens": gguf.PoolingType.MEAN, "cls_token": gguf.PoolingType.CLS}
     return next((kind for key, kind in kinds.items() if config.get(f"pooling_mode_{key}")), None)
@@ -120,6 +128,11 @@ def _widened(name: str, entry: dict[str, Any]) -> bool:
     return len(entry["shape"]) == 1 or "position_embeddings" in name or "token_type_embeddings" in name
 
 
+def _label(key: str, names: Any) -> str:
+    layer, _, kind = key.removeprefix("bert.").rpartition(".")
+    return f"{_RANKING_LAYERS.get(layer) or names.get_name(layer)}.{kind}"
+
+
 def _as_float32(values: np.ndarray, kind: str) -> np.ndarray:
     if kind == "BF16":  # the upper half of a float32
         return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
@@ -145,7 +158,8 @@ def convert(folder: Path, destination: Path, name: str, progress: Progress) -> N
     with weights.open("rb") as file:
         header_size = int.from_bytes(file.read(_SIZE_BYTES), "little")
         stored_entries = json.loads(file.read(header_size))
-    entries = {key: entry for key, entry in stored_entries.items() if not re.search(_UNUSED, key)}
+    unused = _UNUSED if _ranks(config) else rf"{_UNUSED}|pooler\."
+    entries = {key: entry for key, entry in stored_entries.items() if not re.search(unused, key)}
     is_bert = config["model_type"] == "bert"
     architecture = gguf.MODEL_ARCH.BERT if is_bert else gguf.MODEL_ARCH.LLAMA
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
@@ -158,9 +172,8 @@ def convert(folder: Path, destination: Path, name: str, progress: Progress) -> N
         for key, entry in entries.items():
             kind = "F32" if _widened(key, entry) else entry["dtype"]
             stored = np.dtype(_STORED_TYPES[kind])
-            label = names.get_name(key.removeprefix("bert."), (".weight", ".bias"))
             size = int(np.prod(entry["shape"])) * stored.itemsize
-            writer.add_tensor_info(label, entry["shape"], stored, size, gguf.GGMLQuantizationType[kind])
+            writer.add_tensor_info(_label(key, names), entry["shape"], stored, size, gguf.GGMLQuantizationType[kind])
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()

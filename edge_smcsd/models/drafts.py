@@ -41,7 +41,7 @@ def _beside(target: Header, *patterns: str) -> list[Found]:
 def _headers(models: Iterable[Found], largest: float) -> Iterator[tuple[Found, Header]]:
     for model in models:
         with contextlib.suppress(ModelError, OSError):
-            if not model.problem and model.path.stat().st_size <= largest:
+            if model.path.stat().st_size <= largest:
                 yield model, read_header(model.path)
 
 

@@ -52,7 +52,7 @@ def free_memory() -> int:
 
 
 def fits_now(layout: Layout) -> bool:
-    if layout.target.embeds:  # it keeps no cache between batches
+    if layout.target.pools:  # it keeps no cache between batches
         return layout.target.size + HOST_OVERHEAD <= free_memory()
     return shortfall(layout, free_memory(), sound_gpus(layout)) is None
 

@@ -21,9 +21,21 @@ class Found:
     path: Path
     owner: str = ""
     paired: bool = False  # a line of models.txt has settled its draft
-    system: str | None = None
-    ctx: int | None = None
-    settings: dict[str, Any] = field(default_factory=dict)
+    # Options of `load`, with their paths made whole.
+    stored: dict[str, Any] = field(default_factory=dict)  # by its store
+    set_up: dict[str, Any] = field(default_factory=dict)  # by the user's name for it, and perhaps with `think`
     notices: tuple[str, ...] = ()
     draft: Path | None = None  # that its store keeps with it
-    problem: str | None = None  # why it cannot run, to follow its name
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.stored | self.set_up
+
+    @property
+    def ctx(self) -> int | None:
+        """Unlike a caller's, it gives way to a lack of memory, and to a request for more."""
+        return self.options.get("ctx")
+
+    @property
+    def fixed_options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.options.items() if name != "ctx"}

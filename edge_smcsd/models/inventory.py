@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ModelError
+from ..llama.gguf.adapter import adapters_in
 from ..llama.gguf.header import Header, read_header, token_texts
 from ..llama.vetting.trial import vet
 from . import resolve
@@ -63,8 +64,9 @@ def describe(name: str, owner: str, models: list[Found]) -> Entry:
 
 
 def _problem(entry: Entry) -> str | None:
-    if entry.found.problem:
-        return entry.found.problem
+    """Raises if one of its adapters cannot be read."""
+    for adapter in adapters_in(entry.found.options.get("lora")):
+        _header(adapter.path, _stamp_of(adapter.path))
     path = entry.found.path
     return _ollamas_own(path, _stamp_of(path)) if entry.owner == "Ollama" else None
 
@@ -72,7 +74,9 @@ def _problem(entry: Entry) -> str | None:
 def repeats_a_pair(entry: Entry, entries: list[Entry]) -> bool:
     """A file that we fetched for a name with no draft is listed under that name alone."""
     return entry.owner == OURS and any(
-        other.owner in ("pair", "") and [header.path for header in other.headers] == [entry.found.path]
+        other.owner in ("pair", "")
+        and not other.found.set_up
+        and [header.path for header in other.headers] == [entry.found.path]
         for other in entries
     )
 
@@ -93,6 +97,6 @@ def inventory(skipped: list[str]) -> list[Entry]:
         target = entry.headers[0]
         if problem:
             skipped.append(f"{name} {problem}")
-        elif target.embeds or not target.other_purpose:
+        elif target.pools or not target.other_purpose:
             entries.append(entry)
     return entries

@@ -74,7 +74,7 @@ def wanted_layout(headers: Sequence[Header], own_ctx: int | None = None, given: 
     """For a target and perhaps a draft. Options that are `given` come before the model's own, and the defaults last."""
     target = headers[0]
     effective = {**DEFAULTS, **given}
-    usual_ctx = EMBEDDING_WINDOW if target.embeds else DEFAULTS["ctx"]
+    usual_ctx = EMBEDDING_WINDOW if target.pools else DEFAULTS["ctx"]
     return Layout(
         target=target,
         draft=headers[1] if len(headers) > 1 else None,
@@ -116,7 +116,7 @@ def state_bytes(header: Header) -> int:
 def gpu_crash(layout: Layout, gpus: Sequence[Device]) -> Crash | None:
     """`needs` opens the GPUs in this process, which a faulty driver would end. So a child does that first."""
     placement = replace(layout.placement(gpus), simulated=True)
-    return rehearse(layout.headers, placement) if placement.offloaded and not layout.target.embeds else None
+    return rehearse(layout.headers, placement) if placement.offloaded and not layout.target.pools else None
 
 
 def sound_gpus(layout: Layout) -> list[Device]:
@@ -144,7 +144,7 @@ def needs(layout: Layout, gpus: Sequence[Device]) -> list[Memory]:
     placement = replace(layout.placement(gpus), simulated=True)
     headers = layout.headers
     key = {
-        "files": [files.identity(header.path) for header in headers],
+        "files": [header.identity for header in headers],
         "placement": replace(placement, devices=()),  # their free memory changes
         "gpus": [gpu.description for gpu in gpus],
         "llama.cpp": runtime.build_id(),
@@ -161,4 +161,7 @@ def needs(layout: Layout, gpus: Sequence[Device]) -> list[Memory]:
     for i, header in enumerate(with_states):
         checkpoints = CHECKPOINTED * MOST_CHECKPOINTS * state_bytes(header)
         found[i] = Memory(host=found[i].host + checkpoints, gpu=found[i].gpu, held=found[i].held + checkpoints)
+    adapters = sum(adapter.path.stat().st_size for adapter in layout.target.adapters)
+    on_gpu = adapters if placement.offloaded else 0
+    found[0] = Memory(host=found[0].host + adapters - on_gpu, gpu=found[0].gpu + on_gpu, held=found[0].held + adapters)
     return found

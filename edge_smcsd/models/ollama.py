@@ -1,4 +1,4 @@
-"""The models in Ollama's store, with the system prompt and parameters of their manifests."""
+"""The models in Ollama's store, with the system prompt, parameters and adapters of their manifests."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from .found import Found
 
 _LAYER = "application/vnd.ollama.image."
 _RUNNERS = ("llamacpp", "ggml")  # whose manifests hold GGUFs, the best first
-_NEEDS_ADAPTER = "needs its adapter, which edge-smcsd cannot apply; merge it into the base model"
+Layers = dict[str, list[Path]]  # their files, by their kind
 
 
 def _roots() -> list[Path]:
@@ -39,7 +39,7 @@ def _blob(root: Path, entry: dict[str, str]) -> Path:
     return root / "blobs" / entry["digest"].replace(":", "-")
 
 
-def _layers(root: Path, path: Path) -> dict[str, Path]:
+def _layers(root: Path, path: Path) -> Layers:
     manifest = json.loads(path.read_bytes())
     if "manifests" not in manifest:
         return _listed(root, path)
@@ -52,13 +52,14 @@ def _layers(root: Path, path: Path) -> dict[str, Path]:
     return {}
 
 
-def _listed(root: Path, manifest: Path) -> dict[str, Path]:
-    """Each layer's file, by its kind."""
-    layers = json.loads(manifest.read_bytes())["layers"]
-    return {layer["mediaType"].removeprefix(_LAYER): _blob(root, layer) for layer in layers}
+def _listed(root: Path, manifest: Path) -> Layers:
+    layers: Layers = {}
+    for layer in json.loads(manifest.read_bytes())["layers"]:
+        layers.setdefault(layer["mediaType"].removeprefix(_LAYER), []).append(_blob(root, layer))
+    return layers
 
 
-def _notices(name: str, options: dict[str, Any], layers: dict[str, Path]) -> Iterator[str]:
+def _notices(name: str, options: dict[str, Any], layers: Layers) -> Iterator[str]:
     if ignored := sorted(options.keys() - OLLAMA_OPTIONS.keys() - {"num_ctx"}):
         yield f"{name} sets {', '.join(ignored)}, which edge-smcsd does not have."
     for kind in ("projector", "messages"):
@@ -68,21 +69,25 @@ def _notices(name: str, options: dict[str, Any], layers: dict[str, Path]) -> Ite
 
 def _read(root: Path, manifest: Path, name: str) -> Found:
     layers = _layers(root, manifest)
-    if "model" not in layers or not layers["model"].is_file():
+    last = {kind: paths[-1] for kind, paths in layers.items()}
+    if "model" not in last or not last["model"].is_file():
         raise ValueError("it has no GGUF on the disk")
-    options: dict[str, Any] = dict(json.loads(layers["params"].read_bytes())) if "params" in layers else {}
-    settings = from_ollama(options)
-    resolve(settings)
+    options: dict[str, Any] = dict(json.loads(last["params"].read_bytes())) if "params" in last else {}
+    stored = from_ollama(options)
+    resolve(stored)
+    if "system" in last:
+        stored["system"] = last["system"].read_text("utf-8")
+    if options.get("num_ctx", 0) >= 8:
+        stored["ctx"] = int(options["num_ctx"])
+    if "adapter" in layers:
+        stored["lora"] = [str(path.absolute()) for path in layers["adapter"]]
     return Found(
         name=name,
-        path=layers["model"],
+        path=last["model"],
         owner="Ollama",
-        system=layers["system"].read_text("utf-8") if "system" in layers else None,
-        ctx=int(options["num_ctx"]) if options.get("num_ctx", 0) >= 8 else None,
-        settings=settings,
+        stored=stored,
         notices=tuple(_notices(name, options, layers)),
-        draft=layers.get("draft"),
-        problem=_NEEDS_ADAPTER if "adapter" in layers else None,
+        draft=last.get("draft"),
     )
 
 

@@ -1,13 +1,17 @@
-"""models.txt: the pairs that ship with the package, and the user's own."""
+"""The names of pairs: those in our models.txt and in the user's, and the set-ups that are made from them."""
 
 import functools
 import logging
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from .. import files
+from ..errors import InputError
+from ..llama.gguf.adapter import from_anywhere
+from . import names_file
 
 log = logging.getLogger("edge_smcsd")
 VERSION = 1
@@ -29,6 +33,8 @@ class NamedPair:
     note: str
     folder: Path  # relative paths start here
     line: str = field(default="", compare=False)  # its file and number, for messages
+    set_up: dict[str, Any] = field(default_factory=dict)  # what models.toml gives it beside its models
+    problem: str | None = None  # with that
 
 
 def own_list() -> Path:
@@ -101,9 +107,60 @@ def read_pairs(path: Path) -> dict[str, NamedPair]:
     return pairs
 
 
-def all_pairs() -> dict[str, NamedPair]:
-    """By lower-case name. The user's own replace ours."""
+def with_whole_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Of a set-up's adapters and template."""
+    whole = dict(values)
+    if "lora" in values:
+        whole["lora"] = from_anywhere(values["lora"], folder)
+    template = os.fspath(values.get("chat_template", "chatml"))
+    if template != "chatml" and "{{" not in template:
+        whole["chat_template"] = str((folder / os.path.expanduser(template)).absolute())
+    return whole
+
+
+def _set_up(table: names_file.Table, tables: dict[str, names_file.Table], pairs: dict[str, NamedPair]) -> NamedPair:
+    """It may be made from one of `pairs`, or from another table. Without a model, it is that of its own name."""
+    folder = names_file.path().parent
+    place = f"{names_file.path()}, [{table.name}]"
+    others = {name: other for name, other in tables.items() if other is not table}
+
+    def named(text: str) -> NamedPair | None:
+        name = text.lower().removesuffix(":latest")
+        return _set_up(others[name], others, pairs) if name in others else pairs.get(name)
+
+    plain = NamedPair(name=table.name, target=table.name, draft=None, note="", folder=folder, line=place)
+    try:
+        values = with_whole_paths(names_file.checked(table.values), folder)
+    except InputError as error:
+        return replace(plain, problem=f"{place}: {error}")
+    model = values.pop("model", table.name)
+    base = named(model) or replace(plain, target=model)
+    draft = values.pop("draft", None)
+    lender = named(draft) if draft else None
+    return replace(
+        plain,
+        target=base.target,
+        draft=(lender.draft or lender.target) if lender else draft or base.draft,
+        note=base.note,
+        set_up=base.set_up | values,
+        problem=base.problem,
+    )
+
+
+def all_pairs(with_set_ups: bool = True) -> dict[str, NamedPair]:
+    """By lower-case name. The user's own replace ours, and set-ups replace both."""
     pairs = read_pairs(_shipped_list())
     if own_list().exists():
         pairs |= read_pairs(own_list())
-    return pairs
+    try:
+        tables = names_file.read() if with_set_ups else {}
+    except InputError as error:
+        _warn(f"Skipping every named set-up: {error}.")
+        return pairs
+    return pairs | {name: _set_up(table, tables, pairs) for name, table in tables.items()}
+
+
+def set_up_of(name: str) -> dict[str, Any]:
+    """Empty for a name that has none. It does not look for any model."""
+    pair = all_pairs().get(name.lower().removesuffix(":latest"))
+    return pair.set_up if pair else {}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..errors import ModelError
 from ..llama.gguf.parts import parts_of
-from . import resolve
+from . import creation, resolve
 from .finder import is_head_file, on_disk
 from .found import OURS, Found, store
 from .hub import Reference
@@ -13,7 +13,12 @@ from .pairs import all_pairs
 
 
 def remove(name: str) -> list[str]:
-    """Delete our own files of a pair or a model, except those that another pair uses. Says what it did."""
+    """Delete our own files of a pair or a model, except those that another pair uses. Says what it did.
+
+    Of a named set-up, only the name goes.
+    """
+    if removed := creation.delete(name):
+        return [removed]
     disk = on_disk()
     pair = resolve.named_pair(name, all_pairs(), disk)
     members = resolve.members(pair) if pair else [name]
@@ -42,7 +47,7 @@ def remove(name: str) -> list[str]:
 def _why_kept(model: Found, pairs: dict[str, list[Found]]) -> str | None:
     if model.owner != OURS:
         return f"{model.path} belongs to {model.owner or 'you'}, and edge-smcsd removes only its own files"
-    users = [name for name, members in pairs.items() if model in members]
+    users = [name for name, members in pairs.items() if any(one.path == model.path for one in members)]
     return f"{model.name} is kept for {', '.join(users)}" if users else None
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import ModelError
+from ..errors import InputError, ModelError
 from . import hub
 from .finder import choose_by_tag, on_disk
 from .found import OURS, Found
@@ -76,16 +76,18 @@ def unknown(text: str, disk: list[Found]) -> ModelError:
     return ModelError(f"there is no model called {text!r}; {hint}`edge-smcsd list` shows them all")
 
 
-def _reference(text: str, folder: Path) -> Reference | None:
+def hub_reference(text: str, folder: Path) -> Reference | None:
     """A mistyped path under a folder that exists is no Hub reference."""
     reference = Reference.parse(text)
     return None if reference is None or os.path.isdir(folder / reference.repository) else reference
 
 
 def fault(pair: NamedPair, texts: list[str], disk: list[Found]) -> str | None:
-    """If one of these members is neither on the disk nor to be had from the Hub."""
+    """If one of these members is neither on the disk nor to be had from the Hub, or its set-up is wrong."""
+    if pair.problem:
+        return pair.problem
     for text in texts:
-        if not (text == NO_DRAFT or _reference(text, pair.folder) or locate(text, disk, pair.folder)):
+        if not (text == NO_DRAFT or hub_reference(text, pair.folder) or locate(text, disk, pair.folder)):
             return f"{pair.line}: {unknown(text, disk)}"
     return None
 
@@ -97,7 +99,7 @@ def _obtain(wanted: list[_Wanted], disk: list[Found], download: bool, with_head:
         if model := locate(text, disk, folder):
             found[text] = model
             continue
-        reference = _reference(text, folder)
+        reference = hub_reference(text, folder)
         if reference is None:
             raise unknown(text, disk)
         if not download:
@@ -131,6 +133,8 @@ def pair(model: str, draft: str | None, download: bool) -> Resolved:
     pairs = all_pairs()
     disk = on_disk()
     named = named_pair(model, pairs, disk)
+    if named and named.problem:
+        raise InputError(named.problem)
     wanted = [_Wanted(named.target, named.folder, named) if named else _Wanted(model)]
     wanted_draft = _wanted_draft(draft, named, pairs)
     if wanted_draft and wanted_draft.text != NO_DRAFT:
@@ -141,8 +145,9 @@ def pair(model: str, draft: str | None, download: bool) -> Resolved:
             raise ModelError(problem)
     settled = wanted_draft is not None
     target, *drafts = _obtain(wanted, disk, download, with_head=not settled)
-    target = replace(target, name=named.name if named else target.name, paired=settled)
-    return Resolved(target, drafts[0] if drafts else None)
+    if named:
+        target = replace(target, name=named.name, set_up=named.set_up)
+    return Resolved(replace(target, paired=settled), drafts[0] if drafts else None)
 
 
 def pairs_on_disk(disk: list[Found]) -> dict[str, list[Found]]:
@@ -150,6 +155,7 @@ def pairs_on_disk(disk: list[Found]) -> dict[str, list[Found]]:
     complete = {}
     for named in all_pairs().values():
         located = [locate(text, disk, named.folder) for text in members(named)]
-        if located and all(located):
-            complete[named.name] = list(filter(None, located))
+        if located and all(located) and not named.problem:
+            target, *drafts = filter(None, located)
+            complete[named.name] = [replace(target, set_up=named.set_up), *drafts]
     return complete

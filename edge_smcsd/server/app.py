@@ -12,9 +12,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ..errors import EdgeError, ModelError
+from ..errors import EdgeError
 from .dialects import DIALECTS, error_response
 from .gate import Access, Gate
+from .journal import Journal
 from .service import Service
 from .wire import Refusal, json_response
 
@@ -34,9 +35,7 @@ def create_app(service: Service, access: Access) -> FastAPI:
             error = Refusal(error.status_code, f"edge-smcsd does not offer {route}")
         elif isinstance(error, ClientDisconnect):
             error = Refusal(499, "the client has gone")
-        elif isinstance(error, ModelError):  # the operator's to mend, and not the client's
-            logging.getLogger("edge_smcsd").warning("A request failed: %s", error)
-        response = error_response(error, request.scope["path"])
+        response = error_response(error, request.scope)
         service.metrics.refusals.labels(response.status_code).inc()
         return response
 
@@ -91,7 +90,8 @@ class _Server(uvicorn.Server):
 
 def run(service: Service, access: Access, bound: socket.socket) -> None:
     """Until SIGTERM or Ctrl-C."""
-    config = uvicorn.Config(create_app(service, access), log_level="warning", timeout_graceful_shutdown=5, ws="none")
+    app = Journal(create_app(service, access))
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5, ws="none")
     server = _Server(config)
     server.service = service
     bound.listen()

@@ -153,7 +153,7 @@ OLLAMA = Fields(
     honoured=_CONSTRAINTS
     | _names("""
         model messages prompt suffix system context raw stream format options keep_alive tools think truncate logprobs
-        top_logprobs
+        top_logprobs return_progress
     """),
     harmless=_names("shift"),
     refused=_PROGRAMS | _unless_off("images template width height steps _debug_render_only"),

@@ -21,7 +21,8 @@ _LOCAL_ORIGIN = re.compile(
 )
 
 
-_VERSIONED = re.compile(r"^(?:/v1)*(?=/(?:chat/completions|completions|embeddings|models|responses|messages)(?:/|$))")
+_ROUTES = "chat/completions|completions|embeddings|models|responses|messages|rerank(?:ing)?|(?:de)?tokenize(?:r_info)?"
+_VERSIONED = re.compile(rf"^(?:/v1)*(?=/(?:{_ROUTES})(?:/|$))")
 
 
 def _route(path: str) -> str:
@@ -89,14 +90,14 @@ class Gate:
         access = self._access
         path = scope["path"]
         if access.loopback and not access.knows_host(headers.get("host", "localhost")):
-            return error_response(Refusal(403, "this Host is not allowed; see --allow-host"), path)
+            return error_response(Refusal(403, "this Host is not allowed; see --allow-host"), scope)
         # A page can POST plain text with no preflight, so withholding CORS headers would not be enough.
         if "origin" in headers and not access.knows_origin(headers["origin"]):
-            return error_response(Refusal(403, "this Origin is not allowed; see --allow-origin"), path)
+            return error_response(Refusal(403, "this Origin is not allowed; see --allow-origin"), scope)
         if scope["method"] == "OPTIONS":
             asked = headers.get("access-control-request-headers", "Authorization, Content-Type")
-            allowed = {"Access-Control-Allow-Methods": "GET, HEAD, POST", "Access-Control-Allow-Headers": asked}
+            allowed = {"Access-Control-Allow-Methods": "GET, HEAD, POST, DELETE", "Access-Control-Allow-Headers": asked}
             return Response(status_code=204, headers=allowed)
         if path != "/health" and not access.knows_key(headers):
-            return error_response(Refusal(401, "the API key is missing or wrong", code="invalid_api_key"), path)
+            return error_response(Refusal(401, "the API key is missing or wrong", code="invalid_api_key"), scope)
         return None

@@ -1,124 +1,119 @@
-"""The models on offer: which names exist, which are loaded, and when they give their memory back."""
+"""The models in memory: which are loaded, with what options, and when they give their memory back."""
 
-import contextlib
 import math
+import os
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-from .. import load
 from ..api.llm import LLM
-from ..errors import InputError, ModelError
+from ..api.loading import Prepared
 from ..models import fit, resolve
-from ..models.found import Found
-from ..models.inventory import Entry, describe, inventory, repeats_a_pair
+from ..models.inventory import Entry
 from ..models.layout import Layout, wanted_layout
-from ..settings import DEFAULT_MODEL
-from .naming import named
-from .wire import Refusal
+from ..settings import DEFAULT_MODEL, Settings, pick
+from .catalogue import Catalogue
 
-_FIRST_MODEL_ONLY = {"model", "draft", "rpc", "chat_template"}
+_FIRST_MODEL_ONLY = {"model", "draft", "rpc", "chat_template", "lora"}
 
 
 @dataclass(eq=False)
 class Resident:
-    """A model in memory."""
+    """A name whose model is in memory."""
 
     entry: Entry
     llm: LLM
+    memory_key: str  # names with the same one share their weights and caches
     users: int = 0
     last_used: float = 0.0
     expires: float = math.inf  # by time.monotonic
+    leaving: bool = False  # as soon as it is idle
     asked: int = 0  # the largest context that it was loaded for, whether or not that fitted
 
+    def serves(self, entry: Entry) -> bool:
+        """Not if the name has since been given other files, or another set-up."""
 
-def _described(name: str, target: Found, paths: list[Path]) -> Entry:
-    """For the model of -m, which may be a path that no list shows."""
-    return replace(describe(name, owner="", models=[Found("", path) for path in paths]), found=target)
+        def meaning(of: Entry) -> object:
+            return of.name, of.found.options, [header.path for header in of.headers]
+
+        return meaning(self.entry) == meaning(entry)
+
+
+def _prepared(options: Mapping[str, Any]) -> Prepared:
+    rest: Any = {name: value for name, value in options.items() if name not in ("model", "draft")}
+    return Prepared(options.get("model", DEFAULT_MODEL), options.get("draft"), rest)
 
 
 class ModelRegistry:
-    """A request can only choose among the listed names, so it never names a file or starts a download."""
-
     def __init__(self, options: dict[str, Any], aliases: Mapping[str, str], idle_seconds: float | None) -> None:
         self._options = options
-        self._aliases = aliases
         self._idle_seconds = math.inf if idle_seconds is None else idle_seconds
         self._state = threading.Lock()  # guards `_loaded` and its entries, and is never held for long
         self._loading = threading.RLock()  # one model loads or unloads at a time
-        llm = load(**options)
-        target = resolve.pair(options.get("model", DEFAULT_MODEL), resolve.NO_DRAFT, download=False).target
-        self._first = _described(llm.info.name, target, [path for path in (llm.info.target, llm.info.draft) if path])
-        self._loaded = {self._first.name: Resident(self._first, llm, expires=time.monotonic() + self._idle_seconds)}
-        offered = self.offered()
-        for alias, name in aliases.items():
-            if alias not in offered:
-                self.close()
-                raise InputError(f"--alias {alias}={name}: no model of that name is on the disk")
-
-    def _first_now(self) -> Entry:
-        """Its files may have been replaced. If they have gone, it still runs from memory."""
-        first = self._first
-        with contextlib.suppress(ModelError, OSError):
-            self._first = _described(first.name, first.found, [header.path for header in first.headers])
-        return self._first
-
-    def listed(self) -> dict[str, Entry]:
-        offered = self.offered()
-        entries = list(offered.values())
-        return {name: one for name, one in offered.items() if name in self._aliases or not repeats_a_pair(one, entries)}
-
-    def offered(self) -> dict[str, Entry]:
-        entries = {self._first.name: self._first_now()}
-        for entry in inventory([]):
-            entries.setdefault(entry.name, entry)
-        # Of two names that differ only in spelling, the first stands.
-        by_simple_name = {resolve.simplified(name): entry for name, entry in reversed(entries.items())}
-        for alias, name in self._aliases.items():
-            if aliased := by_simple_name.get(resolve.simplified(name)):
-                entries[alias] = aliased
-        return entries
-
-    def find(self, asked: str | None) -> Entry:
-        name = named(asked).model
-        if not name or resolve.simplified(name) == resolve.simplified(self._first.name):
-            return self._first_now()
-        offered = self.offered()
-        for wanted in (resolve.simplified(name), resolve.as_pair_name(name)):
-            for other, entry in offered.items():
-                if resolve.simplified(other) == wanted:
-                    return entry
-        problem = f"model {name!r:.200} not found; the model list has the names"
-        raise Refusal(404, problem, field="model", code="model_not_found")
+        prepared = _prepared(options)
+        llm = prepared.load()
+        try:
+            self.names = Catalogue(
+                os.fspath(options.get("model", DEFAULT_MODEL)), options.get("draft"), llm.info, aliases
+            )
+        except BaseException:
+            llm.close()
+            raise
+        expires = time.monotonic() + self._idle_seconds
+        self._loaded = [Resident(self.names.first(), llm, prepared.memory_key, expires=expires)]
 
     def loaded(self) -> list[Resident]:
         with self._state:
-            return list(self._loaded.values())
+            return list(self._loaded)
+
+    def models(self) -> list[LLM]:
+        """One for each that takes memory."""
+        return list({resident.memory_key: resident.llm for resident in self.loaded()}.values())
+
+    def _resident(self, entry: Entry) -> Resident | None:
+        return next((resident for resident in list(self._loaded) if resident.serves(entry)), None)
+
+    def _applying(self, entry: Entry, flags: Mapping[str, Any]) -> dict[str, Any]:
+        """Of the server's flags. They were given for the model of -m, and any other's set-up comes before them."""
+        if entry.name == self.names.first_name:
+            return dict(flags)
+        overruled = _FIRST_MODEL_ONLY | entry.found.set_up.keys()
+        return {name: value for name, value in flags.items() if name not in overruled}
+
+    def defaults(self, entry: Entry, flags: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments of its replies, where a request gives none."""
+        own = entry.found.options
+        thinks = {"think": own["think"]} if "think" in own else {}
+        return pick(Settings, own) | thinks | self._applying(entry, flags)
 
     def window(self, entry: Entry) -> int:
         """The context in use, or the one that loading would ask for."""
-        loaded = self._loaded.get(entry.name)
+        loaded = self._resident(entry)
         return loaded.llm.info.ctx if loaded else self._layout(entry).window
 
     def _layout(self, entry: Entry, ctx: int | None = None) -> Layout:
-        return wanted_layout(entry.headers, ctx or entry.found.ctx, self._options)
+        fixed = entry.found.fixed_options | self._applying(entry, self._options)
+        return wanted_layout(entry.headers, ctx or entry.found.ctx, fixed)
 
     def _borrow(self, entry: Entry) -> Resident | None:
         with self._state:
-            if loaded := self._loaded.get(entry.name):
+            if loaded := self._resident(entry):
                 loaded.users += 1
+                loaded.leaving = False
             return loaded
 
     def acquire(self, entry: Entry, ctx: int | None = None) -> Resident:
         """An idle model is loaded again if its file has changed, or for a larger `ctx` if the server has none."""
         window = self._larger_window(entry, ctx)
-        if present := self._loaded.get(entry.name):
-            outgrown = window > max(present.asked, present.llm.info.ctx)
-            if present.llm.stale or outgrown:
-                self._unload(present)
+        present = self._resident(entry)
+        if present and present.llm.stale:
+            for resident in self.loaded():
+                if resident.memory_key == present.memory_key:
+                    self._unload(resident)
+        elif present and window > max(present.asked, present.llm.info.ctx):
+            self._unload(present)
         if loaded := self._borrow(entry):
             return loaded
         with self._loading:
@@ -133,19 +128,31 @@ class ModelRegistry:
         return self._layout(entry, power_of_two).window
 
     def _load(self, entry: Entry, window: int) -> Resident:
+        options = self._applying(entry, self._options) | {"download": False}
+        if entry.name != self.names.first_name:
+            options["model"] = entry.name
+        prepared = _prepared(options | {"ctx": window} if window else options)
+        outdated = [resident for resident in self.loaded() if resident.entry.name == entry.name]
+        if not self._twin(prepared):
+            self._retire(outdated)
+            self._make_room(entry)
+            if window and not fit.fits_now(self._layout(entry, window)):
+                prepared = _prepared(options)
+        twin = self._twin(prepared)
+        llm = prepared.sharing(twin.llm) if twin else prepared.load()
+        loaded = Resident(entry, llm, prepared.memory_key, users=1, asked=window)
+        with self._state:
+            self._loaded.append(loaded)
+        self._retire(outdated)
+        return loaded
+
+    def _twin(self, prepared: Prepared) -> Resident | None:
+        return next((resident for resident in self.loaded() if resident.memory_key == prepared.memory_key), None)
+
+    def _make_room(self, entry: Entry) -> None:
         for other in sorted(self.loaded(), key=lambda other: other.last_used):
             if not fit.fits_now(self._layout(entry)):
                 self._unload(other)
-        options: dict[str, Any] = {**self._options, "download": False}
-        if entry.name != self._first.name:
-            options = {name: value for name, value in options.items() if name not in _FIRST_MODEL_ONLY}
-            options["model"] = entry.name
-        if window and fit.fits_now(self._layout(entry, window)):
-            options["ctx"] = window
-        loaded = Resident(entry, load(**options), users=1, asked=window)
-        with self._state:
-            self._loaded[entry.name] = loaded
-        return loaded
 
     def release(self, loaded: Resident, keep_alive: float | None) -> None:
         with self._state:
@@ -153,25 +160,31 @@ class ModelRegistry:
             loaded.last_used = time.monotonic()
             loaded.expires = loaded.last_used + (self._idle_seconds if keep_alive is None else keep_alive)
 
-    def expire(self, entry: Entry) -> None:
-        if loaded := self._borrow(entry):
-            self.release(loaded, 0)
-        self.unload_expired()
+    def retire(self, name: str) -> None:
+        """Unload it now or, if it is in use, when its requests have ended."""
+        self._retire([one for one in self.loaded() if resolve.simplified(one.entry.name) == resolve.simplified(name)])
+
+    def _retire(self, residents: list[Resident]) -> None:
+        for resident in residents:
+            resident.leaving = True
+            self._unload(resident)
 
     def unload_expired(self) -> None:
         for loaded in self.loaded():
-            if loaded.expires <= time.monotonic():
+            if loaded.leaving or loaded.expires <= time.monotonic():
                 self._unload(loaded)
 
     def _unload(self, loaded: Resident) -> None:
         """Unless it is in use."""
         with self._loading:
             with self._state:
-                if loaded.users or self._loaded.get(loaded.entry.name) is not loaded:
+                if loaded.users or loaded not in self._loaded:
                     return
-                del self._loaded[loaded.entry.name]
-            loaded.llm.close()
+                self._loaded.remove(loaded)
+                is_shared = any(other.memory_key == loaded.memory_key for other in self._loaded)
+            if not is_shared:
+                loaded.llm.close()
 
     def close(self) -> None:
-        for loaded in self.loaded():
-            loaded.llm.close()
+        for llm in self.models():
+            llm.close()

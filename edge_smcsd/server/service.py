@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from ..api.llm import LLM
 from ..api.reply import Chunk, Reply
 from ..errors import EdgeError
-from ..progress import Progress
+from .journal import Visit, reason_of
 from .metrics import Metrics
 from .pulling import Pulls
 from .registry import ModelRegistry, Resident
@@ -22,6 +22,7 @@ from .wire import Dialect, Misfit, Refusal, json_response
 POLL_SECONDS = 0.1  # how often a waiting request looks whether its client is still there
 SILENCE_SECONDS = 5
 Result = TypeVar("Result")
+Start = Callable[["Exchange"], Iterator[Reply]]  # it runs on a thread, once the model is loaded
 
 
 class Service:
@@ -30,14 +31,14 @@ class Service:
         self.defaults = defaults
         self.capacity = capacity  # requests, running or waiting
         self.pulls = Pulls(allowed=pulls)
-        self.in_flight = 0
+        self.exchanges: set[Exchange] = set()  # running or waiting
         self.stopping = False
         # A thread for each admitted request, so that none waits behind the others' waiting.
         self._threads = ThreadPoolExecutor(capacity, "edge-smcsd request")
         self.metrics = Metrics()
-        self.metrics.watch("requests_in_flight", "Requests running or queued", lambda: self.in_flight)
-        self.metrics.watch("loaded_models", "Models in memory", lambda: len(registry.loaded()))
-        self.metrics.watch("kv_cells", "Target cells held", lambda: sum(one.llm.kv_cells for one in registry.loaded()))
+        self.metrics.watch("requests_in_flight", "Requests running or queued", lambda: len(self.exchanges))
+        self.metrics.watch("loaded_models", "Models in memory", lambda: len(registry.models()))
+        self.metrics.watch("kv_cells", "Target cells held", lambda: sum(llm.kv_cells for llm in registry.models()))
 
     async def in_thread(self, task: Callable[..., Result], *arguments: Any) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._threads, task, *arguments)
@@ -46,7 +47,7 @@ class Service:
         self,
         request: Request,
         model: str | None,
-        start: Callable[[LLM], Iterator[Reply]],
+        start: Start,
         keep_alive: float | None = None,
         ctx: int | None = None,
     ) -> "Exchange":
@@ -56,30 +57,28 @@ class Service:
         return exchange
 
     def _admitted(self, request: Request, keep_alive: float | None) -> "Exchange":
-        if self.in_flight >= self.capacity:
-            raise Refusal(503, f"the server is busy with {self.in_flight} requests; try again", code="queue_full")
-        self.in_flight += 1
-        return Exchange(self, request, keep_alive)
+        if len(self.exchanges) >= self.capacity:
+            raise Refusal(503, f"the server is busy with {len(self.exchanges)} requests; try again", code="queue_full")
+        exchange = Exchange(self, request, keep_alive)
+        self.exchanges.add(exchange)
+        return exchange
 
     async def compute(
-        self, request: Request, model: str | None, task: Callable[[LLM, Progress], Any], keep_alive: float | None = None
+        self,
+        request: Request,
+        model: str | None,
+        task: Callable[["Exchange"], Any],
+        keep_alive: float | None = None,
+        ctx: int | None = None,
     ) -> Response:
-        """For a request that needs a model and no reply. It answers with what `task` returns.
-
-        Reporting its progress stops a task whose answer is no longer wanted.
-        """
-        exchange = self._admitted(request, keep_alive)
+        """For a request that needs a model and no reply. It answers with what `task` returns."""
         answers = []
 
-        def go_on(_done: int, _total: int) -> None:
-            if exchange.abandoned:
-                raise exchange.abandoned
-
-        def start(llm: LLM) -> Iterator[Reply]:
-            answers.append(json_response(task(llm, go_on)))
+        def start(exchange: Exchange) -> Iterator[Reply]:
+            answers.append(json_response(task(exchange)))
             return iter(())
 
-        await exchange.open(model, start, ctx=None)
+        exchange = await self.open(request, model, start, keep_alive, ctx)
         return await exchange.whole(answers.pop)
 
 
@@ -88,7 +87,7 @@ def _is_invalid(reply: Reply) -> bool:
     return bool(reply.misfit) and reply.finish_reason == "invalid"
 
 
-@dataclass
+@dataclass(eq=False)
 class Exchange:
     service: Service
     request: Request
@@ -98,6 +97,20 @@ class Exchange:
     started: float = field(default_factory=time.perf_counter)
     load_seconds: float = 0.0
     abandoned: Refusal | None = None  # why its answer is no longer wanted
+    reading: tuple[int, int] | None = None  # while its input is read: how much is done, and of how much
+
+    @property
+    def visit(self) -> Visit:
+        return Visit.of(self.request.scope)
+
+    def report(self, done: int, total: int) -> None:
+        """Its progress. This stops a task whose answer is no longer wanted."""
+        if self.abandoned:
+            raise self.abandoned
+        is_reading = done < total - 1  # a prompt's last token is read in the first round
+        self.reading = (done, total) if is_reading else None
+        if is_reading:
+            self.visit.report(done, total)
 
     async def _look_up(self) -> None:
         if self.service.stopping:
@@ -105,7 +118,7 @@ class Exchange:
         elif await self.request.is_disconnected():
             self.abandoned = Refusal(499, "the client has gone")
 
-    async def open(self, model: str | None, start: Callable[[LLM], Iterator[Reply]], ctx: int | None) -> None:
+    async def open(self, model: str | None, start: Start, ctx: int | None) -> None:
         beginning = asyncio.ensure_future(self.service.in_thread(self._begin, model, start, ctx))
         try:
             while not beginning.done():
@@ -117,24 +130,33 @@ class Exchange:
             await self.close()
             raise
 
-    def _begin(self, model: str | None, start: Callable[[LLM], Iterator[Reply]], ctx: int | None) -> None:
-        self.loaded = self.service.registry.acquire(self.service.registry.find(model), ctx)
+    def _begin(self, model: str | None, start: Start, ctx: int | None) -> None:
+        entry = self.service.registry.names.find(model)
+        self.visit.model = entry.name
+        self.loaded = self.service.registry.acquire(entry, ctx)
         self.load_seconds = time.perf_counter() - self.started
-        for reply in start(self.loaded.llm):  # one by one, so that those before a failure are cancelled
+        for reply in start(self):  # one by one, so that those before a failure are cancelled
             self.replies.append(reply)
 
-    async def chunks(self, reply: Reply) -> AsyncIterator[Chunk | None]:
+    async def chunks(self, reply: Reply, silence: float = SILENCE_SECONDS) -> AsyncIterator[Chunk | None]:
         """None stands for a silence after which something should keep the connection alive."""
+        try:
+            async for chunk in self._chunks(reply, silence):
+                yield chunk
+        except (EdgeError, Refusal) as error:
+            self.visit.reason = reason_of(error)  # a stream's status cannot tell it
+            raise
+
+    async def _chunks(self, reply: Reply, silence: float) -> AsyncIterator[Chunk | None]:
         spoke = time.monotonic()
         while (chunks := await self.service.in_thread(reply.read, POLL_SECONDS)) is not None:
             await self._look_up()
-            if self.abandoned:
-                raise self.abandoned
+            self.report(*reply.progress)
             if chunks:
                 for chunk in chunks:
                     yield chunk
                 spoke = time.monotonic()
-            elif time.monotonic() - spoke > SILENCE_SECONDS:
+            elif time.monotonic() - spoke > silence:
                 yield None
                 spoke = time.monotonic()
         if await self.service.in_thread(_is_invalid, reply):
@@ -146,9 +168,15 @@ class Exchange:
         return self.loaded.entry.name
 
     @property
-    def window(self) -> int:
+    def llm(self) -> LLM:
         assert self.loaded
-        return self.loaded.llm.info.ctx
+        return self.loaded.llm
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """Of its replies' arguments."""
+        assert self.loaded
+        return self.service.registry.defaults(self.loaded.entry, self.service.defaults)
 
     async def whole(self, build: Callable[[], Response]) -> Response:
         try:
@@ -165,12 +193,13 @@ class Exchange:
         try:
             await self.service.in_thread(self._settle)
         finally:
-            self.service.in_flight -= 1
+            self.service.exchanges.discard(self)
 
     def _settle(self) -> None:
         for reply in self.replies:
             try:
                 self.service.metrics.count(reply.finish_reason, reply.stats)
+                self.visit.replies.append(reply.stats)
             except EdgeError:
                 self.service.metrics.count("error", None)
         if self.loaded:

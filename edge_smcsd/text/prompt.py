@@ -54,12 +54,9 @@ def too_long(window: int, length: int, at_least: bool = False) -> ContextError:
 
 
 class Prompter:
-    def __init__(
-        self, tokenizer: Tokenizer, template: str | None, system: str | None, window: int, checkpoints: bool = False
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: str | None, window: int, checkpoints: bool = False) -> None:
         self._tokenizer = tokenizer
         self._template = template
-        self._system = system
         self._window = window
         self._longest_token = tokenizer.longest_token
         self._wants_checkpoints = checkpoints
@@ -79,7 +76,7 @@ class Prompter:
     def chat(self, request: ChatRequest) -> Prompt:
         context = request.context or ()
         check_tokens(context, self._tokenizer, "context")
-        turn = turn_of(request, self._system)
+        turn = turn_of(request)
         self._check_size(sum(len(message["content"]) for message in turn.messages) + len(turn.begun))
         rendered = self._render(turn, follows_context=bool(context))
         tokens = self._encode(rendered.text, context)

@@ -23,6 +23,7 @@ class ChatRequest:
     schema: Mapping[str, Any] | str | None = None
     form: Form | None = None
     think: bool | None = None
+    usually_thinks: bool | None = None  # by the model's set-up
     reasoning_budget: int | None = None
     variables: Mapping[str, Any] | None = None
     continue_final_message: bool = False
@@ -84,11 +85,10 @@ class Turn:
         return {function["name"]: function["parameters"] for function in functions}
 
 
-def turn_of(request: ChatRequest, default_system: str | None) -> Turn:
+def turn_of(request: ChatRequest) -> Turn:
     messages = normal_messages(request.messages)
-    system = default_system if request.system is None else request.system
-    if system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
+    if request.system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": request.system})
 
     tools, choice = allowed_tools(normal_tools(request.tools), request.tool_choice)
     forced = forced_functions(tools, choice)
@@ -102,7 +102,7 @@ def turn_of(request: ChatRequest, default_system: str | None) -> Turn:
 
     variables = dict(request.variables or {})
     # An answer that has begun is past its reasoning.
-    think = False if begun or request.reasoning_budget == 0 else _wish_to_think(request.think, variables)
+    think = False if begun or request.reasoning_budget == 0 else _wish_to_think(request, variables)
     if think is not None:
         variables |= dict.fromkeys(SWITCHES, think)
     return Turn(
@@ -124,9 +124,9 @@ def _can_be_continued(messages: list[Message]) -> bool:
     return len(messages) > 1 and last["role"] == "assistant" and "tool_calls" not in last
 
 
-def _wish_to_think(think: bool | None, variables: Mapping[str, Any]) -> bool | None:
+def _wish_to_think(request: ChatRequest, variables: Mapping[str, Any]) -> bool | None:
     """The argument comes before the template's own switches."""
-    for switch in (think, *map(variables.get, SWITCHES)):
+    for switch in (request.think, *map(variables.get, SWITCHES), request.usually_thinks):
         if isinstance(switch, bool):
             return switch
     return None

@@ -1,6 +1,6 @@
 """What the text layer needs from a vocabulary."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from ..errors import InputError
@@ -37,6 +37,16 @@ def continued(tokenizer: Tokenizer, text: str, controls: bool = False) -> list[i
     lead = "\n" if tokenizer.prefixes_space else ""
     lead_tokens = len(tokenizer.encode(lead))
     return tokenizer.encode(lead + text, controls)[lead_tokens:]
+
+
+def by_token(biases: Mapping[int | str, float], tokenizer: Tokenizer) -> dict[int, float]:
+    """A text stands for each of its tokens. A token that is named by its id has that bias."""
+    by_id = {key: bias for key, bias in biases.items() if isinstance(key, int)}
+    highest = max(by_id, default=0)
+    if highest >= tokenizer.size:
+        raise InputError(f"logit_bias names token {highest}, and the last is {tokenizer.size - 1}", "logit_bias")
+    texts = {key: bias for key, bias in biases.items() if isinstance(key, str)}
+    return {token: bias for text, bias in texts.items() for token in continued(tokenizer, text)} | by_id
 
 
 def with_start(tokens: list[int], tokenizer: Tokenizer) -> list[int]:

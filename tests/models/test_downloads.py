@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 from conftest import cli
+from serving import serving
 
 from edge_smcsd import ModelError
 from edge_smcsd.models import download, removal, resolve
@@ -178,6 +179,16 @@ def test_ollamas_spelling_of_a_pair_pulls_that_pair(root, hub):
         cli("pull", "mine:8b").stdout.endswith("m-Q8_0.gguf\n")
         and resolve.pair("mine:8b", None, False).target.name == "mine-8b"
     )
+
+
+def test_a_servers_pull_counts_its_bytes(root, hub, gguf):
+    (root / "EDGE_SMCSD_HOME").mkdir()
+    (root / "EDGE_SMCSD_HOME/models.txt").write_text("one a/b:Q8_0 none\ntwo a/b:Q4_0 none\n")
+    with serving(root, "-m", gguf(), "--allow-pull") as server:
+        *_, counted, last = server.ollama.pull("one", stream=True)
+        assert (counted.completed, counted.total, last.status) == (len(hub.data), len(hub.data), "success")
+        assert cli("pull", "two", "--server", server.url).stdout == "Pulled two.\n"
+        assert server.ollama.generate("two", "x").response == "pulled"
 
 
 def test_a_pull_explains_what_stops_it(root, hub):

@@ -54,11 +54,11 @@ def test_every_owners_models_are_listed_and_found_by_their_usual_names(root, ggu
     }
     assert {entry.name: entry.owner for entry in inventory.inventory([])} == owners
     assert all(word in done.stdout for word in (*owners, "F32", "smollm2"))
-    assert all(word in done.stderr for word in ("broken", "adapter", "cut-Q8_0"))
+    assert all(word in done.stderr for word in ("broken", "lora:latest", "cut-Q8_0"))
     for name in ("ann/cat", "hf.co/org/eel:q8_0", "org/Eel", "org/Eel/eel.q8_0.gguf"):
         assert resolve.pair(name, None, download=False)[0].owner in ("Ollama", "Hugging Face")
     assert "did you mean owl:8b" in cli("run", "-m", "owl:7b", "x").stderr
-    assert "adapter" in cli("run", "-m", "lora", "x").stderr
+    assert "not a GGUF" in cli("run", "-m", "lora", "x").stderr
     assert "belongs to Ollama" in cli("rm", "owl:8b").stderr
     assert [path for path in sorted(root.rglob("*")) if "EDGE_SMCSD_HOME" not in path.parts] == before
 
@@ -187,7 +187,7 @@ def test_lines_as_people_type_them(root, gguf):
 
 def test_every_shipped_pair_names_hub_files():
     shipped = pairs.all_pairs()
-    assert len(shipped) == 20
+    assert len(shipped) == 21
     assert all(hub.Reference.parse(text) for pair in shipped.values() for text in resolve.members(pair))
 
 

@@ -208,7 +208,7 @@ def test_a_larger_context_is_loaded_on_request_unless_the_server_has_its_own(ggu
         registry = ModelRegistry({"model": str(gguf(context=20_000)), "threads": 1, **options}, {}, None)
         windows, models = [], set()
         for ctx in (2048, 8200, 9000, None):
-            registry.release(loaded := registry.acquire(registry.find(None), ctx), None)
+            registry.release(loaded := registry.acquire(registry.names.find(None), ctx), None)
             windows, models = [*windows, loaded.llm.info.ctx], models | {loaded}
         registry.close()
         assert (windows, len(models)) == (expected, len(set(expected)))
@@ -238,9 +238,9 @@ def test_models_are_described_loaded_and_unloaded(server):
 
 def test_idle_models_make_room_and_busy_ones_stay(pairs, monkeypatch):
     registry = ModelRegistry({"model": "days", "threads": 1}, {}, None)
-    idle, busy = registry.loaded()[0], registry.acquire(registry.find("caller"))
+    idle, busy = registry.loaded()[0], registry.acquire(registry.names.find("caller"))
     monkeypatch.setattr(fit, "fits_now", lambda _: False)
-    registry.acquire(registry.find("random"))
+    registry.acquire(registry.names.find("random"))
     assert [one.entry.name for one in registry.loaded()] == ["caller", "random"]
     with pytest.raises(ModelError, match="closed"):
         idle.llm.complete("x")
@@ -377,6 +377,8 @@ ROUTES = {
     "/api/chat": f"{OLLAMA} {MESSAGE}",
     "/api/generate": f"{OLLAMA} prompt system suffix raw images context",
     "/api/show": "model name",
+    "/tokenize": "model content prompt add_special parse_special with_pieces",
+    "/detokenize": "model tokens",
     "/v1/messages": "model stream system messages messages.role messages.content tools tool_choice stop_sequences thinking output_config max_tokens",
     "/v1/responses": "model stream input instructions tools tool_choice max_output_tokens text reasoning",
 }
@@ -391,6 +393,7 @@ def test_odd_values_get_a_200_or_a_4xx_and_the_next_request_works(server, route)
                 "messages": [{"role": rng.choice(roles), "content": "x"}],
                 "prompt": "x",
                 "input": "x",
+                "tokens": [9],
                 "tools": [dict(TOOLS[0])],
             }
             body |= {"max_tokens": 8, "options": {"num_predict": 8}, "stream": rng.random() < 0.5}

@@ -54,7 +54,7 @@ class Asked:
 
     def __init__(self, template=CHATML, messages=({"role": "user", "content": "x"},), **request):
         self.vocabulary = Vocabulary(template)
-        self.prompter = Prompter(self.vocabulary, template, None, 10**6)
+        self.prompter = Prompter(self.vocabulary, template, 10**6)
         self.ask(messages, **request)
 
     def ask(self, messages, **request):

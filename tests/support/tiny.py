@@ -157,3 +157,19 @@ def write(
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def write_adapter(path, factors, alpha=8.0, architecture="llama"):
+    """`factors` has the matrices A and B by their tensor's name, which gains B·A × alpha / rank."""
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_key_value("adapter.lora.alpha", alpha, gguf.GGUFValueType.get_type(alpha))
+    for name, (a, b) in factors.items():
+        writer.add_tensor(f"{name}.weight.lora_a", a.astype(np.float32))
+        writer.add_tensor(f"{name}.weight.lora_b", b.astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

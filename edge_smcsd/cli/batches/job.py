@@ -35,7 +35,7 @@ class Job:
     labels: Json  # what its result opens with: the id, and whatever else is only passed through
     url: str
     body: Json
-    models: list[str | None]  # as the command named them
+    models: list[Any]  # as the command named them, and then any adapters and set-up
     with_stats: bool
     check: str | None = None  # the command
     first_key: str | None = None  # as version 1 made it

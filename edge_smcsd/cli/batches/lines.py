@@ -1,13 +1,14 @@
 """A file of requests, ours or OpenAI's, as jobs."""
 
 import difflib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from ... import files
 from ...errors import InputError
 from ...server.fields import OPENAI, RESPONSES
-from ...settings import Constraints, Rules, Settings, pick
+from ...settings import DEFAULT_MODEL, Constraints, Rules, Settings, pick
 from ...smc.method import resolve
 from .job import ANSWER_FIELDS, CHAT, Job, Json, digest
 
@@ -37,6 +38,8 @@ class Jobs:
     ctx: int | None
     with_stats: bool
     check: str | None = None  # the command
+    lora: list[str] | None = None
+    set_up_of: Callable[[str], Json] = lambda _: {}  # a name's
     passed_over: dict[str, str] = field(default_factory=dict)  # notices, by their subject
 
     def of_lines(self, text: str, source: object) -> list[Job]:
@@ -62,16 +65,17 @@ class Jobs:
         with_stats = self.with_stats or style == "own"
         if with_stats and "return_tokens" in _KNOWN[url]:
             body["return_tokens"] = True
-        models = [self.model, self.draft]
+        set_up = self.set_up_of(str(body.get("model") or self.model or DEFAULT_MODEL))
+        variant = [self.lora, repr(sorted(set_up.items()))] if set_up or self.lora is not None else []
         return Job(
             style=style,
             labels=labels,
             url=url,
             body=body,
-            models=models,
+            models=[self.model, self.draft, *variant],
             with_stats=with_stats,
             check=self.check,
-            first_key=first_key,
+            first_key=None if variant else first_key,
         )
 
     def _openai(self, row: Json, number: int, place: str) -> Job:

@@ -1,5 +1,6 @@
 """`batch`."""
 
+import functools
 import json
 import os
 import sys
@@ -12,6 +13,7 @@ import click
 
 from ... import files
 from ...errors import EdgeError, InputError
+from ...models.pairs import set_up_of
 from ...progress import progress_bar
 from .. import options, signals
 from ..batches import records
@@ -135,6 +137,8 @@ def batch(
             ctx=loading.get("ctx"),
             with_stats=stats,
             check=check.command if check else None,
+            lora=loading.get("lora"),
+            set_up_of=(lambda _: {}) if server else functools.cache(set_up_of),
         )
         jobs = _jobs(prompts, template, maker)
         with _destination(output, jobs) as destination:

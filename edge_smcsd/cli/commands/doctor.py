@@ -64,6 +64,7 @@ def _machine(facts: "Facts", free: int) -> dict[str, object]:
     from ...llama import build, runtime
     from ...llama.devices import diagnosis
     from ...llama.kernels.choose import plugged_in
+    from ...models import names_file
     from ...models.pairs import own_list
 
     gpus = [f"{gpu.description}, {size_text(gpu.free)} of {size_text(gpu.total)} free" for gpu in runtime.gpus()]
@@ -79,6 +80,7 @@ def _machine(facts: "Facts", free: int) -> dict[str, object]:
         "Memory": f"{size_text(free)} of {size_text(psutil.virtual_memory().total)} free",
         "Cache folder": files.cache_folder(),
         "Your pairs": own_list(),
+        "Your set-ups": names_file.path(),
     }
 
 
@@ -94,8 +96,10 @@ def _fits(free: int) -> dict[str, str]:
     for entry in inventory([]):
         if entry.owner == "pair":
             try:
-                layout = wanted_layout(entry.headers)
-                verdicts[entry.name] = fit.fit(layout, set(), free, sound_gpus(layout)).notice or "fits"
+                layout = wanted_layout(entry.headers, entry.found.ctx, entry.found.fixed_options)
+                verdicts[entry.name] = (
+                    fit.fit(layout, set(entry.found.fixed_options), free, sound_gpus(layout)).notice or "fits"
+                )
             except ModelError as error:
                 verdicts[entry.name] = f"does not fit: {error}"
     room = free + sum(gpu.free for gpu in runtime.gpus() if not gpu.shares_host_memory)

@@ -1,11 +1,14 @@
 """`list`, `pull`, `rm` and `cache`."""
 
+import itertools
 from typing import TYPE_CHECKING
 
 import click
 
 from ...files import size_text
+from ...progress import progress_bar
 from ...settings import DEFAULT_MODEL
+from ..client import Client, server_option
 from ..output import note, print_json, print_table, printable
 
 if TYPE_CHECKING:
@@ -47,15 +50,32 @@ def _print_as_table(entries: "list[Entry]", absent: "list[NamedPair]") -> None:
     rows = []
     for entry in entries:
         quantizations = " + ".join(header.quantization for header in entry.headers)
-        rows.append([entry.name, entry.owner, quantizations, size_text(entry.size)])
+        rows.append([entry.name, "set-up" if entry.found.set_up else entry.owner, quantizations, size_text(entry.size)])
     rows += [[pair.name, "pair, not pulled", "", pair.note] for pair in absent]
     print_table(["Name", "Owner", "Quantization", "Size"], rows, left=4)
 
 
+def _list_served(client: Client, as_json: bool) -> None:
+    served = client.ask("GET", "/api/tags", needs="models")
+    names = [model["name"].removesuffix(":latest") for model in served]
+    if as_json:
+        described = {"owner": "server", "on_disk": True, "files": []}
+        print_json([{"name": name, "size": model["size"], **described} for name, model in zip(names, served)])
+        return
+    rows = [
+        [name, model["details"]["quantization_level"], size_text(model["size"])] for name, model in zip(names, served)
+    ]
+    print_table(["Name", "Quantization", "Size"], rows, left=3)
+
+
 @click.command("list")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON list.")
-def list_models(as_json: bool) -> None:
-    """Show our pairs, and every GGUF that Ollama, LM Studio, llama.cpp and the Hugging Face cache hold."""
+@server_option
+def list_models(as_json: bool, server: str | None) -> None:
+    """Show our pairs, your set-ups, and every GGUF that Ollama, LM Studio, llama.cpp and Hugging Face hold."""
+    if server:
+        _list_served(Client(server), as_json)
+        return
     from ...models.inventory import inventory, repeats_a_pair
 
     skipped: list[str] = []
@@ -70,10 +90,24 @@ def list_models(as_json: bool) -> None:
         note(f"Skipped: {text}")
 
 
+def _pull_there(client: Client, name: str) -> None:
+    events = client.stream("/api/pull", {"model": name})
+    for (status, digest), group in itertools.groupby(events, lambda event: (event["status"], event.get("digest"))):
+        if digest:
+            with progress_bar(printable(status), in_bytes=True) as progress:
+                for event in group:
+                    progress(event["completed"], event["total"])
+    print(printable(f"Pulled {name}."))
+
+
 @click.command()
 @click.argument("name", default=DEFAULT_MODEL)
-def pull(name: str) -> None:
+@server_option
+def pull(name: str, server: str | None) -> None:
     """Download a pair from models.txt, or owner/repo:QUANT from the Hugging Face Hub. It resumes if interrupted."""
+    if server:
+        _pull_there(Client(server), name)
+        return
     from ...models import resolve
 
     for model in filter(None, resolve.pair(name, None, download=True)):
@@ -82,8 +116,13 @@ def pull(name: str) -> None:
 
 @click.command("rm")
 @click.argument("name")
-def remove(name: str) -> None:
-    """Delete the files that edge-smcsd downloaded for NAME, except those that another pair uses."""
+@server_option
+def remove(name: str, server: str | None) -> None:
+    """Delete a named set-up, or the files that edge-smcsd downloaded for NAME, but those that another name uses."""
+    if server:
+        Client(server).ask("DELETE", "/api/delete", {"model": name})
+        print(printable(f"Removed the set-up {name}. Its model's files stay."))
+        return
     from ...models import removal
 
     print(printable("\n".join(removal.remove(name))))

@@ -34,7 +34,7 @@ def _aliases(given: tuple[str, ...]) -> dict[str, str]:
 @click.option("--queue", default=64, type=click.IntRange(0, 1024), show_default=True, help="Requests that may wait.")
 @click.option("--allow-origin", multiple=True, metavar="URL", help="Let pages of this origin in, beside local ones.")
 @click.option("--allow-host", multiple=True, metavar="NAME", help="Accept this Host header, as from a reverse proxy.")
-@click.option("--allow-pull", is_flag=True, help="Let /api/pull download the models that models.txt names.")
+@click.option("--allow-pull", is_flag=True, help="Let requests pull listed models, and create or delete names.")
 @options.model_options
 def serve(
     *,

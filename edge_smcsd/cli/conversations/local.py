@@ -14,7 +14,7 @@ class LocalBackend:
         self._llm = load(**loading)
         self.info = self._llm.info
         self.name = self.info.name
-        self.defaults = self._llm.defaults
+        self.defaults = self._llm.defaults | {"think": self.info.think}
         self.dropped_messages = 0
 
     def chat(self, messages: list[dict[str, Any]], *, system: str | None, **settings: Any) -> Answer:

@@ -46,6 +46,10 @@ class RemoteReply:
     def _receive(self, response: http.client.HTTPResponse) -> None:
         with contextlib.suppress(OSError, ValueError, http.client.HTTPException), self._link, response:
             for event in map(json.loads, response):
+                read = event.get("prompt_progress")
+                self.progress = (read["processed"], read["total"]) if read else (0, 0)
+                if read:
+                    continue
                 message = event.get("message") or event  # /api/generate has none
                 text = message.get("content") or event.get("response", "")
                 piece = _Piece(text=text, reasoning=message.get("thinking", ""))
@@ -197,6 +201,7 @@ class RemoteBackend:
     def _ask(self, route: str, body: dict[str, Any], settings: dict[str, Any]) -> RemoteReply:
         options = {_OLLAMA_NAMES.get(name, name): value for name, value in settings.items() if value is not None}
         body["model"] = self._model
+        body["return_progress"] = True
         body["format"] = options.pop("schema", None)
         body["think"] = options.pop("think", None)
         body["options"] = options | {"num_ctx": self._ctx}

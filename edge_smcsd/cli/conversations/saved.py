@@ -10,7 +10,7 @@ from ...errors import InputError
 from ...text.messages import normal_messages
 
 VERSION = 1
-REMEMBERED = ("draft", "ctx", "kv_type", "chat_template")  # the loading options that shape its replies
+REMEMBERED = ("draft", "ctx", "kv_type", "chat_template", "lora")  # the loading options that shape its replies
 _MAY_BE_FILES = ("model", "draft", "chat_template")
 
 

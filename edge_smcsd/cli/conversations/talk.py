@@ -12,6 +12,7 @@ import click
 
 from ... import files
 from ...errors import EdgeError, InputError
+from ...models.pairs import set_up_of
 from ...progress import progress_bar
 from ...settings import DEFAULT_MODEL, FORMS, Rules, has_rules
 from .. import options, signals
@@ -79,7 +80,12 @@ class Talk:
 
     @property
     def searches(self) -> bool:
-        return bool(self.check) or has_rules(self.record.conversation.settings | self.unsaved)
+        return bool(self.check) or has_rules(self._settings())
+
+    def _settings(self) -> dict[str, Any]:
+        """With those that the model's name brings, as far as they are known here."""
+        set_up = {} if self.server else set_up_of(self.loading.get("model", DEFAULT_MODEL))
+        return set_up | self.record.conversation.settings | self.unsaved
 
     def _arguments(self) -> dict[str, Any]:
         """Of a reply."""
@@ -91,7 +97,8 @@ class Talk:
     def open(self, **expected: Any) -> Backend:
         """`expected` are settings that its replies will have, unless the conversation has its own."""
         settings = expected | self.record.conversation.settings
-        return opening.open_backend(self.server, options.for_one_user(self.loading, settings))
+        loading = self.loading if self.server else options.for_one_user(self.loading, settings)
+        return opening.open_backend(self.server, loading)
 
     def ask(self, backend: Backend, messages: list[dict[str, Any]], **overrides: Any) -> Answer:
         """The question is kept at once, and `keep` adds the reply."""
@@ -137,7 +144,7 @@ class Talk:
             self._report(reply, form="JSON" if schema is not None else self._form())
 
     def _form(self) -> str | None:
-        return "answer" if any(map(self._arguments().get, FORMS)) else None
+        return "answer" if any(map(self._settings().get, FORMS)) else None
 
     def _report(self, reply: Answer, form: str | None) -> None:
         """Raises unless the reply is what was asked for. `form` is what a grammar held it to be."""
@@ -152,8 +159,10 @@ class Talk:
             note(f"The answer {selection.vote}.")
 
     def _report_cut(self, reply: Answer, form: str | None) -> None:
-        at_limit = reply.stats.completion_tokens == self.record.conversation.settings.get("max_tokens")
+        at_limit = reply.stats.completion_tokens == self._settings().get("max_tokens")
         cause = "at --max-tokens" if at_limit else "because the context is full; raise --ctx"
+        if self.server and not at_limit:
+            cause = "at the server's limit, or because the context is full; raise --max-tokens or --ctx"
         if form:
             raise EdgeError(f"the {form} is unfinished: the reply was cut {cause}")
         note(f"The reply was cut {cause}.")

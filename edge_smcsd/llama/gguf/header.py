@@ -7,14 +7,15 @@ from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...errors import ModelError
-from ...files import size_text
+from ...files import identity, size_text
 from .. import runtime
 from ..runtime import function
+from .adapter import Adapter
 from .parts import parts_of
 
 # The kinds of draft head. The last three are architectures.
@@ -24,6 +25,7 @@ EAGLE = "eagle3"
 DFLASH = "dflash"
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"  # in a tensor's name
 EMBEDDER = "an embedding model"
+RERANKER = "a reranker"
 # GGUF's types of value, with NumPy's names for the numbers.
 _STRING = 8
 _ARRAY = 9
@@ -44,6 +46,17 @@ class Header:
     parameters: int
     vocabulary_size: int
     tensors: frozenset[str] = frozenset()
+    adapters: tuple[Adapter, ...] = ()  # that are applied to its weights
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.path, *(adapter.path for adapter in self.adapters)]
+
+    @property
+    def identity(self) -> str:
+        """Changes with the weights, so all that is remembered of a model goes by it."""
+        adapters = (f"{identity(adapter.path)} {adapter.scale}" for adapter in self.adapters)
+        return " + ".join([identity(self.path), *adapters])
 
     @property
     def architecture(self) -> str:
@@ -99,16 +112,25 @@ class Header:
         return self.other_purpose == EMBEDDER
 
     @property
+    def ranks(self) -> bool:
+        return self.other_purpose == RERANKER
+
+    @property
+    def pools(self) -> bool:
+        """Whether it reads whole texts, and writes none."""
+        return self.embeds or self.ranks
+
+    @property
     def other_purpose(self) -> str | None:
         """What the file is, if it is no text generator."""
         if self.metadata.get("general.type") == "adapter":
-            return "an adapter; merge it into its base model first"
+            return "an adapter; name its base model with -m, and this with --lora"
         if self.architecture == "clip" or self.metadata.get("general.type") == "mmproj":
             return "an image or audio projector"
         if self.sidecar:
             return "a draft head; name its target with -m, and this with --draft"
         if self.setting("pooling_type") == _RANKING:
-            return "a reranker"
+            return RERANKER
         if self.setting("pooling_type") or self.setting("attention.causal", True) is False:
             return EMBEDDER
         return None if self.parameters and self.vocabulary_size else "a GGUF without weights or a vocabulary"
@@ -226,3 +248,24 @@ def token_texts(header: Header) -> list[bytes]:
         index = _tokens_index(handle)
         text = function("gguf_get_arr_str", c_char_p, c_void_p, c_int64, c_size_t)
         return [text(handle, index, token) for token in range(_count_tokens(handle))]
+
+
+class TensorPlace(NamedTuple):
+    path: Path
+    offset: int  # in bytes, as is the size
+    size: int
+    kind: int  # ggml's type
+
+
+def tensor_place(header: Header, name: str) -> TensorPlace:
+    for part in parts_of(header.path):
+        with _opened(part) as handle:
+            index = function("gguf_find_tensor", c_int64, c_void_p, c_char_p)(handle, name.encode())
+            if index >= 0:
+                return TensorPlace(
+                    path=part,
+                    offset=_get("data_offset", c_size_t, handle) + _get("tensor_offset", c_size_t, handle, index),
+                    size=_get("tensor_size", c_size_t, handle, index),
+                    kind=_get("tensor_type", c_int, handle, index),
+                )
+    raise ModelError(f"{header.path} has no tensor {name}")

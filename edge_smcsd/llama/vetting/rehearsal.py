@@ -6,7 +6,7 @@ import random
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from ... import files
@@ -15,6 +15,7 @@ from ...errors import ModelError
 from ...planning.measure import PROMPT_ROWS
 from .. import build, child, runtime
 from ..encoder import Encoder
+from ..gguf.adapter import adapters_in
 from ..gguf.header import Header, read_header
 from ..kernels.compile import source_digest
 from ..model import LlamaModel
@@ -44,7 +45,7 @@ def key_of(headers: Sequence[Header], placement: Placement) -> object:
     """All that chooses the code that runs. Sizes do not, and they change with the free memory."""
     devices = [device.description for device in placement.devices if placement.offloaded]
     return {
-        "files": [files.identity(header.path) for header in headers],
+        "files": [header.identity for header in headers],
         "devices": devices,
         "shared with the CPU": (placement.uses_cpu, placement.cpu_experts > 0),
         "kernels": kernels_for(placement).identity,
@@ -74,10 +75,10 @@ def _in_child(headers: Sequence[Header], placement: Placement) -> Crash | None:
     arguments = asdict(placement)
     arguments["devices"] = [device.name for device in placement.devices]
     arguments["kernels"] = bool(kernels_for(placement).plugin)  # what could not be had here is not sought again there
-    paths = [str(header.path.absolute()) for header in headers]
+    models = [json.dumps([str(header.path.absolute()), *map(str, header.adapters)]) for header in headers]
     seconds = LEAST_SECONDS + sum(header.size for header in headers) / SLOWEST_BYTES_PER_SECOND
     try:
-        done = child.run_module(__name__, json.dumps(arguments), *paths, timeout=seconds)
+        done = child.run_module(__name__, json.dumps(arguments), *models, timeout=seconds)
     except subprocess.TimeoutExpired as late:
         return _at_last_stage(f"no answer in {seconds / 60:.0f} minutes", late.stdout)
     if done.returncode == 0:
@@ -141,7 +142,7 @@ def perform(headers: Sequence[Header], placement: Placement) -> None:
     target = headers[0]
     draft = headers[1] if headers[1:] else None
     _begin("loading")
-    if target.embeds:
+    if target.pools:
         _embed(Encoder(target, placement), placement.window)
         return
     opening = open_pair(target, draft, placement)
@@ -162,9 +163,14 @@ def _placement_from(text: str) -> Placement:
     return Placement(**given)
 
 
+def _header_from(text: str) -> Header:
+    path, *adapters = json.loads(text)
+    return replace(read_header(Path(path)), adapters=adapters_in(adapters))
+
+
 if __name__ == "__main__":
     try:
-        perform([read_header(Path(name)) for name in sys.argv[2:]], _placement_from(sys.argv[1]))
+        perform(list(map(_header_from, sys.argv[2:])), _placement_from(sys.argv[1]))
     except ModelError as error:
         child.refuse(error)
     os._exit(0)

@@ -12,7 +12,6 @@ from pydantic import BeforeValidator, Field
 from ...api.llm import LLM
 from ...api.reply import Reply
 from ...errors import ContextError, InputError
-from ...progress import Progress
 from ...text.templates import traits
 from .. import fields
 from ..blocks import Block, block_events, whole_blocks
@@ -222,7 +221,7 @@ def _stop(exchange: Exchange) -> Json:
     reply = exchange.replies[0]
     matched = reply.stop_string if reply.finish_reason == "stop" else None
     reason = "stop_sequence" if matched else _STOPS.get(reply.finish_reason, "end_turn")
-    if reason == "max_tokens" and len(reply.context) >= exchange.window:
+    if reason == "max_tokens" and len(reply.context) >= exchange.llm.info.ctx:
         reason = "model_context_window_exceeded"
     return {"stop_reason": reason, "stop_sequence": matched}
 
@@ -268,7 +267,7 @@ async def _events(exchange: Exchange, head: Json, several_calls: bool) -> AsyncI
 async def messages(request: Request) -> Response:
     service: Service = request.app.state.service
     body = await read_body(request, Messages, fields.ANTHROPIC)
-    exchange = await service.open(request, body.model, lambda llm: body.start(llm, service.defaults))
+    exchange = await service.open(request, body.model, lambda opened: body.start(opened.llm, opened.defaults))
     head: Json = {
         "id": f"msg_{secrets.token_hex(12)}",
         "type": "message",
@@ -294,9 +293,9 @@ async def count_tokens(request: Request) -> Response:
     service: Service = request.app.state.service
     body = await read_body(request, Messages)
 
-    def count(llm: LLM, _: Progress) -> Json:
+    def count(exchange: Exchange) -> Json:
         try:
-            return {"input_tokens": llm.prompt_length(**body.prompt(service.defaults))}
+            return {"input_tokens": exchange.llm.prompt_length(**body.prompt(exchange.defaults))}
         except ContextError as error:
             return {"input_tokens": error.tokens}
 

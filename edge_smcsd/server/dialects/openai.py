@@ -1,12 +1,13 @@
 """OpenAI's routes."""
 
 import base64
+import codecs
 import itertools
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator
-from typing import Annotated, Any, Literal
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator, Field
@@ -15,7 +16,6 @@ from ...api.llm import LLM
 from ...api.reply import Chunk, Logprob, Reply
 from ...errors import InputError
 from ...models.inventory import Entry
-from ...progress import Progress
 from ...settings import MANY, Settings, pick
 from ...text.templates import traits
 from .. import fields
@@ -98,6 +98,9 @@ class Common(Body):
     inline: Any = Field(default=None, alias="schema")
     ctx: int | None = Field(None, ge=8, le=2**24)
 
+    def within_ctx(self, llm: LLM) -> LLM:
+        return LLM(llm.pair, llm.defaults, info=llm.info, window=self.ctx)
+
     def _schema(self) -> Any:
         ways = [self.response_format.wanted(), self.structured_outputs.wanted(), self.json_schema, self.guided_json]
         given = [schema for schema in (*ways, self.inline) if schema is not None]
@@ -140,19 +143,20 @@ class ChatBody(Common):
     add_generation_prompt: bool = True
     system: str | None = None
 
-    def start(self, llm: LLM, defaults: Json) -> Iterator[Reply]:
+    def start(self, exchange: Exchange) -> Iterator[Reply]:
         self.refuse(add_generation_prompt=not self.add_generation_prompt and not self.continue_final_message)
         self.refuse(echo=(self.model_extra or {}).get("echo"))
         asked: Json = {
             "system": self.system,
             "tools": self.tools,
             "tool_choice": self.tool_choice,
-            "think": self._think(defaults),
+            "think": self._think(exchange.defaults),
             "chat_template_kwargs": traits.effort(self.reasoning_effort) | self.chat_template_kwargs,
             "continue_final_message": self.continue_final_message,
             "logprobs": self.top_logprobs if self.logprobs else None,
         }
-        return (llm.chat(self.messages, **settings | asked) for settings in self.each_choice(defaults))
+        llm = self.within_ctx(exchange.llm)
+        return (llm.chat(self.messages, **settings | asked) for settings in self.each_choice(exchange.defaults))
 
     def _think(self, defaults: Json) -> Any:
         """Clients say it in three ways. The most direct one counts, and the server's own wish comes last."""
@@ -178,7 +182,7 @@ class ChatBody(Common):
     def opening(self, index: int) -> list[Json]:
         return [{"delta": {"role": "assistant", "content": ""}}]
 
-    def pieces(self, chunk: Chunk, offset: int) -> Iterator[Json]:
+    def pieces(self, index: int, chunk: Chunk, offset: int) -> Iterator[Json]:
         if (chunk.text or chunk.reasoning or chunk.logprobs) and not chunk.repeats_call:
             delta = {"content": chunk.text}
             if chunk.reasoning:
@@ -203,50 +207,107 @@ def _one_or_many(given: Any) -> Any:
 Texts = Annotated[list[str | list[Any]], BeforeValidator(_one_or_many)]
 
 
+class Echo(NamedTuple):
+    """A prompt, as a choice repeats it."""
+
+    text: str = ""
+    unscored: Sequence[str] = ()  # its first token, unless the model has a start token to put before it
+    scores: Sequence[Logprob] = ()
+    tokens: int = 0
+
+
 class CompletionBody(Common):
     prompts: Texts = Field(alias="prompt")
     suffix: str | None = None
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: bool = False
     best_of: int = 1
+    _echoes: list[Echo] = []  # of each prompt
 
-    def start(self, llm: LLM, defaults: Json) -> Iterator[Reply]:
-        is_text = all(isinstance(prompt, str) for prompt in self.prompts)
-        self.refuse(best_of=self.best_of > self.n, echo=self.echo and (self.logprobs is not None or not is_text))
+    @property
+    def only_echoes(self) -> bool:
+        return self.echo and (self.model_extra or {}).get("max_tokens") == 0
+
+    def _read_prompts(self, exchange: Exchange) -> None:
+        self.refuse(best_of=self.best_of > self.n)
         if not 0 < len(self.prompts) * self.n <= MOST_CHOICES:
             raise InputError(f"prompt and n must ask for 1 to {MOST_CHOICES} replies", "prompt")
-        for prompt, settings in itertools.product(self.prompts, self.each_choice(defaults)):
+        if self.echo and self.suffix and self.logprobs is not None:
+            raise InputError("echo cannot score a prompt that has a suffix", "echo")
+        self._echoes = [self._echo(prompt, exchange) if self.echo else Echo() for prompt in self.prompts]
+
+    def _echo(self, prompt: str | list[Any], exchange: Exchange) -> Echo:
+        llm = self.within_ctx(exchange.llm)
+        scores = []
+        if self.logprobs is not None:
+            cache = self.cache_prompt and (self.model_extra or {}).get("cache", exchange.defaults.get("cache"))
+            scores = llm.score(prompt, logprobs=self.logprobs, cache=cache, progress=exchange.report)
+            exchange.visit.tokens_read += len(scores) + 1
+        text = prompt if isinstance(prompt, str) else llm.detokenize(prompt)
+        tokens = llm.tokenize(prompt, parse_special=True) if isinstance(prompt, str) else prompt
+        unscored = [llm.detokenize(tokens[:1])] if len(tokens) > len(scores) else []
+        return Echo(text=text, unscored=unscored, scores=scores, tokens=len(tokens))
+
+    def start(self, exchange: Exchange) -> Iterator[Reply]:
+        choices = list(self.each_choice(exchange.defaults))  # first, since it may be refused and scoring is slow
+        self._read_prompts(exchange)
+        llm = self.within_ctx(exchange.llm)
+        for prompt, settings in itertools.product(self.prompts, choices):
             arguments = {name: value for name, value in settings.items() if name != "think"}
             yield llm.complete(prompt, suffix=self.suffix, logprobs=self.logprobs, **arguments)
 
-    def _prompt_of(self, index: int) -> str:
-        return str(self.prompts[index // self.n])
+    def echoed(self, exchange: Exchange) -> Json:
+        """The answer, if no token is to be written."""
+        if self.stream:
+            raise InputError("with max_tokens 0 there is nothing to stream", "stream")
+        self._read_prompts(exchange)
+        indices = range(len(self.prompts) * self.n)
+        choices = [{"index": index, **self.opening(index)[0], "finish_reason": "length"} for index in indices]
+        tokens = sum(echo.tokens for echo in self._echoes)
+        usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
+        return {**_head("cmpl", "text_completion", self.model or exchange.model), "choices": choices, "usage": usage}
 
     def whole(self, index: int, reply: Reply) -> Json:
-        echoed = self._prompt_of(index) if self.echo else ""
-        return {"text": echoed + reply.text, "logprobs": self._logprobs(reply.logprobs, offset=0)}
+        echo = self._echoes[index // self.n]
+        logprobs = self._logprobs([*echo.scores, *reply.logprobs], offset=0, unscored=echo.unscored)
+        return {"text": echo.text + reply.text, "logprobs": logprobs}
 
     def opening(self, index: int) -> list[Json]:
-        return [{"text": self._prompt_of(index)}] if self.echo else []
+        echo = self._echoes[index // self.n]
+        logprobs = self._logprobs(echo.scores, offset=0, unscored=echo.unscored)
+        return [{"text": echo.text, "logprobs": logprobs}] if self.echo else []
 
-    def pieces(self, chunk: Chunk, offset: int) -> Iterator[Json]:
-        yield {"text": chunk.text, "logprobs": self._logprobs(chunk.logprobs, offset)}
+    def pieces(self, index: int, chunk: Chunk, offset: int) -> Iterator[Json]:
+        echoed = len(self._echoes[index // self.n].text)
+        yield {"text": chunk.text, "logprobs": self._logprobs(chunk.logprobs, echoed + offset)}
 
-    def _logprobs(self, entries: list[Logprob], offset: int) -> Json | None:
+    def _logprobs(self, entries: Sequence[Logprob], offset: int, unscored: Sequence[str] = ()) -> Json | None:
         if self.logprobs is None:
             return None
-        tokens = list(map(_text, entries))
-        *starts, _end = itertools.accumulate(map(len, tokens), initial=offset)
+        tokens = [*unscored, *map(_text, entries)]
+        # A character may be split over tokens, and counts once.
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        lengths = [*map(len, unscored), *(len(decoder.decode(entry.piece)) for entry in entries)]
+        *starts, _end = itertools.accumulate(lengths, initial=offset)
+        nothing = [None] * len(unscored)
         return {
             "tokens": tokens,
-            "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [{_text(other): other.logprob for other in entry.top} for entry in entries],
+            "token_logprobs": [*nothing, *(entry.logprob for entry in entries)],
+            "top_logprobs": [*nothing, *map(_alternatives, entries)],
             "text_offset": starts,
         }
 
     @property
     def closing(self) -> Json:
         return {"text": ""}
+
+
+def _alternatives(entry: Logprob) -> dict[str, float]:
+    """Of parts of characters, which all read the same, the likeliest stands."""
+    alternatives: dict[str, float] = {}
+    for other in entry.top:
+        alternatives.setdefault(_text(other), other.logprob)
+    return alternatives
 
 
 def _text(entry: Logprob) -> str:
@@ -288,7 +349,7 @@ async def _events(body: ChatBody | CompletionBody, exchange: Exchange, head: Jso
             if chunk is None:
                 yield ": waiting\n\n"
                 continue
-            for choice in body.pieces(chunk, offset):
+            for choice in body.pieces(index, chunk, offset):
                 yield event(index, choice)
             offset += len(chunk.text)
         yield event(index, body.closing | _ending(body, reply), **remarks(reply))
@@ -297,15 +358,14 @@ async def _events(body: ChatBody | CompletionBody, exchange: Exchange, head: Jso
     yield "data: [DONE]\n\n"
 
 
+def _head(prefix: str, kind: str, model: str) -> Json:
+    return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
+
+
 async def _answer(request: Request, body: ChatBody | CompletionBody, prefix: str, kind: str) -> Response:
     service: Service = request.app.state.service
-
-    def start(llm: LLM) -> Iterator[Reply]:
-        return body.start(LLM(llm.pair, llm.defaults, window=body.ctx), service.defaults)
-
-    exchange = await service.open(request, body.model, start, ctx=body.ctx)
-    model = body.model or exchange.model
-    head = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": model}
+    exchange = await service.open(request, body.model, body.start, ctx=body.ctx)
+    head = _head(prefix, kind, body.model or exchange.model)
     if body.stream:
         return Stream(exchange, _events(body, exchange, head), DIALECT)
 
@@ -328,7 +388,11 @@ async def chat_completions(request: Request) -> Response:
 
 @router.post("/completions")
 async def completions(request: Request) -> Response:
-    return await _answer(request, await read_body(request, CompletionBody, fields.OPENAI), "cmpl", "text_completion")
+    service: Service = request.app.state.service
+    body = await read_body(request, CompletionBody, fields.OPENAI)
+    if body.only_echoes:
+        return await service.compute(request, body.model, body.echoed, ctx=body.ctx)
+    return await _answer(request, body, "cmpl", "text_completion")
 
 
 class EmbeddingBody(Body):
@@ -338,10 +402,13 @@ class EmbeddingBody(Body):
     dimensions: int | None = None
     truncate: bool = False
 
-    def answer(self, llm: LLM, progress: Progress) -> Json:
+    def answer(self, exchange: Exchange) -> Json:
         if not 0 < len(self.input) <= MOST_INPUTS:
             raise InputError(f"input must hold 1 to {MOST_INPUTS} texts", "input")
-        vectors, tokens = llm.embed(self.input, dimensions=self.dimensions, truncate=self.truncate, progress=progress)
+        vectors, tokens = exchange.llm.embed(
+            self.input, dimensions=self.dimensions, truncate=self.truncate, progress=exchange.report
+        )
+        exchange.visit.tokens_read = tokens
         rows: list[Any]
         if self.encoding_format == "base64":
             rows = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
@@ -349,7 +416,7 @@ class EmbeddingBody(Body):
             rows = as_floats(vectors)
         data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return {"object": "list", "data": data, "model": self.model or llm.info.name, "usage": usage}
+        return {"object": "list", "data": data, "model": self.model or exchange.model, "usage": usage}
 
 
 @router.post("/embeddings")
@@ -365,13 +432,13 @@ def _describe(name: str, entry: Entry) -> Json:
 
 @router.get("/models")
 def models(request: Request) -> Response:
-    offered = request.app.state.service.registry.listed()
+    offered = request.app.state.service.registry.names.listed()
     return json_response({"object": "list", "data": [_describe(name, entry) for name, entry in offered.items()]})
 
 
 @router.get("/models/{name:path}")
 def model(request: Request, name: str) -> Response:
-    return json_response(_describe(name, request.app.state.service.registry.find(name)))
+    return json_response(_describe(name, request.app.state.service.registry.names.find(name)))
 
 
 DIALECT = Dialect(

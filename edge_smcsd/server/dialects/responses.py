@@ -341,7 +341,7 @@ async def _events(body: Asked, exchange: Exchange, response: Json) -> AsyncItera
 async def respond(request: Request) -> Response:
     service: Service = request.app.state.service
     body = await read_body(request, Asked, RESPONSES)
-    exchange = await service.open(request, body.model, lambda llm: body.start(llm, service.defaults))
+    exchange = await service.open(request, body.model, lambda opened: body.start(opened.llm, opened.defaults))
     response: Json = {
         "id": f"resp_{secrets.token_hex(12)}",
         "object": "response",

@@ -2,11 +2,11 @@
 
 from fastapi import APIRouter
 
-from . import embedding, models, replies
+from . import changes, embedding, models, replies
 from .framing import FRAMING
 
 _router = APIRouter(prefix="/api")
-for _module in (replies, embedding, models):
+for _module in (replies, embedding, models, changes):
     _router.include_router(_module.router)
 
 DIALECT = FRAMING._replace(router=_router)

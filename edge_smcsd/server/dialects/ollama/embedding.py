@@ -4,10 +4,8 @@ import time
 
 from fastapi import APIRouter, Request, Response
 
-from ....api.llm import LLM
 from ....errors import InputError
-from ....progress import Progress
-from ...service import Service
+from ...service import Exchange, Service
 from ...wire import MOST_INPUTS, Body, Json, as_floats, read_body
 from .framing import duration
 
@@ -31,12 +29,14 @@ async def embed(request: Request) -> Response:
     if isinstance(body.input, list) and len(body.input) > MOST_INPUTS:
         raise InputError(f"input must hold at most {MOST_INPUTS} texts", "input")
 
-    def answer(llm: LLM, progress: Progress) -> Json:
+    def answer(exchange: Exchange) -> Json:
         loaded = time.perf_counter_ns()
-        dimensions = body.dimensions or None
-        vectors, tokens = llm.embed(body.input or [], dimensions=dimensions, truncate=body.truncate, progress=progress)
+        vectors, tokens = exchange.llm.embed(
+            body.input or [], dimensions=body.dimensions or None, truncate=body.truncate, progress=exchange.report
+        )
+        exchange.visit.tokens_read = tokens
         return {
-            "model": body.model or llm.info.name,
+            "model": body.model or exchange.model,
             "embeddings": as_floats(vectors),
             "total_duration": time.perf_counter_ns() - started,
             "load_duration": loaded - started,
@@ -51,8 +51,9 @@ async def embed_one(request: Request) -> Response:
     service: Service = request.app.state.service
     body = await read_body(request, EmbedBody)
 
-    def answer(llm: LLM, _: Progress) -> Json:
-        vectors = as_floats(llm.embed(body.prompt or [], normalize=False).vectors)
-        return {"embedding": vectors[0] if vectors else []}
+    def answer(exchange: Exchange) -> Json:
+        vectors, tokens = exchange.llm.embed(body.prompt or [], normalize=False)
+        exchange.visit.tokens_read = tokens
+        return {"embedding": as_floats(vectors)[0] if len(vectors) else []}
 
     return await service.compute(request, body.model, answer, duration(body.keep_alive))

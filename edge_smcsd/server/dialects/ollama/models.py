@@ -1,21 +1,19 @@
-"""The routes that list, describe and pull models."""
+"""The routes that list and describe models."""
 
 import asyncio
 import hashlib
 import json
 import time
-from collections.abc import AsyncIterator
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import StreamingResponse
 
+from ....models.description import description, parameters_text, template_of
 from ....models.inventory import Entry
-from ....text.templates import traits
-from ...pulling import seconds_until
+from ....settings import OLLAMA_OPTIONS
 from ...registry import ModelRegistry, Resident
 from ...service import Service
-from ...wire import Body, Json, Refusal, json_response, read_body
-from .framing import FRAMING, frame, timestamp
+from ...wire import Body, Json, json_response, read_body
+from .framing import timestamp
 
 API_VERSION = "0.14.0"  # clients switch features on by Ollama's version. This one has Responses and Messages
 CENTURY = 100 * 365 * 86400  # seconds: as Ollama says "never"
@@ -24,13 +22,12 @@ router = APIRouter()
 
 def _details(entry: Entry) -> Json:
     target = entry.headers[0]
-    size = f"{target.parameters / 1e9:.1f}B" if target.parameters >= 1e9 else f"{target.parameters / 1e6:.0f}M"
     return {
         "parent_model": "",
         "format": "gguf",
         "family": target.architecture,
         "families": [target.architecture],
-        "parameter_size": size,
+        "parameter_size": parameters_text(target.parameters),
         "quantization_level": target.quantization,
     }
 
@@ -54,35 +51,39 @@ async def version() -> Response:
 
 @router.api_route("/tags", methods=["GET", "HEAD"])
 def tags(request: Request) -> Response:
-    offered = request.app.state.service.registry.listed()
+    offered = request.app.state.service.registry.names.listed()
     return json_response({"models": [_summary(name, entry) for name, entry in offered.items()]})
 
 
-def _running(loaded: Resident) -> Json:
-    seconds_left = min(CENTURY, loaded.expires - time.monotonic())
+def _running(loaded: Resident, service: Service) -> Json:
+    seconds_left = 0 if loaded.leaving else min(CENTURY, loaded.expires - time.monotonic())
+    info = loaded.llm.info
+    reading = filter(None, (exchange.reading for exchange in service.exchanges if exchange.loaded is loaded))
+    twins = [other.entry.name for other in service.registry.loaded() if other.memory_key == loaded.memory_key]
     return {
         **_summary(loaded.entry.name, loaded.entry),
-        "size_vram": loaded.entry.size if loaded.llm.info.gpu_layers else 0,
-        "context_length": loaded.llm.info.ctx,
+        "size_vram": loaded.entry.size if info.gpu_layers else 0,
+        "context_length": info.ctx,
         "expires_at": timestamp(time.time() + seconds_left),
+        # Our own.
+        "memory": info.memory,
+        "shares_memory_with": twins[0] if twins[:1] != [loaded.entry.name] and twins else None,
+        "gpu_layers": info.gpu_layers,
+        "requests": loaded.users,
+        "reading": [{"processed": done, "total": total} for done, total in reading],
+        "expires_in": None if seconds_left == CENTURY else max(0.0, seconds_left),
     }
 
 
 @router.get("/ps")
 async def running(request: Request) -> Response:
-    return json_response({"models": list(map(_running, request.app.state.service.registry.loaded()))})
+    service: Service = request.app.state.service
+    return json_response({"models": [_running(loaded, service) for loaded in service.registry.loaded()]})
 
 
 class ShowBody(Body):
     model: str | None = None
     name: str | None = None  # of older clients
-
-
-def _capabilities(entry: Entry, template: str) -> list[str]:
-    if entry.headers[0].embeds:
-        return ["embedding"]
-    able = {"completion": True, "insert": entry.fills_in_the_middle(), **traits.capabilities(template)}
-    return [name for name, present in able.items() if present]
 
 
 def _with_hints(template: str, capabilities: list[str]) -> str:
@@ -96,17 +97,22 @@ def _with_hints(template: str, capabilities: list[str]) -> str:
 
 
 def _show(registry: ModelRegistry, name: str | None) -> Json:
-    entry = registry.find(name)
+    entry = registry.names.find(name)
     target = entry.headers[0]
     window = registry.window(entry)
-    template = str(target.metadata.get("tokenizer.chat_template", ""))
-    capabilities = _capabilities(entry, template)
-    stops = [f"stop {json.dumps(stop)}" for stop in entry.found.settings.get("stop", ())]
+    described = description(entry, window)
+    capabilities = described["capabilities"]
+    options = entry.found.options
+    parameters = [f"num_ctx {window}"]
+    for theirs, ours in OLLAMA_OPTIONS.items():
+        values = options.get(ours, []) if ours == "stop" else [options.get(ours)]
+        parameters += [f"{theirs} {json.dumps(value)}" for value in values if value is not None]
     return {
         "modified_at": timestamp(entry.modified),
-        "template": _with_hints(template, capabilities),
-        "system": entry.found.system or "",
-        "parameters": "\n".join([f"num_ctx {window}", *stops]),
+        "template": _with_hints(template_of(entry), capabilities),
+        "system": options.get("system", ""),
+        "parameters": "\n".join(parameters),
+        "description": described,  # our own
         "details": _details(entry),
         "capabilities": capabilities,
         "model_info": {
@@ -122,27 +128,3 @@ def _show(registry: ModelRegistry, name: str | None) -> Json:
 async def show(request: Request) -> Response:
     body = await read_body(request, ShowBody)
     return json_response(await asyncio.to_thread(_show, request.app.state.service.registry, body.model or body.name))
-
-
-class PullBody(ShowBody):
-    stream: bool = True
-
-
-@router.post("/pull")
-async def pull(request: Request) -> Response:
-    service: Service = request.app.state.service
-    service.pulls.check()
-    body = await read_body(request, PullBody)
-    done = service.pulls.start(body.model or body.name or "")
-
-    async def lines() -> AsyncIterator[str]:
-        async for _ in seconds_until(done):
-            yield frame({"status": "pulling"})
-        problem = done.result()
-        yield frame({"error": problem} if problem else {"status": "success"})
-
-    if body.stream:
-        return StreamingResponse(lines(), media_type=FRAMING.stream_type)
-    if problem := await asyncio.shield(asyncio.wrap_future(done)):
-        raise Refusal(502, problem)
-    return json_response({"status": "success"})

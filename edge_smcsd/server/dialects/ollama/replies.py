@@ -17,6 +17,7 @@ from ....settings import Constraints, Rules, Speculation, from_ollama
 from ....text.templates import traits
 from ....text.trimming import trimmed
 from ... import fields
+from ...journal import Visit
 from ...service import Exchange, Service, Stream
 from ...wire import (
     Body,
@@ -34,6 +35,7 @@ OWN_SETTINGS = {
     "cache",
     "logit_bias",
 }
+PROGRESS_SECONDS = 0.3
 _NOTHING = Chunk(text="", reasoning="", logprobs=[])
 router = APIRouter()
 
@@ -45,14 +47,15 @@ class Common(Body):
     format: Literal["", "json"] | Json = ""
     keep_alive: float | str | None = None
     think: bool | Literal["low", "medium", "high", "max"] | None = None
+    return_progress: bool = False  # llama-server's
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
 
-    def settings(self, defaults: Json) -> Json:
+    def settings(self) -> Json:
         fields.OLLAMA_OPTIONS.check(self.options)
         given = self.options | (self.model_extra or {})  # ours may stand in either place
         own = {name: value for name, value in given.items() if name in OWN_SETTINGS}
-        settings = defaults | self.own_settings(own) | from_ollama(self.options)
+        settings = self.own_settings(own) | from_ollama(self.options)
         settings["schema"] = self.format or None
         settings["logprobs"] = self.top_logprobs if self.logprobs else None
         if self.think is not None:
@@ -174,8 +177,11 @@ def _ending(body: ChatBody | GenerateBody, exchange: Exchange, reply: Reply) -> 
 async def _lines(body: ChatBody | GenerateBody, exchange: Exchange) -> AsyncIterator[str]:
     reply = exchange.replies[0]
     unsent: list[Logprob] = []
-    async for chunk in exchange.chunks(reply):
+    async for chunk in exchange.chunks(reply, silence=PROGRESS_SECONDS):
         if chunk is None:
+            if body.return_progress and exchange.reading:
+                done, total = exchange.reading
+                yield frame(_line(body, _NOTHING) | {"prompt_progress": {"processed": done, "total": total}})
             continue
         unsent += chunk.logprobs
         # LiteLLM fails on an empty line that is not the last.
@@ -191,18 +197,20 @@ async def _answer(request: Request, body: ChatBody | GenerateBody) -> Response:
     """A request without a prompt only loads its model, or unloads it."""
     service: Service = request.app.state.service
     keep_alive = duration(body.keep_alive)
-    settings = body.settings(service.defaults)
+    settings = body.settings()
 
-    def start(llm: LLM) -> Iterator[Reply]:
-        body.model = body.model or llm.info.name
+    def start(exchange: Exchange) -> Iterator[Reply]:
+        body.model = body.model or exchange.model
         if not body.empty:
-            yield body.start(llm, settings)
+            yield body.start(exchange.llm, exchange.defaults | settings)
 
     def status(reason: str) -> Response:
         return Response(frame(_line(body, _NOTHING, done_reason=reason)), media_type="application/json")
 
     if body.empty and keep_alive == 0:
-        await asyncio.to_thread(lambda: service.registry.expire(service.registry.find(body.model)))
+        entry = await asyncio.to_thread(service.registry.names.find, body.model)
+        Visit.of(request.scope).model = entry.name
+        await asyncio.to_thread(service.registry.retire, entry.name)
         return status("unload")
     exchange = await service.open(request, body.model, start, keep_alive, body.ctx)
     if body.empty:
