@@ -187,7 +187,7 @@ def _validator(name: str) -> Any:
 def _out_of_range(name: str, value: Any, limits: tuple[float, float]) -> InputError:
     lowest, highest = limits
     unbounded = highest >= MANY and lowest >= -1
-    span = f"of at least {lowest:g}" if unbounded else f"from {lowest:g} to {highest:g}"
+    span = f"of at least {lowest:g}" if unbounded else f"from {lowest:g} to {highest:.10g}"
     kind = "whole number" if main_type(name) is int else "number"
     return InputError(f"{name} must be a {kind} {span}, not {value!r:.40}", name)
 

@@ -37,7 +37,8 @@ from .reranker import Reranker
 from .signatures import explained
 from .warm_up import warm_up
 
-_OF_THE_NAME = ("system", "download", "verbose", "remeasure", "lora", "chat_template")  # or found in the key otherwise
+# Loading options that change nothing in memory, or that count by what they name.
+_NOT_IN_THE_KEY = ("system", "download", "verbose", "remeasure", "lora", "chat_template")
 
 
 @explained
@@ -83,7 +84,7 @@ class Prepared:
     @cached_property
     def memory_key(self) -> str:
         """The same for names that differ only in how they answer. One loaded model can serve them all."""
-        loading = {name: value for name, value in pick(Loading, self._effective).items() if name not in _OF_THE_NAME}
+        loading = {name: value for name, value in pick(Loading, self._effective).items() if name not in _NOT_IN_THE_KEY}
         own_name = self._choice.found.name if self._choice.target.pools else None  # those are small, and not shared
         return files.digest(([header.identity for header in self._choice.headers], loading, self._template, own_name))
 

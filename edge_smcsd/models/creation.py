@@ -21,7 +21,10 @@ _RESERVED = (resolve.NO_DRAFT, "version", "logit_bias")
 def _checked_name(given: str) -> str:
     name = given.removesuffix(":latest")
     if not _NAME.fullmatch(name) or name.lower() in _RESERVED or name.lower() != resolve.simplified(name):
-        raise InputError(f"{given!r:.80} cannot be a name; use letters, digits and . : / _ -", "model")
+        raise InputError(
+            f"a name must be one word of letters, digits and the marks of owner/name-1.5_b, perhaps with a tag, not {given!r:.80}",
+            "model",
+        )
     return name
 
 

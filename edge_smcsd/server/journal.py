@@ -37,7 +37,7 @@ class Visit:
 
     route: str = ""  # empty if nothing is logged
     model: str = ""
-    tokens_read: int = 0  # outside its replies
+    tokens_read: int = 0  # beyond its replies' prompts
     replies: list[Stats] = field(default_factory=list)
     reason: str = ""  # why it was refused, or broke off
     started: float = field(default_factory=time.monotonic)
@@ -62,7 +62,7 @@ class Visit:
         if not self.replies:
             return [f"{self.tokens_read} tokens read"] if self.tokens_read else []
         cached = sum(stats.cached_tokens for stats in self.replies)
-        read = self.tokens_read + sum(stats.prompt_tokens for stats in self.replies) - cached
+        read = max(0, self.tokens_read + sum(stats.prompt_tokens for stats in self.replies) - cached)
         written = sum(stats.completion_tokens for stats in self.replies)
         seconds = max(stats.decode_seconds for stats in self.replies)  # they ran side by side
         speed = f" at {written / seconds:.1f} tokens/s" if seconds else ""

@@ -202,6 +202,9 @@ class Exchange:
                 self.visit.replies.append(reply.stats)
             except EdgeError:
                 self.service.metrics.count("error", None)
+        if self.replies and self.reading:  # it broke off there, and a reply's statistics count its whole prompt
+            done, total = self.reading
+            self.visit.tokens_read -= total - done
         if self.loaded:
             self.service.registry.release(self.loaded, self.keep_alive)
 

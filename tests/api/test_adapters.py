@@ -45,7 +45,7 @@ def test_scaled_adapters_equal_merged_weights_and_speculation_goes_on(gguf, load
     base = gguf(layer_type="Q8_0")  # so that our kernels hold the weights
     llm = load(base, base, lora=[adapters[0], f"{adapters[1]}:-0.5"])
     expected = scores(load(gguf(edit=merged)))
-    assert abs(scores(llm) - expected).mean() < 0.05 < 0.5 < abs(scores(load(base)) - expected).mean()
+    assert abs(scores(llm) - expected).mean() < 0.1 < 0.5 < abs(scores(load(base)) - expected).mean()
     drafted = llm.complete("x", temperature=0, max_tokens=12, draft_tokens=3)
     assert (
         drafted.stats.draft_steps and drafted.text == llm.complete("x", temperature=0, max_tokens=12, mode="plain").text

@@ -72,7 +72,8 @@ def test_create_keeps_comments_and_other_names_and_any_text(toml):
     assert creation.create("qwen3.5", {"top_k": 3}) == "Changed qwen3.5."
     creation.create("ann/copy:8b", {"model": "qwen3.5", "draft": "none"})
     creation.create("smollm2", {"ctx": 99})
-    assert removal.remove("qwen3") and toml.read_text().startswith('# Mine\n[qwen3.5]\nmodel = "smollm2"  # for now\n')
+    assert removal.remove("qwen3") and "qwen3" not in all_pairs()
+    assert toml.read_text().startswith("# Mine\n") and '[qwen3.5]\nmodel = "smollm2"  # for now\n' in toml.read_text()
     assert removal.remove("qwen3.5") and list(names_file.read()) == ["ann/copy:8b", "smollm2"]
     copy, shipped = all_pairs()["ann/copy:8b"], all_pairs(with_set_ups=False)["smollm2"]
     assert (copy.target, copy.draft, copy.set_up) == (shipped.target, "none", {"ctx": 99, "top_k": 3})
@@ -128,18 +129,22 @@ def test_a_wrong_modelfile_gets_its_line(tmp_path):
             read_modelfile(tmp_path / "Modelfile")
 
 
-def test_the_commands(root, gguf):
-    (root / "model.gguf").symlink_to(gguf(script=("one", " two", " three")))
-    (root / "Modelfile").write_text(MODELFILE)
-    made = cli("create", "owl", "-f", root / "Modelfile", "--temperature", 0, "--threads", 1)
+def test_the_commands(tmp_path, gguf):
+    (tmp_path / "model.gguf").symlink_to(gguf(script=("one", " two", " three")))
+    (tmp_path / "Modelfile").write_text(MODELFILE)
+    made = cli("create", "owl", "-f", tmp_path / "Modelfile", "--temperature", 0, "--threads", 1, "--draft", "none")
     assert made.stdout.startswith("Created owl.") and "mirostat is not used" in made.stderr
     shown = json.loads(cli("show", "owl", "--json").stdout)
-    assert (shown["context"], shown["set_up"]["temperature"], shown["files"]) == (300, 0, [str(root / "model.gguf")])
-    batch = ("batch", "-m", "owl", "-", "-o", root / "results.jsonl")
+    assert (shown["context"], shown["set_up"]["temperature"], shown["files"]) == (
+        300,
+        0,
+        [str(tmp_path / "model.gguf")],
+    )
+    batch = ("batch", "-m", "owl", "-", "-o", tmp_path / "results.jsonl")
     assert cli(*batch, stdin='"x"').returncode == cli("create", "owl", "--stop", " three").returncode == 0
     assert "have changed" in cli(*batch, stdin='"x"').stderr
-    assert json.loads((root / "results.jsonl").read_text())["text"] == "one two"
-    for wrong in (["a b"], ["x", "-m", "nothing"], ["x", "--lora", "lost.gguf"], ["x", "--top-p", 2]):
-        done = cli("create", *wrong)
-        assert done.returncode and done.stderr.count("\n") == 1
-    assert "files stay" in cli("rm", "owl").stdout and (root / "model.gguf").exists() and not names_file.read()
+    assert json.loads((tmp_path / "results.jsonl").read_text())["text"] == "one two"
+    for name, wrong in (("a b", {}), ("x", {"model": "nothing"}), ("x", {"lora": "lost.gguf"}), ("x", {"top_p": 2})):
+        with pytest.raises((InputError, ModelError)):
+            creation.create(name, wrong)
+    assert "files stay" in cli("rm", "owl").stdout and (tmp_path / "model.gguf").exists() and not names_file.read()

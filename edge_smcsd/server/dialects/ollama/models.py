@@ -10,6 +10,7 @@ from fastapi import APIRouter, Request, Response
 from ....models.description import description, parameters_text, template_of
 from ....models.inventory import Entry
 from ....settings import OLLAMA_OPTIONS
+from ...journal import Visit
 from ...registry import ModelRegistry, Resident
 from ...service import Service
 from ...wire import Body, Json, json_response, read_body
@@ -59,7 +60,7 @@ def _running(loaded: Resident, service: Service) -> Json:
     seconds_left = 0 if loaded.leaving else min(CENTURY, loaded.expires - time.monotonic())
     info = loaded.llm.info
     reading = filter(None, (exchange.reading for exchange in service.exchanges if exchange.loaded is loaded))
-    twins = [other.entry.name for other in service.registry.loaded() if other.memory_key == loaded.memory_key]
+    holder = next((other for other in service.registry.loaded() if other.memory_key == loaded.memory_key), loaded)
     return {
         **_summary(loaded.entry.name, loaded.entry),
         "size_vram": loaded.entry.size if info.gpu_layers else 0,
@@ -67,7 +68,7 @@ def _running(loaded: Resident, service: Service) -> Json:
         "expires_at": timestamp(time.time() + seconds_left),
         # Our own.
         "memory": info.memory,
-        "shares_memory_with": twins[0] if twins[:1] != [loaded.entry.name] and twins else None,
+        "shares_memory_with": None if holder is loaded else holder.entry.name,
         "gpu_layers": info.gpu_layers,
         "requests": loaded.users,
         "reading": [{"processed": done, "total": total} for done, total in reading],
@@ -127,4 +128,6 @@ def _show(registry: ModelRegistry, name: str | None) -> Json:
 @router.post("/show")
 async def show(request: Request) -> Response:
     body = await read_body(request, ShowBody)
-    return json_response(await asyncio.to_thread(_show, request.app.state.service.registry, body.model or body.name))
+    shown = await asyncio.to_thread(_show, request.app.state.service.registry, body.model or body.name)
+    Visit.of(request.scope).model = shown["description"]["name"]
+    return json_response(shown)
