@@ -120,6 +120,8 @@ class Delivery:
         channel = self.channel
         nodes = self._nodes
         channel.generated = [node.token for node in nodes]
+        withheld = nodes[len(channel.tokens) :]
+        channel.withheld = [logprob_of(node.score, self._vocabulary) for node in withheld if node.score]
         channel.tool_calls = self._parser.tool_calls
         channel.stop_string = self._decoder.stop
         channel.finish_reason = self._finish_reason()

@@ -77,6 +77,7 @@ class Channel:
     latest_round: Snapshot | None = None
     tokens: list[int] = field(default_factory=list)
     generated: list[int] = field(default_factory=list)  # with an end token or a stop string
+    withheld: list[Logprob] = field(default_factory=list)  # of those
     tool_calls: list[ToolCall] = field(default_factory=list)
     surprise: Surprise | None = None
     selection: Selection | None = None
@@ -271,6 +272,11 @@ class Reply:
     @property
     def logprobs(self) -> list[Logprob]:
         return [logprob for chunk in self._finished().chunks for logprob in chunk.logprobs]
+
+    @property
+    def withheld_logprobs(self) -> list[Logprob]:
+        """Of the end token or the stop string, which `logprobs` leaves out."""
+        return self._finished().withheld
 
     @property
     def tokens(self) -> list[int]:

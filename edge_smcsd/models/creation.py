@@ -22,7 +22,7 @@ def _checked_name(given: str) -> str:
     name = given.removesuffix(":latest")
     if not _NAME.fullmatch(name) or name.lower() in _RESERVED or name.lower() != resolve.simplified(name):
         raise InputError(
-            f"a name must be one word of letters, digits and the marks of owner/name-1.5_b, perhaps with a tag, not {given!r:.80}",
+            f"a name must be one word, such as owl or ann/owl-1.5, not {given!r:.80}",
             "model",
         )
     return name

@@ -137,6 +137,8 @@ def test_a_harness_can_tokenize_and_score_a_text(server):
     asked = {"model": "random", "echo": True, "logprobs": 1, "temperature": 0, "logit_bias": {"z": 100}}
     written = server.openai.completions.create(prompt="aé", max_tokens=2, **asked).choices[0]
     assert (written.text, written.logprobs.text_offset) == ("aézz", [0, 1, 1, 2, 3])
+    ended = post("/v1/completions", **asked | {"prompt": "a", "max_tokens": 1, "logit_bias": {"0": 100}})["choices"][0]
+    assert (ended["text"], ended["logprobs"]["tokens"]) == ("a", ["a", "<|endoftext|>"])
     ids = post("/tokenize", content=written.text)["tokens"]
     read = server.openai.completions.create(prompt=[ids, ids[:1]], max_tokens=0, **asked)
     assert [choice.text for choice in read.choices] == ["aézz", "a"] and read.usage.total_tokens == 6

@@ -193,8 +193,7 @@ class ChatBody(Common):
                 piece = _call(call.id, call.name, "") if call.first else {"function": {"arguments": call.arguments}}
                 yield {"delta": {"tool_calls": [{"index": call.number, **piece}]}}
 
-    @property
-    def closing(self) -> Json:
+    def closing(self, index: int, reply: Reply) -> Json:
         return {"delta": {}}
 
 
@@ -269,7 +268,9 @@ class CompletionBody(Common):
 
     def whole(self, index: int, reply: Reply) -> Json:
         echo = self._echoes[index // self.n]
-        logprobs = self._logprobs([*echo.scores, *reply.logprobs], offset=0, unscored=echo.unscored)
+        logprobs = self._logprobs(
+            [*echo.scores, *reply.logprobs, *self._withheld(reply)], offset=0, unscored=echo.unscored
+        )
         return {"text": echo.text + reply.text, "logprobs": logprobs}
 
     def opening(self, index: int) -> list[Json]:
@@ -297,9 +298,14 @@ class CompletionBody(Common):
             "text_offset": starts,
         }
 
-    @property
-    def closing(self) -> Json:
-        return {"text": ""}
+    def _withheld(self, reply: Reply) -> list[Logprob]:
+        """A harness takes the last score for that of the one token that it asked for, even if that ends the reply."""
+        return reply.withheld_logprobs if self.echo else []
+
+    def closing(self, index: int, reply: Reply) -> Json:
+        withheld = self._withheld(reply)
+        offset = len(self._echoes[index // self.n].text + reply.text)
+        return {"text": "", "logprobs": self._logprobs(withheld, offset) if withheld else None}
 
 
 def _alternatives(entry: Logprob) -> dict[str, float]:
@@ -352,7 +358,7 @@ async def _events(body: ChatBody | CompletionBody, exchange: Exchange, head: Jso
             for choice in body.pieces(index, chunk, offset):
                 yield event(index, choice)
             offset += len(chunk.text)
-        yield event(index, body.closing | _ending(body, reply), **remarks(reply))
+        yield event(index, body.closing(index, reply) | _ending(body, reply), **remarks(reply))
     if body.stream_options.include_usage:
         yield _event({**head, "choices": [], "usage": _totals(body, exchange.replies)})
     yield "data: [DONE]\n\n"
