@@ -100,7 +100,7 @@ def main(peer: str, types: str) -> None:
             clients[f"ours, {kind}"] = stack.enter_context(
                 serving(sys.executable, "-m", "edge_smcsd", "serve", "-m", path)
             )
-            for slots in (1, 4, 16):
+            for slots in (4, 16):
                 flags = ["--reranking", "-t", machine.default_threads(), "-np", slots, "-c", 512 * slots]
                 clients[f"llama-server, {kind}, {slots} slots"] = stack.enter_context(serving(peer, "-m", path, *flags))
         ours = next(iter(clients.values()))

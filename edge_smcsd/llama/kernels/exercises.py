@@ -1,5 +1,6 @@
 """Small problems for each operation that our kernels know, with the answers that NumPy gives."""
 
+import platform
 from collections.abc import Callable, Iterator
 from ctypes import c_int64
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ import numpy as np
 from .attention import Attention, random_chain
 from .graph import F32, I32, Graph, Result
 from .plugin import Operation
-from .product import FORMATS, multiply, random_weights
+from .product import FORMATS, X86_ONLY, multiply, random_weights
 
 OUTPUTS = 512
 WIDTH = 2048
@@ -97,9 +98,11 @@ def _recurrences(_kind: str, rng: np.random.Generator) -> Iterator[Exercise]:
     yield Exercise(run, answer)
 
 
+_IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
+_WEIGHTS = tuple(kind for kind in FORMATS if not (_IS_ARM and kind in X86_ONLY))
 FORMATS_OF = {
-    Operation.PRODUCTS: tuple(FORMATS),
-    Operation.EXPERT_PRODUCTS: tuple(FORMATS),
+    Operation.PRODUCTS: _WEIGHTS,
+    Operation.EXPERT_PRODUCTS: _WEIGHTS,
     Operation.ATTENTION: ("F16", "Q8_0", "Q4_0"),
     Operation.RECURRENCE: ("F32",),
 }

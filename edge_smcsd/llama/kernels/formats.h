@@ -5,6 +5,7 @@
 // A block is PARTS runs of 32 weights, and a part is 8 quads of 4. A weight is scale * (code - ZERO) - minimum,
 // with SCALES scales to a part.
 #pragma once
+#include <algorithm>
 #include <array>
 
 #include "vector.h"
@@ -14,6 +15,7 @@ constexpr uint32_t BYTES_OF(uint32_t byte) { return byte * 0x01010101u; }
 template <int WORDS_, int HALVES_, int PARTS_, int BITS_, int ZERO_> struct Format {
     static constexpr int WORDS = WORDS_, HALVES = HALVES_, PARTS = PARTS_, BITS = BITS_, ZERO = ZERO_;
     static constexpr int BYTES = 4 * WORDS + 2 * HALVES, SCALES = 1;
+    static constexpr int STEPS = BITS == 16 ? 16 : 8;           // words of unpacked weights to a part
     static constexpr bool HAS_EXPONENT = false;                 // a block opens with one byte in place of halves
     static constexpr int WORDS_AT = 2 * HALVES, HALVES_AT = 0;  // offsets in the stored block
     static constexpr bool HAS_MINIMUM = false;
@@ -130,6 +132,29 @@ struct IQ4_XS : NonLinear<34, 0, 8> {
     }
 };
 
+#ifdef SHORT_PRODUCTS
+// Halves become integers of 16 bits, whose products take half the time of floats'. A block's scale is a power of two.
+// Its exponent replaces the three lowest bits of the first two weights, which lie below the largest one's precision.
+struct F16 : Format<16, 0, 1, 16, 0> {
+    static constexpr int BIAS = 39;  // the scale is 2^(stored exponent - BIAS)
+
+    static void to_integers(const uint8_t * halves, uint8_t * to) {
+        Floats x[32 / LANES];
+        for (int i = 0; i < 32 / LANES; i++) x[i] = from_halves(halves + 2 * LANES * i);
+        const float largest = largest_magnitude(x);
+        // With this it lies between 2^14 and 2^15.
+        const int exponent = largest ? std::min(63, int(load<uint32_t>(&largest) >> 23) - 127 - 14 + BIAS) : 0;
+        const Floats inverse = Floats(splat((127 + BIAS - exponent) << 23));
+        for (int i = 0; i < 32 / LANES; i++) store(to + 2 * LANES * i, rounded_to_shorts(x[i] * inverse));
+        store(to, uint32_t((load<uint32_t>(to) & ~0x70007u) | (exponent & 7) | (exponent & 56) << 13));
+    }
+    static INLINE Words quad(const uint8_t * tile, int, int i) { return word(tile, i); }
+    static INLINE Floats scale(const uint8_t * tile, int, int) {
+        return Floats(((bits(tile, 0, 0, 7) | bits(tile, 0, 13, 56)) + (127 - BIAS)) << 23);
+    }
+};
+#endif
+
 // A strip holds all the blocks of STRIP outputs, with its tiles side by side.
 constexpr int STRIP = TILES * LANES;
 
@@ -138,6 +163,8 @@ template <class F> void repack(const uint8_t * stored, uint8_t * tile, int64_t o
         for (int64_t t = 0; t < blocks * TILES; t++, tile += LANES * F::BYTES)
             for (int lane = 0; lane < LANES; lane++) {
                 const uint8_t * block = stored + ((strip + t % TILES * LANES + lane) * blocks + t / TILES) * F::BYTES;
+                [[maybe_unused]] uint8_t integers[F::BYTES];
+                if constexpr (F::BITS == 16) F::to_integers(block, integers), block = integers;
                 for (int i = 0; i < F::WORDS; i++) {
                     const uint32_t word = F::rearranged(load<uint32_t>(block + F::WORDS_AT + 4 * i), i);
                     memcpy(tile + 4 * (LANES * i + lane), &word, 4);

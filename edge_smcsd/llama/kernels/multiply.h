@@ -58,8 +58,8 @@ struct Routing {
     std::vector<int64_t> next;  // by expert: where its next row goes
 };
 
-inline size_t multiply_scratch(const Tensor * result) {
-    return COUNTER_BYTES + result->source[0]->shape[0] / 32 * Routing::rows_of(result) * sizeof(Input);
+template <class F> size_t multiply_scratch(const Tensor * result) {
+    return COUNTER_BYTES + result->source[0]->shape[0] / 32 * Routing::rows_of(result) * sizeof(Input<F>);
 }
 
 // Only the first `outputs` are computed.
@@ -74,7 +74,7 @@ template <class F> void multiply(const Worker & worker, const Tensor * result, R
     const int64_t each = outputs / STRIP, strips = each * experts.size();
     const auto weights = [&](int64_t strip) { return experts[strip / each].weights + strip % each * strip_bytes; };
     auto & claimed = *reinterpret_cast<std::atomic<int64_t> *>(worker.scratch);
-    auto * inputs = reinterpret_cast<Input *>(worker.scratch + COUNTER_BYTES);
+    auto * inputs = reinterpret_cast<Input<F> *>(worker.scratch + COUNTER_BYTES);
 
     // Claims shrink as the work runs out, so a slow core holds the others up for one small claim at most.
     const int64_t least = std::max<int64_t>(1, MIN_CLAIM_BYTES / strip_bytes / experts.back().groups);

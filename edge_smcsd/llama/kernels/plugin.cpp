@@ -29,6 +29,9 @@ template <class Visit> bool with_format(int type, Visit visit) {
         case TYPE_IQ4_NL: return visit(IQ4_NL{}), true;
         case TYPE_IQ4_XS: return visit(IQ4_XS{}), true;
         case TYPE_MXFP4: return visit(MXFP4{}), true;
+#ifdef SHORT_PRODUCTS
+        case TYPE_F16: return visit(F16{}), true;
+#endif
         default: return false;
     }
 }
@@ -46,7 +49,9 @@ void count(const Worker * worker, int kind) {
 }
 
 struct Product final : Operation {
-    bool scratch_size(int, const Tensor * result, size_t & size) override { return size = multiply_scratch(result), true; }
+    bool scratch_size(int, const Tensor * result, size_t & size) override {
+        return with_format(result->source[0]->type, [&](auto format) { size = multiply_scratch<decltype(format)>(result); });
+    }
     bool compute(Worker * worker, Tensor * result) override {
         static thread_local Routing routing;  // kept for its memory
         count(worker, kind_of_product(result));
@@ -91,8 +96,8 @@ struct FewRows final : Provider {
         if (!allowed(kind_of_product(result), w)) return false;
         // A weight without data is being offered by a model that loads.
         return w->buffer && w->buffer->type == &buffer_type && (w->data || accepting) &&
-               with_format(w->type, [](auto) {}) && w->shape[1] % STRIP == 0 && w->shape[3] == 1 &&
-               (w->shape[2] == 1 || result->operation == EXPERT_PRODUCT) && x->type == TYPE_F32 &&
+               with_format(w->type, [](auto) {}) && w->shape[0] % 32 == 0 && w->shape[1] % STRIP == 0 &&
+               w->shape[3] == 1 && (w->shape[2] == 1 || result->operation == EXPERT_PRODUCT) && x->type == TYPE_F32 &&
                x->stride[0] == sizeof(float);
     }
     Operation * operation(const Tensor * result) override {

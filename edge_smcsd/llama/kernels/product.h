@@ -8,9 +8,9 @@
 // Formats with minima cost so much to unpack that more rows pay, though the tiles must then take turns.
 template <class F> constexpr int MOST_ROWS = TILES > 1 && !F::HAS_MINIMUM ? PAIRED_ROWS : MAX_ROWS;
 
-// 32 inputs of one row as signed bytes.
-struct Input {
-    int32_t quads[8];
+// 32 inputs of one row as signed bytes or, for weights of 16 bits, as shorts.
+template <class F> struct Input {
+    int32_t quads[F::STEPS];
     float scale;
     union {
         int32_t offset[2];  // -ZERO times the sum of the bytes, for each of the part's scales
@@ -18,13 +18,17 @@ struct Input {
     };
 };
 
-template <class F> INLINE void quantize(const float * x, Input & out) {
+template <class F> INLINE void quantize(const float * x, Input<F> & out) {
     int32_t sums[2];
     out.scale = round_to_bytes(x, out.quads, sums) * (1.f / 127);
     if constexpr (F::HAS_MINIMUM) out.negated_sum = -out.scale * float(sums[0] + sums[1]);
     else if constexpr (F::SCALES == 1) out.offset[0] = -F::ZERO * (sums[0] + sums[1]);
     else out.offset[0] = -F::ZERO * sums[0], out.offset[1] = -F::ZERO * sums[1];
 }
+
+#ifdef SHORT_PRODUCTS
+template <> INLINE void quantize<F16>(const float * x, Input<F16> & out) { out.scale = round_to_shorts(x, out.quads); }
+#endif
 
 // Weights that will be needed later. A kernel fetches `step` bytes of them for each part that it computes.
 struct Ahead {
@@ -33,8 +37,8 @@ struct Ahead {
 };
 
 // One part of T tiles, times R rows. Each row's arithmetic is the same for every T and R.
-template <class F, int T, int R> INLINE void add_part(const uint8_t * tiles, int part, const Input * x, Floats (*sum)[R]) {
-    constexpr int QUADS = 8 / F::SCALES, TILE_BYTES = LANES * F::BYTES;
+template <class F, int T, int R> INLINE void add_part(const uint8_t * tiles, int part, const Input<F> * x, Floats (*sum)[R]) {
+    constexpr int QUADS = F::STEPS / F::SCALES, TILE_BYTES = LANES * F::BYTES;
     constexpr int IN_TWOS = Dot<F::BITS>::TWO_ROWS ? R / 2 * 2 : 0;  // rows
 #pragma GCC unroll 2
     for (int which = 0; which < F::SCALES; which++) {
@@ -42,7 +46,7 @@ template <class F, int T, int R> INLINE void add_part(const uint8_t * tiles, int
 #pragma GCC unroll 16
         for (int n = 0; n < T * R; n++) dot[n % T][n / T].start(F::ZERO ? x[n / T].offset[which] : 0);
         Words weights[2][T];  // of an even step and an odd one
-#pragma GCC unroll 8
+#pragma GCC unroll 16
         for (int i = 0; i < QUADS; i++) {
             const int first = which * QUADS;
 #pragma GCC unroll 2
@@ -77,7 +81,7 @@ template <class F, int T, int R> INLINE void add_part(const uint8_t * tiles, int
 
 // x holds the R rows' inputs part by part, and row r's outputs go to y[r] + at.
 template <class F, int R>
-void strip(const uint8_t * tiles, int64_t blocks, const Input * x, float * const * y, int64_t at, Ahead & later) {
+void strip(const uint8_t * tiles, int64_t blocks, const Input<F> * x, float * const * y, int64_t at, Ahead & later) {
     constexpr int LINES = (STRIP * F::BYTES / F::PARTS + 63) / 64, TOGETHER = R <= PAIRED_ROWS ? TILES : 1;
     // A fetch to L1 holds one of the core's few miss buffers, which stalls the arithmetic of several rows.
     constexpr int LOCALITY = R > 1 ? 2 : 3;
@@ -91,7 +95,7 @@ void strip(const uint8_t * tiles, int64_t blocks, const Input * x, float * const
             for (int line = 0; line < LINES; line++) __builtin_prefetch(ahead + 64 * line, 0, LOCALITY);
 #pragma GCC unroll 1
             for (int t = 0; t < TILES; t += TOGETHER) {
-                const Input * again = x;
+                const Input<F> * again = x;
                 if (TOGETHER < TILES) asm volatile("" : "+r"(again));  // or GCC keeps all the broadcasts, on the stack
                 add_part<F, TOGETHER, R>(tiles + t * LANES * F::BYTES, part, again, sum + t);
             }

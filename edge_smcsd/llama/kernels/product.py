@@ -24,7 +24,9 @@ FORMATS = {
     "IQ4_NL": Format(type=20, weights=32, size=18, scales=(0,)),
     "IQ4_XS": Format(type=23, weights=256, size=136, scales=(0,)),
     "MXFP4": Format(type=39, weights=32, size=17, scales=()),
+    "F16": Format(type=1, weights=32, size=64, scales=tuple(range(0, 64, 2))),  # as our kernels group it
 }
+X86_ONLY = ("F16",)
 
 
 def random_weights(rng: np.random.Generator, kind: str, outputs: int, width: int) -> np.ndarray:

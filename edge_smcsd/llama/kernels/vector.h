@@ -10,6 +10,8 @@
 //   round_to_bytes           32 floats as signed bytes, with the sum of each half; it gives their largest magnitude
 //   Dot<BITS>                sums of products of weights of BITS bits and signed bytes, four to a lane and step.
 //                            The weights are unsigned, but for those of 8 bits under SIGNED_BYTES
+//
+// x86.h also defines SHORT_PRODUCTS, and what F16 needs. On ARM those would be no faster than floats.
 #pragma once
 #if defined(__aarch64__)
 #include <arm_neon.h>

@@ -121,3 +121,40 @@ template <int BITS> struct Dot {
     INLINE Ints total(int32_t from) const { return sum + from; }
 };
 #endif
+
+// For weights of 16 bits, which go two to a lane. 32 products with inputs of 12 bits just fit a sum.
+#define SHORT_PRODUCTS
+constexpr int LARGEST_SHORT_INPUT = 2047;
+
+INLINE Shorts rounded_to_shorts(Floats x) { return __builtin_convertvector(Ints(VECTOR(cvtps_epi32)(x)), Shorts); }
+
+INLINE float largest_magnitude(const Floats (&x)[32 / LANES]) {
+    Floats peaks{};
+    for (const Floats one : x) peaks = larger(peaks, Floats(Words(one) & 0x7fffffffu));
+    __m128 peak{};
+    for (int i = 0; i < LANES / 4; i++) peak = _mm_max_ps(peak, load<__m128>(reinterpret_cast<char *>(&peaks) + 16 * i));
+    peak = _mm_max_ps(peak, _mm_permute_ps(peak, 0x4e));
+    return _mm_cvtss_f32(_mm_max_ps(peak, _mm_permute_ps(peak, 0xb1)));
+}
+
+// Gives their scale.
+INLINE float round_to_shorts(const float * from, int32_t (&pairs)[16]) {
+    Floats x[32 / LANES];
+    for (int i = 0; i < 32 / LANES; i++) x[i] = load<Floats>(from + LANES * i);
+    const float largest = largest_magnitude(x);
+    const float factor = largest > 1e-35f ? LARGEST_SHORT_INPUT / largest : 0;
+    for (int i = 0; i < 32 / LANES; i++) store(pairs + LANES / 2 * i, rounded_to_shorts(x[i] * factor));
+    return largest * (1.f / LARGEST_SHORT_INPUT);
+}
+
+template <> struct Dot<16> {
+    static constexpr bool TWO_ROWS = false;
+    Ints sum;
+    INLINE void start(int32_t) {}
+    INLINE void add(Words weights, const int32_t * pairs, int step) {
+        const Ints products = Ints(VECTOR(madd_epi16)(Native(weights), Native(splat(pairs[step]))));
+        sum = step ? sum + products : products;
+        asm("" : "+v"(sum));  // or GCC computes every product first, and spills them all
+    }
+    INLINE Ints total(int32_t) const { return sum; }
+};

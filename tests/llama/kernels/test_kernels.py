@@ -21,6 +21,7 @@ from edge_smcsd.llama import buffers
 from edge_smcsd.llama.gguf.header import read_header
 from edge_smcsd.llama.kernels import choose, product, verdicts
 from edge_smcsd.llama.kernels import compile as compiling
+from edge_smcsd.llama.kernels.exercises import FORMATS_OF
 from edge_smcsd.llama.kernels.findings import Case, Finding, encoded
 from edge_smcsd.llama.kernels.graph import F32, Graph
 from edge_smcsd.llama.kernels.plugin import Operation
@@ -37,6 +38,10 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture
 def multiply(any_plugin):
     def run(kind, weights, inputs, threads=1, experts=None):
+        if kind in product.X86_ONLY and (
+            isinstance(any_plugin, Emulated) or kind not in FORMATS_OF[Operation.PRODUCTS]
+        ):
+            pytest.skip(f"on ARM, {kind} is left to llama.cpp")
         with any_plugin.accepting():
             result = product.multiply(kind, weights, inputs, any_plugin.buffer_type, threads, experts=experts)
         return result and result.values
@@ -45,13 +50,20 @@ def multiply(any_plugin):
 
 
 def check(kind, weights, inputs, found):
-    """The kernels round each run of 32 inputs to 8 bits; after that only float32's own error is allowed."""
+    """The kernels round each run of 32 inputs to 8 bits; after that only float32's own error is allowed.
+
+    For F16 it is 12 bits, and a weight may move by 2^-15 of the largest in its run, or the first two by 2^-11.
+    """
     matrix = gguf_library.dequantize(weights, gguf_library.GGMLQuantizationType[kind]).astype(float)
     runs = inputs.reshape(-1, 32)
     peaks = np.abs(runs).max(axis=1, keepdims=True)
-    inverse = np.divide(np.float32(127), peaks, out=np.zeros_like(peaks), where=peaks > 1e-35)
-    rounded = (np.rint(runs * inverse) * peaks.astype(float) / 127).reshape(inputs.shape)
+    levels = 2047 if kind == "F16" else 127
+    inverse = np.divide(np.float32(levels), peaks, out=np.zeros_like(peaks), where=peaks > 1e-35)
+    rounded = (np.rint(runs * inverse) * peaks.astype(float) / levels).reshape(inputs.shape)
     allowed = 2e-5 * (np.abs(rounded) @ (np.abs(matrix) + np.abs(matrix).mean()).T) + 1e-30
+    if kind == "F16":
+        moved = np.abs(matrix).reshape(-1, 32).max(axis=1, keepdims=True) * 2.0 ** np.array([-11] * 2 + [-15] * 30)
+        allowed += np.abs(rounded) @ moved.reshape(matrix.shape).T
     assert (np.abs(found - rounded @ matrix.T) <= allowed).all()
 
 
@@ -78,6 +90,8 @@ def test_extreme_codes_and_inputs_neither_saturate_nor_overflow(multiply, kind, 
         blocks[:, at : at + 2] = np.resize(np.array([65504, 6e-8, 0, -1.5], np.float16), (len(blocks), 1)).view(
             np.uint8
         )
+    if kind == "F16" and byte & 0x80:
+        blocks[:, 1::2] ^= 0x80  # the signs
     if kind == "MXFP4":
         blocks[:, 0] = np.resize([150, 104, 2, 128], len(blocks))
     inputs = np.array(
@@ -112,9 +126,11 @@ def test_each_token_meets_the_experts_that_it_chose(multiply, kind, shared_input
     assert not multiply(kind, weights, inputs, 2, np.full_like(experts, -1)).any()
 
 
-def test_other_shapes_and_types_are_left_to_llama_cpp(multiply, monkeypatch):
+def test_other_shapes_and_types_are_left_to_llama_cpp(multiply, any_plugin, monkeypatch):
     rng, inputs = np.random.default_rng(2), np.ones((1, 64), np.float32)
     assert multiply("Q4_0", product.random_weights(rng, "Q4_0", 20, 64), inputs) is None
+    if "F16" in FORMATS_OF[Operation.PRODUCTS] and not isinstance(any_plugin, Emulated):
+        assert multiply("F16", np.zeros((16, 96), np.uint8), inputs[:, :48]) is None
     monkeypatch.setitem(product.FORMATS, "Q4_1", product.Format(3, 32, 20, (0, 2)))
     assert multiply("Q4_1", product.random_weights(rng, "Q4_1", 16, 64), inputs) is None
 
