@@ -12,7 +12,7 @@ from ..errors import ContextError, InputError
 from ..planning.costs import Profile
 from ..progress import Progress
 from ..proposers.tables import Tables
-from ..settings import DEFAULT_MODEL, EMBEDDING_MODEL, RERANKING_MODEL, Settings, parse
+from ..settings import DEFAULT_MODEL, EMBEDDING_MODEL, FORMS, RERANKING_MODEL, Settings, parse
 from ..text.checks.check import OwnCheck
 from ..text.constraints.forms import form_of
 from ..text.prompt import Prompt, too_long
@@ -165,7 +165,8 @@ class LLM:
             budget = resolved["reasoning_budget"]
             return self.pair.prompter.chat(replace(request, form=form_of(resolved), reasoning_budget=budget))
 
-        return self._replies(n, settings, partial(self._start, prepare, watch=watch, wanted=wanted, check=check))
+        start = partial(self._start, prepare, watch=watch, wanted=wanted, check=check)
+        return self._replies(n, self._with_defaults(settings, schema), start)
 
     def conversation(self, **options: Any) -> Conversation:
         """One that keeps its turns. The options are those of `chat`, for all its replies."""
@@ -222,7 +223,8 @@ class LLM:
             budget = resolved["reasoning_budget"]
             return self.pair.prompter.completion(prompt, suffix, wanted.schema, form_of(resolved), budget)
 
-        return self._replies(n, settings, partial(self._start, prepare, watch=watch, wanted=wanted, check=check))
+        start = partial(self._start, prepare, watch=watch, wanted=wanted, check=check)
+        return self._replies(n, self._with_defaults(settings, schema), start)
 
     def embed(
         self,
@@ -336,8 +338,15 @@ class LLM:
             **rest,
         )
 
-    def _replies(self, n: int | None, given: Settings, start: Callable[[dict[str, Any]], Reply]) -> Reply | list[Reply]:
-        settings = self.defaults | parse(Settings, given)
+    def _with_defaults(self, given: Settings, schema: Any) -> dict[str, Any]:
+        """An answer has one form, so the caller's replaces any other."""
+        own = parse(Settings, given)
+        replaced = FORMS if schema is not None or any(map(own.get, FORMS)) else ()
+        return {name: value for name, value in self.defaults.items() if name not in replaced} | own
+
+    def _replies(
+        self, n: int | None, settings: dict[str, Any], start: Callable[[dict[str, Any]], Reply]
+    ) -> Reply | list[Reply]:
         if n is None:
             return start(settings)
         if isinstance(n, bool) or not isinstance(n, Integral) or not 1 <= n <= MOST_REPLIES:

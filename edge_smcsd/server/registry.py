@@ -13,7 +13,7 @@ from ..api.loading import Prepared
 from ..models import fit, resolve
 from ..models.inventory import Entry
 from ..models.layout import Layout, wanted_layout
-from ..settings import DEFAULT_MODEL, Settings, pick
+from ..settings import DEFAULT_MODEL
 from .catalogue import Catalogue
 
 _FIRST_MODEL_ONLY = {"model", "draft", "rpc", "chat_template", "lora"}
@@ -83,10 +83,12 @@ class ModelRegistry:
         return {name: value for name, value in flags.items() if name not in overruled}
 
     def defaults(self, entry: Entry, flags: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments of its replies, where a request gives none."""
-        own = entry.found.options
-        thinks = {"think": own["think"]} if "think" in own else {}
-        return pick(Settings, own) | thinks | self._applying(entry, flags)
+        """The arguments of its replies, where a request gives none.
+
+        The model applies its own settings itself. Only these two must be known to a dialect.
+        """
+        own = {name: value for name, value in entry.found.options.items() if name in ("think", "seed")}
+        return own | self._applying(entry, flags)
 
     def window(self, entry: Entry) -> int:
         """The context in use, or the one that loading would ask for."""

@@ -58,6 +58,12 @@ def test_a_name_carries_its_set_up_and_a_callers_values_win(toml, gguf, load):
     assert prompt_text(llm, "x", system="Caw.", chat_template_kwargs={"enable_thinking": True}).startswith("Caw. True")
     other = load("short", ctx=64, system="Caw.", max_tokens=9)
     assert (other.info.ctx, other.info.system, other.chat("x").text) == (64, "Caw.", "one two")
+    yes = load("short", choices=["y"], max_tokens=9)
+    assert [yes.chat("x", **form).text.strip() for form in ({}, {"regex": "n"}, {"schema": {"const": 7}})] == [
+        "y",
+        "n",
+        "7",
+    ]
     with pytest.raises(InputError, match="short is made from owl"):
         removal.remove("owl-1.5")
 

@@ -45,6 +45,8 @@ def test_names_are_made_shared_changed_and_deleted(server):
     assert own.prompt_eval_count > usual.prompt_eval_count
     assert server.openai.chat.completions.create(model="owl", messages=user("x"), max_tokens=9).choices[0].message.content == "It rains."  # fmt: skip
     assert server.anthropic.messages.count_tokens(model="owl", messages=user("x")).input_tokens == own.prompt_eval_count
+    bare = server.http.post("/api/chat", json={"model": "owl", "messages": user("x"), "system": "", "stream": False})
+    assert bare.json()["prompt_eval_count"] == usual.prompt_eval_count
     assert running(server)["owl"]["shares_memory_with"] == "words" and server.metric("loaded_models") == 1
 
     server.ollama.copy("owl", "bird")

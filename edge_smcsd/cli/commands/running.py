@@ -35,7 +35,7 @@ def _name(model: dict[str, Any]) -> str:
 def _until(model: dict[str, Any]) -> str:
     seconds = model["expires_in"]
     if seconds is None:
-        return "stopped"
+        return "forever"
     if model["requests"]:
         return "some time after its requests" if seconds else "its requests end"
     return f"{seconds / 60:.0f} min from now" if seconds >= 120 else f"{seconds:.0f} s from now"

@@ -189,7 +189,7 @@ class RemoteBackend:
 
     def chat(self, messages: list[dict[str, Any]], *, system: str | None, **settings: Any) -> RemoteReply:
         opening = [{"role": "system", "content": system}] if system else []
-        self._last_chat = self._ask("/api/chat", {"messages": opening + messages}, settings)
+        self._last_chat = self._ask("/api/chat", {"messages": opening + messages, "system": system}, settings)
         return self._last_chat
 
     def complete(self, prompt: str, **settings: Any) -> RemoteReply:

@@ -19,6 +19,7 @@ from ...models.inventory import Entry
 from ...settings import MANY, Settings, pick
 from ...text.templates import traits
 from .. import fields
+from ..naming import named
 from ..service import Exchange, Service, Stream
 from ..wire import (
     MOST_INPUTS,
@@ -239,7 +240,8 @@ class CompletionBody(Common):
         llm = self.within_ctx(exchange.llm)
         scores = []
         if self.logprobs is not None:
-            cache = self.cache_prompt and (self.model_extra or {}).get("cache", exchange.defaults.get("cache"))
+            asked = exchange.defaults | named(self.model).settings | (self.model_extra or {})
+            cache = self.cache_prompt and asked.get("cache")
             scores = llm.score(prompt, logprobs=self.logprobs, cache=cache, progress=exchange.report)
             exchange.visit.tokens_read += len(scores) + 1
         text = prompt if isinstance(prompt, str) else llm.detokenize(prompt)

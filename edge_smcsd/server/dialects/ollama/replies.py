@@ -77,6 +77,7 @@ class ChatBody(Common):
     tools: list[Any] | None = None
     tool_choice: str | Json | None = None
     truncate: bool = True
+    system: str | None = None  # our own. An empty one sets a name's aside
     _dropped = 0
 
     @property
@@ -84,7 +85,7 @@ class ChatBody(Common):
         return not self.messages
 
     def start(self, llm: LLM, settings: Json) -> Reply:
-        shaping: Json = {"tools": self.tools, "chat_template_kwargs": self.variables}
+        shaping: Json = {"system": self.system, "tools": self.tools, "chat_template_kwargs": self.variables}
         window = min(self.ctx or llm.info.ctx, llm.info.ctx)
         messages = self.messages
         if self.truncate:
