@@ -214,8 +214,8 @@ class LLM:
 
         prompt: The text, in which control spellings are control tokens; or a list of token ids, to be read as it is.
         suffix: The text that follows, to fill in the middle.
-        n, schema, watch: As for `chat`.
-        check: Likewise.
+        n, schema: As for `chat`.
+        check, watch: Likewise.
         """
         wanted = typed(schema)
 

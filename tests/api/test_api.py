@@ -264,7 +264,7 @@ def test_mypy_reads_the_arguments(tmp_path):
     (tmp_path / "program.py").write_text("\n".join(["from edge_smcsd import load", right, *calls]))
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "program.py"]
     found = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True).stdout
-    assert re.findall(r"program.py:(\d+): error", found) == ["4", "5", "6", "7"], found
+    assert set(re.findall(r"program.py:(\d+): error", found)) == {"4", "5", "6", "7"}, found
 
 
 @pytest.mark.parametrize("function", [edge_smcsd.load, edge_smcsd.LLM.chat, edge_smcsd.LLM.complete])

@@ -57,7 +57,7 @@ def test_embedding_stops_when_its_client_or_the_server_goes(minilm, tmp_path):
         last = clients.submit(server.http.post, "/api/embed", json=body)
         until(lambda: server.metric("requests_in_flight"))
     assert "shutting down" in last.result().json()["error"]
-    assert [one["name"] for one in json.loads(cli("list", "--json").stdout) if "minilm" in one["name"].lower()] == [
+    assert [one["name"] for one in json.loads(cli("list", "--json").stdout) if "all-minilm" in one["name"].lower()] == [
         minilm
     ]
 

@@ -1,6 +1,8 @@
 // Makes a sound llama.cpp fail as an unsound one does. stand_in.py says how it is loaded.
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <string_view>
 
 #include "interface.h"
 
@@ -45,5 +47,8 @@ extern "C" void install(std::vector<BufferType *> * special, BufferType * plain_
     amx.alignment = plain->alignment;
     amx.device = device;
     amx.provider = &unsound;
+    // It takes the place of the real one, on a CPU that has that.
+    const auto is_amx = [](BufferType * type) { return std::string_view(type->name(type)) == "AMX"; };
+    special->erase(std::remove_if(special->begin(), special->end(), is_amx), special->end());
     special->insert(special->begin(), &amx);
 }
