@@ -125,6 +125,7 @@ def test_tune_shows_tables_and_compares_drafts(tmp_path):
     assert all(
         word in shown for word in ("target", "draft", "a new graph", "Our own code", "Particles", "small", "none")
     )
+    assert shown.count("its bound") == (2 if "few-row" in shown else 0)
 
 
 def test_bench_reports_speed_and_error_and_draws_them(gguf, tmp_path):

@@ -50,8 +50,8 @@ def test_the_first_use_check_blames_llama_cpp_and_our_kernels_run(gguf, unsound,
     (tmp_path / "kernels").mkdir()
     shutil.copy(compiled(instruction_set), tmp_path / "kernels")
     env = at_home(unsound, tmp_path)
-    # Ours take the layers, and the output's Q4_1 would go to the faulty buffer.
-    done = ask(gguf(**QUANTIZED, output_type="Q4_1"), "--draft", gguf(**QUANTIZED), env=env)
+    # Ours take the layers, and the output's Q5_1 would go to the faulty buffer.
+    done = ask(gguf(**QUANTIZED, output_type="Q5_1"), "--draft", gguf(**QUANTIZED), env=env)
     assert (done.returncode, done.stdout) == (0, TEXT + "\n")
     assert ["avoids llama.cpp's AMX kernels;" in line for line in warnings(done)] == [True]
 

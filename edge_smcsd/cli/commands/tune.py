@@ -48,14 +48,36 @@ def _compare_drafts(loading: dict[str, Any], target: Any) -> dict[str, float]:
     return dict(sorted(speeds.items(), key=lambda item: -item[1]))
 
 
-def _print_costs(profile: "Profile") -> None:
+def _bounds(llm: "LLM") -> dict[str, Any] | None:
+    """The machine's limits, and by them the least seconds for each entry of the tables. It takes our CPU kernels."""
+    from ...llama.kernels.limits import measure_limits
+
+    models = llm.pair.models
+    plugin = models[0].kernels.plugin
+    if plugin is None or models[0].placement.offloaded:
+        return None
+    limits = measure_limits(plugin, llm.info.threads)
+    bounds: dict[str, Any] = {"bytes_per_second": limits.bytes, "multiply_adds_per_second": limits.multiply_adds}
+    for name, model, costs in zip(("target", "draft"), models, (llm.profile.target, llm.profile.draft)):
+        if costs and not (name == "draft" and llm.info.head):
+            bounds[name] = limits.least_seconds(model.header, costs.rows)
+    return bounds
+
+
+def _print_costs(profile: "Profile", bounds: dict[str, Any] | None) -> None:
     rows = []
     for name, costs in {"target": profile.target, "draft": profile.draft}.items():
         if costs:
             batches = [f"{1e3 * seconds:.1f}" for seconds in costs.seconds]
             context = f"{1e6 * costs.fetch:.1f}, {1e6 * costs.attention:.1f}"
             rows.append([name, *batches, context, f"{1e3 * costs.rebuild:.2f}"])
+            if least := (bounds or {}).get(name):
+                rows.append(["  its bound", *(f"{1e3 * seconds:.1f}" for seconds in least)])
     print_table(["Rows", *map(str, profile.target.rows), "+ per 1,000 of context: once, a row", "+ a new graph"], rows)
+    if bounds:
+        reads = f"reads {bounds['bytes_per_second'] / 1e9:.1f} GB"
+        multiplies = f"does {bounds['multiply_adds_per_second'] / 1e9:.0f} billion multiply-adds"
+        print(f"In a second this machine {reads}, or {multiplies}. A bound is the longer of the two, for the weights.")
     target = profile.target
     if target.sliding_share:
         print(
@@ -79,21 +101,23 @@ def _print_plans(plans: list[dict[str, Any]]) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @options.loading_options
 def tune(drafts: bool, as_json: bool, **given: Any) -> None:
-    """Measure this device again, and show the cost tables and the plan."""
+    """Measure this device again, and show the cost tables, their bounds and the plan."""
     loading, _ = options.split(given)
     from ... import load
 
     with load(**loading, remeasure=True) as llm:
         plans = _plans(llm)
+        bounds = _bounds(llm)
     info = llm.info
     speeds = _compare_drafts(loading, info.target) if drafts else {}
     if as_json:
         tables = dataclasses.asdict(llm.profile)
         steady = tables.pop("static_shapes")  # its released name
-        print_json({"steady": steady, **tables, "kernels": info.kernels, "plans": plans, "drafts": speeds})
+        measured = {"steady": steady, **tables, "bounds": bounds}
+        print_json({**measured, "kernels": info.kernels, "plans": plans, "drafts": speeds})
         return
     print(f"Milliseconds a batch, by rows ({info.threads} threads; kernels: {info.kernels})")
-    _print_costs(llm.profile)
+    _print_costs(llm.profile, bounds)
     print("\nThe plan, as projected from these tables; each reply adapts it round by round")
     _print_plans(plans)
     if speeds:

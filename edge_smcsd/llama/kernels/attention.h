@@ -4,8 +4,7 @@
 // softmax states are merged at the end. A cell's part depends neither on which thread is quicker nor on the rows that
 // follow it, so a chain of drafted tokens rounds exactly as plain decoding does.
 #pragma once
-#include <atomic>
-
+#include "claims.h"
 #include "tile.h"
 #include "visibility.h"
 
@@ -180,18 +179,15 @@ class Attention {
           query_bytes(sizeof(Query) + (key_size + value_size) * sizeof(float)),
           scaling(parameter(result, SCALE), parameter(result, CAP)) {}
 
-    // A line for the work counter, one for alignment, the states, and each thread's tile.
-    size_t scratch_size() const { return 128 + states_bytes() + threads * widened_bytes(); }
+    // A line for alignment, the states, and each thread's tile.
+    size_t scratch_size() const { return 64 + states_bytes() + threads * widened_bytes(); }
 
-    void compute(const Worker & worker) {
-        auto & claimed = *reinterpret_cast<std::atomic<size_t> *>(worker.scratch);
-        states = worker.scratch + 128 - uintptr_t(worker.scratch) % 64;
-        if (worker.index == 0) claimed.store(worker.count, std::memory_order_relaxed);
+    void compute(const Worker & worker, Claims && claims) {
+        states = worker.scratch + 64 - uintptr_t(worker.scratch) % 64;
         // Each thread works out the same groups and tasks.
         const auto groups = group_rows(result->source[3], result->source[5], k->shape[1], GROUP_ROWS);
         const auto tasks = divide(groups);
-        host.barrier(worker.pool);
-        for (size_t i = worker.index; i < tasks.size(); i = claimed.fetch_add(1, std::memory_order_relaxed))
+        for (size_t i = worker.index; i < tasks.size(); i = worker.count + claims.take(1))
             run(tasks[i], reinterpret_cast<float *>(states + states_bytes() + worker.index * widened_bytes()));
         host.barrier(worker.pool);
         for (int head = heads * worker.index / worker.count; head < heads * (worker.index + 1) / worker.count; head++)

@@ -16,6 +16,7 @@ _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512vl")
 # Best first, each with the CPU features that it needs, as Linux spells them.
 INSTRUCTION_SETS = {
+    "amx": (*_AVX512, "avx512_vnni", "avx512_bf16", "amx_tile", "amx_bf16"),
     "avx512-vnni": (*_AVX512, "avx512_vnni"),
     "avx-vnni": (*_AVX2, "avx_vnni"),
     "avx512": _AVX512,
@@ -73,7 +74,9 @@ def best_available(instruction_sets: Sequence[str]) -> str:
 
 
 def options_for(instruction_set: str) -> list[str]:
-    features = ["-m" + feature.replace("_", "") for feature in INSTRUCTION_SETS[instruction_set]]
+    features = [
+        "-m" + feature.replace("amx_", "amx-").replace("_", "") for feature in INSTRUCTION_SETS[instruction_set]
+    ]
     targets = [_ARM_TARGETS[instruction_set]] if instruction_set in _ARM_TARGETS else features
     # No contraction: a row's rounding must not depend on how the compiler treats each row count.
     return ["-std=c++17", "-O2", "-ffp-contract=off", "-pthread", *targets]

@@ -31,7 +31,7 @@ def _product(kind: str, weights: np.ndarray, inputs: np.ndarray) -> np.ndarray:
 
 def _products(kind: str, rng: np.random.Generator) -> Iterator[Exercise]:
     weights = random_weights(rng, kind, OUTPUTS, WIDTH)
-    for rows in (1, 8, 29):
+    for rows in (1, 8, 37):
         inputs = rng.standard_normal((rows, WIDTH), np.float32)
         yield Exercise(partial(multiply, kind, weights, inputs), partial(_product, kind, weights, inputs))
 

@@ -3,7 +3,7 @@
 // belongs to one output, and no product needs a horizontal sum.
 //
 // A block is PARTS runs of 32 weights, and a part is 8 quads of 4. A weight is scale * (code - ZERO) - minimum,
-// with SCALES scales to a part.
+// with SCALES scales and minima to a part.
 #pragma once
 #include <algorithm>
 #include <array>
@@ -18,19 +18,27 @@ template <int WORDS_, int HALVES_, int PARTS_, int BITS_, int ZERO_> struct Form
     static constexpr int STEPS = BITS == 16 ? 16 : 8;           // words of unpacked weights to a part
     static constexpr bool HAS_EXPONENT = false;                 // a block opens with one byte in place of halves
     static constexpr int WORDS_AT = 2 * HALVES, HALVES_AT = 0;  // offsets in the stored block
-    static constexpr bool HAS_MINIMUM = false;
+    static constexpr bool HAS_MINIMUM = false, IS_STORED = true;
+    static constexpr int RUN = 1;  // parts that share their words. Compiled together, their shifts are constants
 
     static uint32_t rearranged(uint32_t word, int) { return word; }
     static INLINE Words word(const uint8_t * tile, int i) { return load<Words>(tile + 4 * LANES * i); }
     static INLINE Floats half(const uint8_t * tile, int i) { return from_halves(tile + LANES * (4 * WORDS + 2 * i)); }
     static INLINE Words bits(const uint8_t * tile, int i, int shift, uint32_t mask) {
-        return word(tile, i) >> Words(splat(shift)) & mask;
+        return (__builtin_constant_p(shift) ? word(tile, i) >> shift : word(tile, i) >> Words(splat(shift))) & mask;
     }
     static INLINE Floats scale(const uint8_t * tile, int, int) { return half(tile, 0); }
 };
 
 struct Q4_0 : Format<4, 1, 1, 4, 8> {
     static INLINE Words quad(const uint8_t * tile, int, int i) { return bits(tile, i % 4, i / 4 * 4, BYTES_OF(15)); }
+};
+
+struct Q4_1 : Format<4, 2, 1, 4, 0> {
+    static constexpr bool HAS_MINIMUM = true;
+
+    static INLINE Words quad(const uint8_t * tile, int part, int i) { return Q4_0::quad(tile, part, i); }
+    static INLINE Floats minimum(const uint8_t * tile, int, int) { return -half(tile, 1); }
 };
 
 struct Q5_0 : Format<5, 1, 1, 5, 16> {
@@ -54,6 +62,7 @@ struct Q8_0 : Format<8, 1, 1, 8, SIGNED_BYTES ? 0 : 128> {
 // Q4_K and Q5_K start with three words of 6-bit scales and minima.
 template <int WORDS, int BITS> struct WithMinima : Format<WORDS, 2, 8, BITS, 0> {
     using Base = Format<WORDS, 2, 8, BITS, 0>;
+    static constexpr int RUN = 2;
     static constexpr bool HAS_MINIMUM = true;
 
     static INLINE Floats factor(const uint8_t * tile, int part, int which) {
@@ -63,7 +72,7 @@ template <int WORDS, int BITS> struct WithMinima : Format<WORDS, 2, 8, BITS, 0> 
         return Base::half(tile, which) * floats(Ints(code));
     }
     static INLINE Floats scale(const uint8_t * tile, int part, int) { return factor(tile, part, 0); }
-    static INLINE Floats minimum(const uint8_t * tile, int part) { return factor(tile, part, 1); }
+    static INLINE Floats minimum(const uint8_t * tile, int part, int) { return factor(tile, part, 1); }
     static INLINE Words nibbles(const uint8_t * tile, int part, int i) {
         return Base::bits(tile, WORDS - 32 + part / 2 * 8 + i, part % 2 * 4, BYTES_OF(15));
     }
@@ -79,12 +88,42 @@ struct Q5_K : WithMinima<43, 5> {
     }
 };
 
-struct Q6_K : Format<52, 1, 8, 6, 32> {
+// Q2_K, Q3_K and Q6_K have a scale for every 16 weights, and end with their halves.
+template <int WORDS, int HALVES, int BITS, int ZERO> struct FinelyScaled : Format<WORDS, HALVES, 8, BITS, ZERO> {
     static constexpr int SCALES = 2, WORDS_AT = 0, HALVES_AT = 4 * WORDS;
 
+    static INLINE Words two_bits(const uint8_t * tile, int first_word, int part, int i) {
+        return FinelyScaled::bits(tile, first_word + part / 4 * 8 + i, part % 4 * 2, BYTES_OF(3));
+    }
+};
+
+// Four words of scales and minima, a nibble each, come before the codes.
+struct Q2_K : FinelyScaled<20, 2, 2, 0> {
+    static constexpr bool HAS_MINIMUM = true;
+
+    static INLINE Words quad(const uint8_t * tile, int part, int i) { return two_bits(tile, 4, part, i); }
+    static INLINE Floats factor(const uint8_t * tile, int byte, int nibble) {
+        return half(tile, nibble) * floats(Ints(bits(tile, byte / 4, byte % 4 * 8 + 4 * nibble, 15)));
+    }
+    static INLINE Floats scale(const uint8_t * tile, int part, int which) { return factor(tile, 2 * part + which, 0); }
+    static INLINE Floats minimum(const uint8_t * tile, int part, int which) { return factor(tile, 2 * part + which, 1); }
+};
+
+// Eight words of third bits come first. The scales' low four bits are in words 24 and 25, and their top two in word 26.
+struct Q3_K : FinelyScaled<27, 1, 3, 4> {
     static INLINE Words quad(const uint8_t * tile, int part, int i) {
-        return bits(tile, part / 4 * 16 + part % 2 * 8 + i, part % 4 / 2 * 4, BYTES_OF(15)) |
-               bits(tile, 32 + part / 4 * 8 + i, part % 4 * 2, BYTES_OF(3)) << 4;
+        return two_bits(tile, 8, part, i) | bits(tile, i, part, BYTES_OF(1)) << 2;
+    }
+    static INLINE Floats scale(const uint8_t * tile, int part, int which) {
+        const int n = 2 * part + which, at = n % 4 * 8;
+        const Words code = bits(tile, 24 + n / 4 % 2, at + n / 8 * 4, 15) | bits(tile, 26, at + n / 4 * 2, 3) << 4;
+        return half(tile, 0) * floats(Ints(code) - 32);
+    }
+};
+
+struct Q6_K : FinelyScaled<52, 1, 6, 32> {
+    static INLINE Words quad(const uint8_t * tile, int part, int i) {
+        return bits(tile, part / 4 * 16 + part % 2 * 8 + i, part % 4 / 2 * 4, BYTES_OF(15)) | two_bits(tile, 32, part, i) << 4;
     }
     static INLINE Floats scale(const uint8_t * tile, int part, int which) {
         const int byte = 2 * part + which;

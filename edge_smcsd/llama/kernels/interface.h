@@ -70,8 +70,9 @@ struct Registry {
 
 enum { NO_OPERATION = 0, MATRIX_PRODUCT = 28, EXPERT_PRODUCT = 29, FLASH_ATTENTION = 71 };
 enum { COPY = 33, GET_ROWS = 39, SET_ROWS = 41, GATED_DELTA_NET = 83 };
-enum { TYPE_F32 = 0, TYPE_F16 = 1, TYPE_Q4_0 = 2, TYPE_Q5_0 = 6, TYPE_Q8_0 = 8, TYPE_I32 = 26 };
-enum { TYPE_Q4_K = 12, TYPE_Q5_K = 13, TYPE_Q6_K = 14, TYPE_IQ4_NL = 20, TYPE_IQ4_XS = 23, TYPE_MXFP4 = 39 };
+enum { TYPE_F32 = 0, TYPE_F16 = 1, TYPE_Q4_0 = 2, TYPE_Q4_1 = 3, TYPE_Q5_0 = 6, TYPE_Q8_0 = 8, TYPE_I32 = 26 };
+enum { TYPE_Q2_K = 10, TYPE_Q3_K = 11, TYPE_Q4_K = 12, TYPE_Q5_K = 13, TYPE_Q6_K = 14 };
+enum { TYPE_IQ4_NL = 20, TYPE_IQ4_XS = 23, TYPE_MXFP4 = 39 };
 
 // What we call. It is handed over, not linked: a portable llama.cpp chooses its CPU library at run time.
 struct Host {

@@ -6,7 +6,7 @@ constexpr int PAIRED_ROWS = 4;  // rows go two at a time
 constexpr int PAIRED_ROWS = 5;
 #endif
 constexpr int TILES = 2, MAX_ROWS = 8, MAX_QUERIES = 6;
-constexpr bool SIGNED_BYTES = true;
+constexpr bool SIGNED_BYTES = true, SEEDED_SUMS = false;
 
 INLINE Ints splat(int32_t x) { return Ints(vdupq_n_s32(x)); }
 INLINE Floats splat(float x) { return Floats(vdupq_n_f32(x)); }
@@ -54,6 +54,7 @@ INLINE float round_to_bytes(const float * x, int32_t (&quads)[8], int32_t (&sums
 }
 
 template <int BITS> struct Dot {
+    static constexpr int ALIKE_BITS = 8;
     int32x4_t sum;
     INLINE void start(int32_t) { sum = vdupq_n_s32(0); }
     // One load serves four steps. The lane must be a literal.
@@ -64,7 +65,7 @@ template <int BITS> struct Dot {
               : step % 4 == 2 ? vdotq_laneq_s32(sum, w, x, 2)
                               : vdotq_laneq_s32(sum, w, x, 3);
     }
-    INLINE Ints total(int32_t from) const { return Ints(sum) + from; }
+    INLINE Ints total() const { return Ints(sum); }
 
 #if defined(__ARM_FEATURE_MATMUL_INT8)
     // Two steps of two rows. An instruction takes two outputs of both rows, so the sums lie across the rows until the end.

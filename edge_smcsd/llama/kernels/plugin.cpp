@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "attention.h"
+#include "limits.h"
 #include "multiply.h"
 #include "recurrence.h"
 
@@ -21,8 +22,11 @@ int64_t vocabulary, short_list;  // of a draft head, while it runs
 template <class Visit> bool with_format(int type, Visit visit) {
     switch (type) {
         case TYPE_Q4_0: return visit(Q4_0{}), true;
+        case TYPE_Q4_1: return visit(Q4_1{}), true;
         case TYPE_Q5_0: return visit(Q5_0{}), true;
         case TYPE_Q8_0: return visit(Q8_0{}), true;
+        case TYPE_Q2_K: return visit(Q2_K{}), true;
+        case TYPE_Q3_K: return visit(Q3_K{}), true;
         case TYPE_Q4_K: return visit(Q4_K{}), true;
         case TYPE_Q5_K: return visit(Q5_K{}), true;
         case TYPE_Q6_K: return visit(Q6_K{}), true;
@@ -49,15 +53,17 @@ void count(const Worker * worker, int kind) {
 }
 
 struct Product final : Operation {
-    bool scratch_size(int, const Tensor * result, size_t & size) override {
-        return with_format(result->source[0]->type, [&](auto format) { size = multiply_scratch<decltype(format)>(result); });
+    bool scratch_size(int threads, const Tensor * result, size_t & size) override {
+        return with_format(result->source[0]->type, [&](auto format) {
+            with_method<decltype(format)>(result, [&](auto method) { size = multiply_scratch(method, result, threads); });
+        });
     }
     bool compute(Worker * worker, Tensor * result) override {
         static thread_local Routing routing;  // kept for its memory
         count(worker, kind_of_product(result));
         const int64_t outputs = result->shape[0] == vocabulary ? short_list : result->shape[0];
         return with_format(result->source[0]->type, [&](auto format) {
-            multiply<decltype(format)>(*worker, result, routing, outputs);
+            with_method<decltype(format)>(result, [&](auto method) { multiply(method, *worker, result, routing, outputs); });
         });
     }
 } product_operation;
@@ -68,7 +74,7 @@ struct Attend final : Operation {
     }
     bool compute(Worker * worker, Tensor * result) override {
         count(worker, ATTENTIONS);
-        return Attention(result, worker->count).compute(*worker), true;
+        return Attention(result, worker->count).compute(*worker, Claims(result, *worker)), true;
     }
 } attention_operation;
 
@@ -233,3 +239,7 @@ EXPORT void few_rows_cut(int64_t outputs, int64_t first) { vocabulary = outputs,
 EXPORT void few_rows_refuse(int kind, int type) { refused[kind] |= uint64_t(1) << type; }
 
 EXPORT int64_t few_rows_count(int kind) { return counts[kind]; }
+
+EXPORT int32_t few_rows_read(const uint8_t * from, int64_t size) { return read_memory(from, size); }
+
+EXPORT int32_t few_rows_multiply(int64_t count) { return multiply_at_best(count); }

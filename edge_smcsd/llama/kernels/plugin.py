@@ -7,6 +7,8 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from .. import runtime
 
 
@@ -46,6 +48,8 @@ class Plugin:
         self._library.few_rows_accept.argtypes = (ctypes.c_bool, ctypes.c_bool, ctypes.c_int)
         self._library.few_rows_cut.argtypes = (ctypes.c_int64, ctypes.c_int64)
         self._library.few_rows_count.restype = ctypes.c_int64
+        self._library.few_rows_read.argtypes = (ctypes.c_void_p, ctypes.c_int64)
+        self._library.few_rows_multiply.argtypes = (ctypes.c_int64,)
         self.buffer_type: int = self._library.few_rows_install(_host())
 
     def refuse(self, operation: Operation, kind: str) -> None:
@@ -75,3 +79,11 @@ class Plugin:
 
     def counts(self) -> Counts:
         return Counts(*map(self._library.few_rows_count, Operation))
+
+    def read(self, memory: np.ndarray) -> None:
+        """As fast as one thread can, for timing. Its size is a multiple of 4096."""
+        self._library.few_rows_read(memory.ctypes.data, memory.nbytes)
+
+    def multiply(self, count: int) -> None:
+        """Do so many multiply-adds as fast as one thread can, for timing."""
+        self._library.few_rows_multiply(count)

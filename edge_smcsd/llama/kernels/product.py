@@ -16,8 +16,11 @@ class Format(NamedTuple):
 
 FORMATS = {
     "Q4_0": Format(type=2, weights=32, size=18, scales=(0,)),
+    "Q4_1": Format(type=3, weights=32, size=20, scales=(0, 2)),
     "Q5_0": Format(type=6, weights=32, size=22, scales=(0,)),
     "Q8_0": Format(type=8, weights=32, size=34, scales=(0,)),
+    "Q2_K": Format(type=10, weights=256, size=84, scales=(80, 82)),
+    "Q3_K": Format(type=11, weights=256, size=110, scales=(108,)),
     "Q4_K": Format(type=12, weights=256, size=144, scales=(0, 2)),
     "Q5_K": Format(type=13, weights=256, size=176, scales=(0, 2)),
     "Q6_K": Format(type=14, weights=256, size=210, scales=(208,)),

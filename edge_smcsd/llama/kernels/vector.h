@@ -3,13 +3,15 @@
 //   TILES                    tiles of outputs to a strip
 //   MAX_ROWS, PAIRED_ROWS    rows whose sums fit in registers beside the weights: for one tile, and for all of a strip's
 //   MAX_QUERIES              queries whose four vectors of sums fit in registers
+//   SEEDED_SUMS              whether a Dot's sum starts from a given number. Otherwise it starts from 0
 //   from_halves, from_bytes  LANES half floats, or signed bytes, a lane each
 //   look_up                  replaces each byte, a nibble, from a table of 16
 //   equal_lanes              a bit for each lane
 //   store_totals             the sums over the lanes of four vectors
 //   round_to_bytes           32 floats as signed bytes, with the sum of each half; it gives their largest magnitude
 //   Dot<BITS>                sums of products of weights of BITS bits and signed bytes, four to a lane and step.
-//                            The weights are unsigned, but for those of 8 bits under SIGNED_BYTES
+//                            The weights are unsigned, but for those of 8 bits under SIGNED_BYTES.
+//                            Its code is the same as for ALIKE_BITS
 //
 // x86.h also defines SHORT_PRODUCTS, and what F16 needs. On ARM those would be no faster than floats.
 #pragma once

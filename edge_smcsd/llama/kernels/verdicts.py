@@ -20,7 +20,7 @@ from .compile import Failed, Unavailable, compiled
 from .findings import Case, Finding, decoded, encoded
 from .plugin import Operation
 
-VERSION = 2
+VERSION = 3
 SECONDS = 300  # for one child, which usually needs a few. A slow one that has made progress gets a successor
 _LLAMA_CPP = "llama.cpp"  # the subject of its verdict. That of ours is our library's name
 # Ours must be quicker in each of these groups. A hybrid's recurrence comes along with them.

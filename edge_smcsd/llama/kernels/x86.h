@@ -80,10 +80,11 @@ INLINE float round_to_bytes(const float * x, int32_t (&quads)[8], int32_t (&sums
 }
 
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-constexpr bool SIGNED_BYTES = false;
+constexpr bool SIGNED_BYTES = false, SEEDED_SUMS = true;
 constexpr int TILES = 1;
 
 template <int BITS> struct Dot {
+    static constexpr int ALIKE_BITS = 8;
     static constexpr bool TWO_ROWS = false;
     Ints sum;
     INLINE void start(int32_t from) { sum = splat(from); }
@@ -95,15 +96,16 @@ template <int BITS> struct Dot {
         sum = Ints(_mm256_dpbusd_avx_epi32(Native(sum), Native(weights), Native(splat(quads[step]))));
 #endif
     }
-    INLINE Ints total(int32_t) const { return sum; }
+    INLINE Ints total() const { return sum; }
 };
 #else
 // Without VNNI, pairs are summed in 16 bits, which an unsigned 8-bit weight would saturate: those stay signed.
-constexpr bool SIGNED_BYTES = true;
+constexpr bool SIGNED_BYTES = true, SEEDED_SUMS = false;
 constexpr int TILES = 16 / LANES;  // they share each broadcast of the inputs
 
 template <int BITS> struct Dot {
-    static constexpr int DEPTH = BITS == 8 ? 1 : 128 >> BITS;  // steps that 16 bits can hold
+    static constexpr int DEPTH = BITS == 8 ? 1 : BITS < 4 ? 4 : 128 >> BITS;  // steps that 16 bits hold, within a scale
+    static constexpr int ALIKE_BITS = BITS;
     static constexpr bool TWO_ROWS = false;
     Native pairs;
     Ints sum;
@@ -118,7 +120,7 @@ template <int BITS> struct Dot {
         if (DEPTH > 1) asm("" : "+v"(pairs));
         else asm("" : "+v"(sum));
     }
-    INLINE Ints total(int32_t from) const { return sum + from; }
+    INLINE Ints total() const { return sum; }
 };
 #endif
 
@@ -156,5 +158,5 @@ template <> struct Dot<16> {
         sum = step ? sum + products : products;
         asm("" : "+v"(sum));  // or GCC computes every product first, and spills them all
     }
-    INLINE Ints total(int32_t) const { return sum; }
+    INLINE Ints total() const { return sum; }
 };

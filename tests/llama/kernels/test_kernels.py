@@ -35,6 +35,16 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+LEAST_MATRIX_ROWS = 20  # from which AMX multiplies
+
+
+@pytest.fixture
+def in_bfloats(request):
+    """Whether a product of this format, with so many rows to an expert, runs on AMX."""
+    is_amx = request.node.callspec.params["any_plugin"] == "amx"
+    return lambda kind, rows: is_amx and kind != "F16" and rows >= LEAST_MATRIX_ROWS
+
+
 @pytest.fixture
 def multiply(any_plugin):
     def run(kind, weights, inputs, threads=1, experts=None):
@@ -49,12 +59,24 @@ def multiply(any_plugin):
     return run
 
 
-def check(kind, weights, inputs, found):
+def check_bfloats(matrix, inputs, found):
+    """Weights and inputs are each rounded to 8 bits of their own. The errors may all agree, or add up as random ones do."""
+    runs = np.abs(matrix).reshape(-1, 32)
+    sizes = (runs + runs.max(axis=1, keepdims=True) / 4).reshape(matrix.shape)
+    inputs = inputs.astype(float)
+    exact = inputs @ matrix.T
+    allowed = 2.0**-7 * (np.abs(exact) + 2 * np.sqrt(inputs**2 @ (sizes**2).T)) + 1e-25
+    assert (np.abs(found - exact) <= allowed).all()
+
+
+def check(kind, weights, inputs, found, bfloats=False):
     """The kernels round each run of 32 inputs to 8 bits; after that only float32's own error is allowed.
 
     For F16 it is 12 bits, and a weight may move by 2^-15 of the largest in its run, or the first two by 2^-11.
     """
     matrix = gguf_library.dequantize(weights, gguf_library.GGMLQuantizationType[kind]).astype(float)
+    if bfloats:
+        return check_bfloats(matrix, inputs, found)
     runs = inputs.reshape(-1, 32)
     peaks = np.abs(runs).max(axis=1, keepdims=True)
     levels = 2047 if kind == "F16" else 127
@@ -68,7 +90,7 @@ def check(kind, weights, inputs, found):
 
 
 @pytest.mark.parametrize("kind", product.FORMATS)
-def test_products_match_the_dequantized_weights(multiply, kind):
+def test_products_match_the_dequantized_weights(multiply, in_bfloats, kind):
     rng, block = np.random.default_rng(0), product.FORMATS[kind][1]
     for rows in [*range(1, 27), 37, 64, 131, 515]:
         outputs, width = 16 * int(rng.choice([1, 3, 7, 41])), block * int(rng.choice([1, 3, 5, 9]))
@@ -76,14 +98,14 @@ def test_products_match_the_dequantized_weights(multiply, kind):
             product.random_weights(rng, kind, outputs, width),
             rng.standard_normal((rows, width), np.float32),
         )
-        check(kind, weights, inputs, multiply(kind, weights, inputs, threads=1 + rows % 5))
+        check(kind, weights, inputs, multiply(kind, weights, inputs, threads=1 + rows % 5), in_bfloats(kind, rows))
     stacked = rng.standard_normal((2, 3, 5, width), np.float32)
-    check(kind, weights, stacked, multiply(kind, weights, stacked, threads=2))
+    check(kind, weights, stacked, multiply(kind, weights, stacked, threads=2), in_bfloats(kind, 30))
 
 
 @pytest.mark.parametrize("kind", product.FORMATS)
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
-def test_extreme_codes_and_inputs_neither_saturate_nor_overflow(multiply, kind, byte):
+def test_extreme_codes_and_inputs_neither_saturate_nor_overflow(multiply, in_bfloats, kind, byte):
     _, block, size, scales = product.FORMATS[kind]
     blocks = np.full((16 * 512 // block, size), byte, np.uint8)
     for at in scales:
@@ -94,24 +116,30 @@ def test_extreme_codes_and_inputs_neither_saturate_nor_overflow(multiply, kind, 
         blocks[:, 1::2] ^= 0x80  # the signs
     if kind == "MXFP4":
         blocks[:, 0] = np.resize([150, 104, 2, 128], len(blocks))
+        blocks[:, 1] = 0x77  # or every weight might be 0, and float32's own error with them
     inputs = np.array(
         [np.resize(row, 512) for row in ([0], [1], [-1], [1, -1], [1e20], [1e-38], [1e6, 1e-6, 0])], np.float32
     )
-    check(kind, blocks.reshape(16, -1), inputs, multiply(kind, blocks.reshape(16, -1), inputs))
+    weights = blocks.reshape(16, -1)
+    for rows in (inputs, np.tile(inputs, (5, 1))):
+        check(kind, weights, rows, multiply(kind, weights, rows), in_bfloats(kind, len(rows)))
 
 
 @pytest.mark.parametrize("kind", product.FORMATS)
-def test_a_row_does_not_depend_on_its_batch(multiply, kind):
+def test_a_row_does_not_depend_on_its_batch(multiply, in_bfloats, kind):
     rng = np.random.default_rng(1)
     weights, inputs = product.random_weights(rng, kind, 48, 512), rng.standard_normal((40, 512), np.float32)
     together = multiply(kind, weights, inputs, threads=3)
-    for rows in range(1, 14):
-        assert np.array_equal(multiply(kind, weights, inputs[rows : 2 * rows]), together[rows : 2 * rows])
+    alone = np.concatenate([multiply(kind, weights, row[None]) for row in inputs])
+    for rows in range(2, 25):
+        expected = together if in_bfloats(kind, rows) or not in_bfloats(kind, len(inputs)) else alone
+        assert np.array_equal(multiply(kind, weights, inputs[-rows:]), expected[-rows:])
+    assert np.array_equal(alone, together) != in_bfloats(kind, len(inputs))
 
 
 @pytest.mark.parametrize("kind", product.FORMATS)
 @pytest.mark.parametrize("shared_input", [True, False])
-def test_each_token_meets_the_experts_that_it_chose(multiply, kind, shared_input):
+def test_each_token_meets_the_experts_that_it_chose(multiply, in_bfloats, kind, shared_input):
     rng = np.random.default_rng(3)
     for tokens, used, count in [(1, 1, 1), (1, 4, 9), (4, 2, 16), (37, 3, 5), (130, 2, 3)]:
         weights = product.random_weights(rng, kind, count * 80, 512).reshape(count, 80, -1)
@@ -122,8 +150,16 @@ def test_each_token_meets_the_experts_that_it_chose(multiply, kind, shared_input
         assert not found[experts < 0].any()
         for expert in np.unique(experts[experts >= 0]):
             rows = np.broadcast_to(inputs, (tokens, used, 512))[experts == expert]
-            check(kind, weights[expert], rows, found[experts == expert])
+            check(kind, weights[expert], rows, found[experts == expert], in_bfloats(kind, tokens * used // count))
     assert not multiply(kind, weights, inputs, 2, np.full_like(experts, -1)).any()
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q6_K"])
+def test_many_wide_rows_go_in_several_panels(multiply, in_bfloats, kind):
+    rng = np.random.default_rng(5)
+    weights = product.random_weights(rng, kind, 112, 9728)
+    inputs = rng.standard_normal((70, 9728), np.float32)
+    check(kind, weights, inputs, multiply(kind, weights, inputs, threads=2), in_bfloats(kind, 70))
 
 
 def test_other_shapes_and_types_are_left_to_llama_cpp(multiply, any_plugin, monkeypatch):
@@ -131,8 +167,8 @@ def test_other_shapes_and_types_are_left_to_llama_cpp(multiply, any_plugin, monk
     assert multiply("Q4_0", product.random_weights(rng, "Q4_0", 20, 64), inputs) is None
     if "F16" in FORMATS_OF[Operation.PRODUCTS] and not isinstance(any_plugin, Emulated):
         assert multiply("F16", np.zeros((16, 96), np.uint8), inputs[:, :48]) is None
-    monkeypatch.setitem(product.FORMATS, "Q4_1", product.Format(3, 32, 20, (0, 2)))
-    assert multiply("Q4_1", product.random_weights(rng, "Q4_1", 16, 64), inputs) is None
+    monkeypatch.setitem(product.FORMATS, "Q5_1", product.Format(7, 32, 24, (0, 2)))
+    assert multiply("Q5_1", product.random_weights(rng, "Q5_1", 16, 64), inputs) is None
 
 
 @pytest.mark.parametrize(

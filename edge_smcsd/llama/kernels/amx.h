@@ -1,0 +1,54 @@
+// Intel's matrix registers: eight of them, each 16 rows of 64 bytes. Only assembly can name one by a template's argument.
+#pragma once
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "vector.h"
+
+constexpr int MATRIX_ROWS = 16;
+
+// Linux lets a process use them once it has asked.
+inline bool matrices_allowed() {
+    constexpr int REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
+    static const bool allowed = !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+    return allowed;
+}
+
+// Gives this thread's registers their full size for a while. llama.cpp shapes them once, and counts on that afterwards.
+class WholeMatrices {
+    struct alignas(64) Shapes {
+        uint8_t palette, reserved[15];
+        uint16_t bytes[16];
+        uint8_t rows[16];
+    } before;
+
+  public:
+    WholeMatrices() {
+        static constexpr Shapes WHOLE{1, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+        asm volatile("sttilecfg %0" : "=m"(before));
+        asm volatile("ldtilecfg %0" : : "m"(WHOLE));
+    }
+    ~WholeMatrices() { asm volatile("ldtilecfg %0" : : "m"(before)); }
+};
+
+template <int M> INLINE void zero_matrix() { asm volatile("tilezero %%tmm%c0" : : "i"(M)); }
+
+template <int M> INLINE void load_matrix(const void * from, int64_t stride = 64) {
+    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(M) : "memory");
+}
+
+// For what will not be needed again before it has left the L1 cache.
+template <int M> INLINE void stream_matrix(const void * from, int64_t stride = 64) {
+    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(M) : "memory");
+}
+
+template <int M> INLINE void store_matrix(void * to, int64_t stride = 64) {
+    asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(to), "r"(stride), "i"(M) : "memory");
+}
+
+// SUM[16][16 floats] += LEFT[16][32] × RIGHT[16 pairs][16][2], both in bfloat16.
+template <int SUM, int LEFT, int RIGHT> INLINE void multiply_matrices() {
+    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(SUM), "i"(LEFT), "i"(RIGHT));
+}
+
+INLINE Words to_bfloats(Floats first, Floats second) { return Words(_mm512_cvtne2ps_pbh(second, first)); }
