@@ -2,11 +2,13 @@
 
 import json
 
+import gguf
 import numpy as np
 import pytest
 from conftest import REAL_MODEL, cli, user
 
 from edge_smcsd.llama.kernels.choose import plugged_in
+from edge_smcsd.models import importances
 
 KETTLE = user("Explain how a kettle works.")
 
@@ -72,3 +74,14 @@ def test_with_the_files_present_nothing_touches_the_network(real_model, monkeypa
         "What is the capital of France?",
     )
     assert "Paris" in json.loads(done.stdout)["text"]
+
+
+def test_it_was_quantized_by_its_importance_matrix(real_model):
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(real_model).tensors}
+    matrices = importances.of(REAL_MODEL.partition(":")[0])
+    widths = {name: one.shape[0] for name, one in tensors.items() if name.startswith("blk.") and len(one.shape) == 2}
+    assert {name: len(values) for name, values in matrices.items()} == widths
+    # Plain rounding always gives a block's largest weight the code 0.
+    codes = tensors["blk.5.ffn_up.weight"].data.reshape(-1, 18)[:, 2:]
+    lowest = np.minimum(codes & 15, codes >> 4).min(axis=1)
+    assert (lowest > 0).mean() > 0.02

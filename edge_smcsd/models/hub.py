@@ -191,9 +191,10 @@ class Pull:
         if self.destination.exists():
             return
         from ..llama.gguf.quantize import quantize
+        from . import importances
 
         log.info("Quantizing %s.", self.destination.name)
-        quantize(self._unquantized, self.destination, self._tag)
+        quantize(self._unquantized, self.destination, self._tag, importances.of(self.reference.repository))
         shutil.rmtree(self._work)
 
 

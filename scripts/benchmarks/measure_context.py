@@ -5,14 +5,14 @@ The target answers ordinary questions, and questions about the context. Each var
 
 import click
 import numpy as np
-from rereading import Written, logits_of, softmax, written
+from rereading import Written, acceptance, divergence, logits_of, written
 
 from edge_smcsd import load
 from edge_smcsd.evaluate.background import background
 from edge_smcsd.evaluate.samples import asking
 from edge_smcsd.evaluate.speed import own_prompts
-from edge_smcsd.proposers.draft_model import OPENING, SHARPNESS
-from edge_smcsd.settings import DEFAULT_MODEL, DEFAULTS
+from edge_smcsd.proposers.draft_model import OPENING
+from edge_smcsd.settings import DEFAULT_MODEL
 
 ABOUT = [
     "Summarise the handbook.",
@@ -21,24 +21,6 @@ ABOUT = [
     "Write five quiz questions about the handbook, with their answers.",
 ]
 REPLY_TOKENS = 96
-TEMPERATURE = DEFAULTS["temperature"]
-
-
-def distributions(logits: np.ndarray, temperature: float) -> np.ndarray:
-    return np.maximum([softmax(row, temperature) for row in logits], 1e-30)
-
-
-def acceptance(target_logits: np.ndarray, draft_logits: np.ndarray) -> float:
-    """The mean of Σ min(p, q)."""
-    p = distributions(target_logits, TEMPERATURE)
-    q = distributions(draft_logits, TEMPERATURE * SHARPNESS)
-    return float(np.minimum(p, q).sum(axis=1).mean())
-
-
-def divergence(exact_logits: np.ndarray, other_logits: np.ndarray) -> float:
-    p = distributions(exact_logits, 1)
-    q = distributions(other_logits, 1)
-    return float((p * np.log(p / q)).sum(axis=1).mean())
 
 
 def report(name: str, figures: list[float], about_context: list[bool], digits: int) -> None:

@@ -12,8 +12,11 @@ from edge_smcsd.caches.model import Row
 from edge_smcsd.llama.gguf.header import read_header
 from edge_smcsd.llama.opening import open_model
 from edge_smcsd.llama.weights import Placement
+from edge_smcsd.proposers.draft_model import SHARPNESS
+from edge_smcsd.settings import DEFAULTS
 
 CHUNK = 128  # rows
+TEMPERATURE = DEFAULTS["temperature"]
 
 
 class Written(NamedTuple):
@@ -29,6 +32,23 @@ def softmax(logits: np.ndarray, temperature: float) -> np.ndarray:
     """Written out over the whole vocabulary, as the engine never needs it."""
     weights = np.exp((logits - logits.max()) / np.float32(temperature))
     return np.asarray(weights / weights.sum())
+
+
+def distributions(logits: np.ndarray, temperature: float) -> np.ndarray:
+    return np.maximum([softmax(row, temperature) for row in logits], 1e-30)
+
+
+def acceptance(target_logits: np.ndarray, draft_logits: np.ndarray) -> float:
+    """The mean of Σ min(p, q)."""
+    p = distributions(target_logits, TEMPERATURE)
+    q = distributions(draft_logits, TEMPERATURE * SHARPNESS)
+    return float(np.minimum(p, q).sum(axis=1).mean())
+
+
+def divergence(exact_logits: np.ndarray, other_logits: np.ndarray) -> float:
+    p = distributions(exact_logits, 1)
+    q = distributions(other_logits, 1)
+    return float((p * np.log(p / q)).sum(axis=1).mean())
 
 
 def logits_of(
