@@ -94,8 +94,16 @@ def _ask(client: httpx.Client, request: dict[str, Any]) -> Sample:
 
 @contextmanager
 def peer(
-    program: Path, info: Info, settings: Settings, *, slots: int = 1, drafting: Sequence[str] = (), flash: bool = True
+    program: Path,
+    info: Info,
+    settings: Settings,
+    *,
+    slots: int = 1,
+    drafting: Sequence[str] = (),
+    flash: bool = True,
+    more: Sequence[str] = (),
 ) -> Iterator[Contender]:
+    """`more` holds further arguments, such as a fork's own."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -109,7 +117,7 @@ def peer(
         tempfile.TemporaryFile() as log,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=3600, trust_env=False) as client,
     ):
-        command = [str(program.absolute()), *_arguments(info, port, slots, drafting, flash)]
+        command = [str(program.absolute()), *_arguments(info, port, slots, drafting, flash), *more]
         server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + START_SECONDS
