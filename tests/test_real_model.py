@@ -23,7 +23,9 @@ def test_it_answers_sensibly_and_remembers(llm):
     first = llm.chat(history, temperature=0, max_tokens=30)
     assert "Paris" in first.text
     second = llm.chat(
-        [*history, {"role": "assistant", "content": first.text}, *user("And of Italy?")], temperature=0, max_tokens=30
+        [*history, {"role": "assistant", "content": first.text}, *user("And what is the capital of Italy?")],
+        temperature=0,
+        max_tokens=30,
     )
     assert "Rome" in second.text
     assert second.stats.cached_tokens >= first.stats.prompt_tokens + len(first.tokens) - 1

@@ -27,7 +27,8 @@ def test_vectors_have_the_published_similarities_however_they_are_batched(minilm
     vectors, tokens = llm.embed(TEXTS * 20)
     assert vectors.shape == (100, 384) and tokens == 20 * sum(llm.embed(text).tokens for text in TEXTS)
     assert vectors[1:3] @ vectors[0] == pytest.approx([0.943, 0.257], abs=0.01)  # the example on the model's page
-    assert min(llm.embed(text).vectors[0] @ vectors[95 + i] for i, text in enumerate(TEXTS)) > 0.999
+    # On AMX a large batch rounds otherwise than one short text does.
+    assert min(llm.embed(text).vectors[0] @ vectors[95 + i] for i, text in enumerate(TEXTS)) > 0.998
     assert llm.embed("[SEP]").tokens > 3
     hello, *as_tokens = llm.embed(["hello", [7592], [101, 7592, 102]]).vectors
     assert min(as_tokens @ hello) > 0.999
