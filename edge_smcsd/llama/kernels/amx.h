@@ -6,6 +6,7 @@
 #include "vector.h"
 
 constexpr int MATRIX_ROWS = 16;
+constexpr int64_t MATRIX_ROW_BYTES = 64;
 
 // Linux lets a process use them once it has asked.
 inline bool matrices_allowed() {
@@ -33,17 +34,17 @@ class WholeMatrices {
 
 template <int M> INLINE void zero_matrix() { asm volatile("tilezero %%tmm%c0" : : "i"(M)); }
 
-template <int M> INLINE void load_matrix(const void * from, int64_t stride = 64) {
-    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(M) : "memory");
+template <int M> INLINE void load_matrix(const void * from) {
+    asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(MATRIX_ROW_BYTES), "i"(M) : "memory");
 }
 
 // For what will not be needed again before it has left the L1 cache.
-template <int M> INLINE void stream_matrix(const void * from, int64_t stride = 64) {
-    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(M) : "memory");
+template <int M> INLINE void stream_matrix(const void * from) {
+    asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(MATRIX_ROW_BYTES), "i"(M) : "memory");
 }
 
-template <int M> INLINE void store_matrix(void * to, int64_t stride = 64) {
-    asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(to), "r"(stride), "i"(M) : "memory");
+template <int M> INLINE void store_matrix(void * to) {
+    asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(to), "r"(MATRIX_ROW_BYTES), "i"(M) : "memory");
 }
 
 // SUM[16][16 floats] += LEFT[16][32] × RIGHT[16 pairs][16][2], both in bfloat16.

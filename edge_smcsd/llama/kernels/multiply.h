@@ -97,7 +97,7 @@ template <class Method> void multiply(Method *, const Worker & worker, Tensor * 
         for (const int64_t end = std::min(begin + size, strips); begin < end;) {
             const Expert & expert = experts[begin / each];
             const int64_t from = begin % each;
-            const int64_t panel = expert.groups == 1 ? each : whole(Method::panel_bytes(expert.groups) / strip_bytes);
+            const int64_t panel = whole(Method::panel_bytes(expert.groups) / strip_bytes);
             const int64_t count = std::min({panel, end - begin, each - from});
             begin += count;
             const uint8_t * following = weights(std::min(begin, strips - 1));

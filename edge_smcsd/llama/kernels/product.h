@@ -122,25 +122,33 @@ template <class F, int... R> constexpr auto strips_by_rows(std::integer_sequence
     return std::array{&strip<F, R + 1>...};
 }
 
+constexpr int64_t PANEL_BYTES = 131072;  // weights that stay in the L2 cache while all rows pass over them
+
+// Each group of up to ROWS rows times a panel's strips, which lie at `tiles` in the format F. The groups take turns to fetch
+// the stored weights from `ahead` on, so that memory is busy while they compute.
+template <class F, int ROWS> void multiply_groups(const Panel<Input<F::STEPS>> & panel, const uint8_t * tiles, const uint8_t * ahead) {
+    static constexpr auto kernels = strips_by_rows<F>(std::make_integer_sequence<int, ROWS>());
+    const Expert & expert = panel.expert;
+    const int64_t blocks = panel.parts / F::PARTS;
+    Ahead later{ahead, int((panel.strip_bytes / panel.parts + expert.groups - 1) / expert.groups)};
+    for (int64_t g = 0; g < expert.groups; g++) {
+        const int64_t first = expert.start(g), rows = expert.start(g + 1) - first;
+        for (int64_t s = 0; s < panel.strips; s++)
+            kernels[rows - 1](tiles + s * blocks * STRIP * F::BYTES, blocks, panel.inputs + first * panel.parts,
+                              panel.outputs + first, (panel.first_strip + s) * STRIP, later);
+    }
+}
+
 template <class F> struct IntegerProduct {
     using Input = ::Input<F::STEPS>;
     static constexpr int TOGETHER = 1;
 
     static int most_rows(int64_t) { return MOST_ROWS<F>; }
-    static int64_t panel_bytes(int64_t groups) { return groups == 2 ? 0 : 131072; }
+    static int64_t panel_bytes(int64_t groups) { return groups == 1 ? INT64_MAX : groups == 2 ? 0 : PANEL_BYTES; }
     static INLINE void prepare(const float * x, Input & out) { quantize<F>(x, out); }
 
     void run(const Panel<Input> & panel) const {
-        static constexpr auto kernels = strips_by_rows<F>(std::make_integer_sequence<int, MOST_ROWS<F>>());
-        const Expert & expert = panel.expert;
-        // Several groups take turns to fetch the next panel, so that memory is busy while they compute.
-        Ahead later{expert.groups > 1 ? panel.following : panel.weights(panel.first_strip) + PREFETCH_BYTES,
-                    int((panel.strip_bytes / panel.parts + expert.groups - 1) / expert.groups)};
-        for (int64_t g = 0; g < expert.groups; g++) {
-            const int64_t first = expert.start(g), rows = expert.start(g + 1) - first;
-            for (int64_t s = panel.first_strip; s < panel.first_strip + panel.strips; s++)
-                kernels[rows - 1](panel.weights(s), panel.parts / F::PARTS, panel.inputs + first * panel.parts,
-                                  panel.outputs + first, s * STRIP, later);
-        }
+        const uint8_t * tiles = panel.weights(panel.first_strip);
+        multiply_groups<F, MOST_ROWS<F>>(panel, tiles, panel.expert.groups > 1 ? panel.following : tiles + PREFETCH_BYTES);
     }
 };

@@ -42,7 +42,6 @@ template <class F> class UnpackedProduct {
 #endif
     using U = Unpacked<WIDENS ? 16 : Dot<F::BITS>::ALIKE_BITS, F::SCALES, F::HAS_MINIMUM, F::ZERO != 0>;
     static constexpr int ROWS = TILES > 1 ? PAIRED_ROWS : MAX_ROWS;
-    static constexpr int64_t PANEL_BYTES = 131072;  // unpacked, which stay in the L2 cache
 
     static void unpack(const uint8_t * tiles, int64_t blocks, Words * to) {
         using Signed = int16_t __attribute__((vector_size(4 * LANES)));
@@ -68,7 +67,7 @@ template <class F> class UnpackedProduct {
     static constexpr int TOGETHER = 1;
 
     static int most_rows(int64_t) { return ROWS; }
-    static int64_t panel_bytes(int64_t) { return PANEL_BYTES * F::BYTES / (F::PARTS * U::BYTES); }
+    static int64_t panel_bytes(int64_t) { return PANEL_BYTES * F::BYTES / (F::PARTS * U::BYTES); }  // they grow when unpacked
 
     static INLINE void prepare(const float * x, Input & out) {
         if constexpr (WIDENS) {
@@ -84,21 +83,9 @@ template <class F> class UnpackedProduct {
     }
 
     void run(const Panel<Input> & panel) const {
-        static constexpr auto kernels = strips_by_rows<U>(std::make_integer_sequence<int, ROWS>());
-        const Expert & expert = panel.expert;
-        const int64_t strip_words = panel.parts * TILES * U::WORDS;
-        const int64_t most = std::max<int64_t>(1, PANEL_BYTES / (strip_words * sizeof(Words)));
-        Words * const unpacked = room(most * strip_words);
-        Ahead later{panel.following, int((panel.strip_bytes / panel.parts + expert.groups - 1) / expert.groups)};
-        for (int64_t done = 0; done < panel.strips; done += most) {
-            const int64_t first_strip = panel.first_strip + done, strips = std::min(most, panel.strips - done);
-            unpack(panel.weights(first_strip), strips * panel.parts / F::PARTS, unpacked);
-            for (int64_t g = 0; g < expert.groups; g++) {
-                const int64_t first = expert.start(g), rows = expert.start(g + 1) - first;
-                for (int64_t s = 0; s < strips; s++)
-                    kernels[rows - 1](reinterpret_cast<const uint8_t *>(unpacked + s * strip_words), panel.parts,
-                                      panel.inputs + first * panel.parts, panel.outputs + first, (first_strip + s) * STRIP, later);
-            }
-        }
+        const int64_t parts = panel.strips * panel.parts;
+        Words * const unpacked = room(parts * TILES * U::WORDS);
+        unpack(panel.weights(panel.first_strip), parts / F::PARTS, unpacked);
+        multiply_groups<U, ROWS>(panel, reinterpret_cast<const uint8_t *>(unpacked), panel.following);
     }
 };

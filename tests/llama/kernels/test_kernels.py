@@ -132,7 +132,7 @@ def test_a_row_does_not_depend_on_its_batch(multiply, in_bfloats, kind):
     together = multiply(kind, weights, inputs, threads=3)
     alone = np.concatenate([multiply(kind, weights, row[None]) for row in inputs])
     for rows in range(2, 25):
-        expected = together if in_bfloats(kind, rows) or not in_bfloats(kind, len(inputs)) else alone
+        expected = together if in_bfloats(kind, rows) else alone
         assert np.array_equal(multiply(kind, weights, inputs[-rows:]), expected[-rows:])
     assert np.array_equal(alone, together) != in_bfloats(kind, len(inputs))
 
