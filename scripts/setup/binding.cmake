@@ -26,6 +26,14 @@ function(edge_smcsd_quicken)
   set_source_files_properties(${loops} TARGET_DIRECTORY llama PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
   set_source_files_properties("${llama_cpp}/ggml/src/ggml-backend-meta.cpp" "${llama_cpp}/ggml/src/ggml-opt.cpp"
     TARGET_DIRECTORY ggml-base PROPERTIES COMPILE_OPTIONS -O1)
+  # libmtmd lays out graphs, which ggml computes. Only its loops over pixels and samples are worth optimizing.
+  target_precompile_headers(mtmd PRIVATE
+    <algorithm> <array> <cmath> <fstream> <functional> <map> <memory> <random> <set> <sstream> <string> <thread>
+    <unordered_map> <unordered_set> <vector>)
+  target_compile_options(mtmd PRIVATE -O0)
+  set_target_properties(mtmd PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+  set_source_files_properties("${llama_cpp}/tools/mtmd/mtmd-image.cpp" "${llama_cpp}/tools/mtmd/mtmd-audio.cpp"
+    TARGET_DIRECTORY mtmd PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
   if(TARGET ggml-rpc)
     target_compile_options(ggml-rpc PRIVATE -O1)
   endif()

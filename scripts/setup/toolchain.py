@@ -74,7 +74,7 @@ def find_nvcc() -> str | None:
 
 
 def cmake_flags(backend: str) -> list[str]:
-    flags = ["-DLLAVA_BUILD=OFF", "-DGGML_RPC=ON"]
+    flags = ["-DMTMD_VIDEO=OFF", "-DGGML_RPC=ON"]  # with video, libmtmd hands what it cannot read to ffmpeg
     if backend in ("cuda", "jetson"):
         nvcc = find_nvcc()
         if nvcc is None:
