@@ -20,5 +20,9 @@ class ContextError(InputError):
     window = 0
 
 
+class TooManyMedia(InputError):
+    """A conversation holds more pictures and sounds than one prompt may."""
+
+
 class ModelError(EdgeError):
     """A model cannot be found, fetched, paired, loaded or run."""

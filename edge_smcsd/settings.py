@@ -17,6 +17,7 @@ from .errors import InputError
 DEFAULT_MODEL = "smollm2"
 EMBEDDING_MODEL = "all-minilm"
 RERANKING_MODEL = "ms-marco-minilm"
+SEEING_MODEL = "smolvlm"
 DEFAULT_ERROR_BUDGET = 0.06
 DEFAULT_CANDIDATES = 8
 MOST_ROWS = 960
@@ -146,6 +147,11 @@ class Loading(TypedDict, total=False):
     chat_template: Annotated[PathOrName | None, About("A Jinja file or 'chatml', to replace its own.")]
     lora: Annotated[
         PathOrName | Sequence[PathOrName] | None, About("A LoRA adapter in GGUF, for the target; may be repeated.")
+    ]
+    mmproj: Annotated[PathOrName | None, About("The projector for pictures and sounds, or 'none'; found unless given.")]
+    image_tokens: Annotated[
+        int | None,
+        About("The most tokens for a picture, usually 1024. Fewer are quicker, and show less.", limits=(16, 16384)),
     ]
     system: Annotated[str | None, About("The system prompt.")]
     verbose: Annotated[bool, About("Show llama.cpp's log.", default=False)]

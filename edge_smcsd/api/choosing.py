@@ -4,15 +4,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import ModelError
+from ..errors import InputError, ModelError
 from ..llama.gguf.adapter import adapters_in
 from ..llama.gguf.header import Header, read_header
 from ..llama.gguf.pairing import is_head_of, mismatch
+from ..llama.gguf.projector import ProjectorFile
 from ..llama.vetting.adapter_trial import vet_adapter
 from ..llama.vetting.head_trial import vet_head
 from ..llama.vetting.trial import vet
 from ..models import drafts, resolve
-from ..models.found import Found
+from ..models.found import NO_PROJECTOR, Found
+from ..models.projectors import projector_of
+from ..settings import PathOrName
 
 
 @dataclass
@@ -20,6 +23,7 @@ class Choice:
     found: Found  # the target, with its name and whatever its store says about it
     target: Header
     draft: Header | None = None
+    projector: ProjectorFile | None = None
     notices: list[str] = field(default_factory=list)
 
     @property
@@ -27,9 +31,9 @@ class Choice:
         return [self.target, self.draft] if self.draft else [self.target]
 
 
-def choose(model: str, draft: str | None, download: bool, lora: Any = None) -> Choice:
+def choose(model: str, draft: str | None, download: bool, lora: Any = None, mmproj: PathOrName | None = None) -> Choice:
     """If neither the caller nor models.txt has settled the draft, the best on the disk is taken."""
-    found, named_draft = resolve.pair(model, draft, download)
+    found, named_draft = resolve.pair(model, draft, download, with_projector=mmproj is None)
     adapters = adapters_in(found.options.get("lora") if lora is None else lora)
     target = replace(_usable(found, may_pool=True), adapters=adapters)
     choice = Choice(found, target, notices=list(found.notices))
@@ -37,7 +41,10 @@ def choose(model: str, draft: str | None, download: bool, lora: Any = None) -> C
         if any(name.endswith("_norm.weight") for name in vet_adapter(target, adapter.path).tensors):
             choice.notices.append(f"{adapter.path.name} also changes norms, which llama.cpp leaves as they are.")
     if target.pools:
+        if mmproj not in (None, NO_PROJECTOR):
+            raise InputError(f"{found.name} writes no text, and so takes no --mmproj", "mmproj")
         return choice
+    choice.projector = projector_of(found, target, mmproj)
     if target.lacks_pre_tokenizer and not target.implied_pre_tokenizer:
         advice = "get a newer file of it"
         choice.notices.append(f"{found.name} names no pre-tokenizer, which may worsen its answers; {advice}.")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import EdgeError, InputError
+from ..text.media import with_attached
 from .functions import runnable
 from .reply import Reply, message_of
 
@@ -46,6 +47,8 @@ class Conversation:
     """Made by `LLM.conversation`. It is for one thread at a time."""
 
     def __init__(self, chat: Callable[..., Reply], options: dict[str, Any]) -> None:
+        for name in options.keys() & {"images", "audio"}:
+            raise InputError(f"{name} go with one message, so give them to the conversation's chat", name)
         self._chat = chat
         self._options = options
         self._messages: list[Mapping[str, Any]] = []
@@ -66,6 +69,7 @@ class Conversation:
         asked: list[Mapping[str, Any]] = [
             {"role": "user", "content": one} if isinstance(one, str) else one for one in messages
         ]
+        asked = list(with_attached(asked, options.pop("images", None), options.pop("audio", None)))
         reply = self._chat([*self.messages, *asked], **self._options | options)
         self._pending = _Turn(asked, reply)
         return reply
@@ -88,6 +92,7 @@ class Conversation:
             for call, result in zip(reply.tool_calls, results):
                 result["content"] = functions[call.name].answer(call)
             # A call that was demanded has now been made.
-            reply = self.chat(**options | {"tool_choice": "none" if step == max_steps else None})
+            choice = "none" if step == max_steps else None
+            reply = self.chat(**options | {"tool_choice": choice, "images": None, "audio": None})
         reply._finished()
         return reply

@@ -38,7 +38,11 @@ class Delivery:
 
     def __init__(self, prompt: Prompt, settings: Settings, vocabulary: Vocabulary, watch: bool) -> None:
         self.channel = Channel(
-            vocabulary=vocabulary, settings=settings, prompt_tokens=prompt.tokens, expectation=prompt.expectation
+            vocabulary=vocabulary,
+            settings=settings,
+            prompt_tokens=prompt.tokens,
+            expectation=prompt.expectation,
+            media=prompt.media,
         )
         self._vocabulary = vocabulary
         self._watch = watch

@@ -9,12 +9,14 @@ from typing import Any, overload
 from typing_extensions import Unpack
 
 from ..errors import ContextError, InputError
+from ..media.medium import Attached
 from ..planning.costs import Profile
 from ..progress import Progress
 from ..proposers.tables import Tables
 from ..settings import DEFAULT_MODEL, EMBEDDING_MODEL, FORMS, RERANKING_MODEL, Settings, parse
 from ..text.checks.check import OwnCheck
 from ..text.constraints.forms import form_of
+from ..text.media import with_attached
 from ..text.prompt import Prompt, too_long
 from ..text.request import ChatRequest
 from ..text.tokenizer import check_tokens
@@ -82,6 +84,8 @@ class LLM:
         messages: Messages,
         *,
         n: None = None,
+        images: Attached | None = None,
+        audio: Attached | None = None,
         system: str | None = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
@@ -101,6 +105,8 @@ class LLM:
         messages: Messages,
         *,
         n: int,
+        images: Attached | None = None,
+        audio: Attached | None = None,
         system: str | None = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
@@ -120,6 +126,8 @@ class LLM:
         messages: Messages,
         *,
         n: int | None = None,
+        images: Attached | None = None,
+        audio: Attached | None = None,
         system: str | None = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
@@ -135,6 +143,8 @@ class LLM:
         """Answer a conversation through the model's chat template.
 
         messages: In OpenAI's shape, or just the user's text. Their text never becomes a control token.
+        images: Pictures for the user's last message, as paths, bytes or Pillow images.
+        audio: Sounds for it, as paths or bytes.
         n: Give a list of so many replies, which share their prompt and their batches.
         tools: In OpenAI's shape, or plain functions.
         system: The system prompt, unless the messages open with one.
@@ -150,7 +160,7 @@ class LLM:
         """
         wanted = typed(schema)
         request = self._request(
-            messages,
+            _listed(messages, images, audio),
             system,
             tools,
             tool_choice=tool_choice,
@@ -300,13 +310,17 @@ class LLM:
         self,
         messages: Messages,
         *,
+        images: Attached | None = None,
+        audio: Attached | None = None,
         system: str | None = None,
         tools: Sequence[Tool] | None = None,
         think: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> int:
         """The tokens that `chat` would read. Raises `ContextError` if they do not fit."""
-        request = self._request(messages, system, tools, think=think, variables=chat_template_kwargs)
+        request = self._request(
+            _listed(messages, images, audio), system, tools, think=think, variables=chat_template_kwargs
+        )
         with self.pair.held():
             return len(self.pair.prompter.chat(request).tokens)
 
@@ -328,10 +342,10 @@ class LLM:
         return self.pair.surprise(reply._finished())
 
     def _request(
-        self, messages: Messages, system: str | None, tools: Sequence[Tool] | None, **rest: Any
+        self, messages: Sequence[Mapping[str, Any]], system: str | None, tools: Sequence[Tool] | None, **rest: Any
     ) -> ChatRequest:
         return ChatRequest(
-            messages=[{"role": "user", "content": messages}] if isinstance(messages, str) else messages,
+            messages=messages,
             system=self.info.system if system is None else system,
             tools=described(tools),
             usually_thinks=self.info.think,
@@ -395,6 +409,11 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _listed(messages: Messages, images: Attached | None, audio: Attached | None) -> Sequence[Mapping[str, Any]]:
+    listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    return with_attached(listed, images, audio)
 
 
 def reread(llm: LLM, reply: Reply, judge: Judge[Found], by_draft: bool = False) -> list[Found]:

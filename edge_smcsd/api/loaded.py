@@ -37,6 +37,8 @@ class Info:
     head: str | None = None  # the kind of trained head, if the draft is one
     adapters: tuple[Adapter, ...] = ()
     think: bool | None = None  # unless a reply says otherwise
+    projector: Path | None = None
+    inputs: tuple[str, ...] = ("text",)  # and "image" or "audio"
 
 
 class Loaded:

@@ -18,6 +18,7 @@ from ..llama import last_words, runtime
 from ..llama.devices import rpc
 from ..llama.encoder import Encoder
 from ..llama.gguf.header import Header
+from ..llama.model import LlamaModel
 from ..llama.opening import open_pair
 from ..llama.runtime import Device
 from ..models import fit
@@ -34,11 +35,12 @@ from .loaded import Info
 from .pair import OtherDevice, Pair
 from .profiles import profile_of
 from .reranker import Reranker
+from .sight import Sight
 from .signatures import explained
 from .warm_up import warm_up
 
 # Loading options that change nothing in memory, or that count by what they name.
-_NOT_IN_THE_KEY = ("system", "download", "verbose", "remeasure", "lora", "chat_template")
+_NOT_IN_THE_KEY = ("system", "download", "verbose", "remeasure", "lora", "chat_template", "mmproj")
 
 
 @explained
@@ -73,7 +75,8 @@ class Prepared:
         last_words.prepare()
         template = _given_template(given.get("chat_template"))  # before any download
         drafting = None if draft is None else os.fspath(draft)
-        self._choice = choose(os.fspath(model), drafting, given.get("download", True), given.get("lora"))
+        download = given.get("download", True)
+        self._choice = choose(os.fspath(model), drafting, download, given.get("lora"), given.get("mmproj"))
         found = self._choice.found
         self._given = found.fixed_options | given
         self._effective = DEFAULTS | found.options | given
@@ -86,7 +89,9 @@ class Prepared:
         """The same for names that differ only in how they answer. One loaded model can serve them all."""
         loading = {name: value for name, value in pick(Loading, self._effective).items() if name not in _NOT_IN_THE_KEY}
         own_name = self._choice.found.name if self._choice.target.pools else None  # those are small, and not shared
-        return files.digest(([header.identity for header in self._choice.headers], loading, self._template, own_name))
+        projector = self._choice.projector
+        headers = [*self._choice.headers, *([projector.header] if projector else [])]
+        return files.digest(([header.identity for header in headers], loading, self._template, own_name))
 
     def sharing(self, other: LLM) -> LLM:
         """On the models of one with the same `memory_key`. Closing either closes both."""
@@ -129,9 +134,15 @@ class Prepared:
             profile = device.profile(has_draft=len(models) > 1) if device else profile_of(models, remeasure)
             disk_limit = int(self._effective["disk_cache"] * 1e9)
             quota = disk.shared_quota(prompt_folder or disk.folder(), disk_limit) if disk_limit else None
-            llm = self._named(Pair(info, models, profile, quota, device))
+            sight = _sight(set_up, models[0], quota)
+            llm = self._named(Pair(info, models, profile, quota, device, sight))
             undo.pop_all()
         return llm
+
+
+def _sight(set_up: SetUp, target: LlamaModel, quota: disk.Quota | None) -> Sight | None:
+    layout = set_up.layout
+    return Sight(layout.projector, target, set_up.placement, layout.image_tokens, quota) if layout.projector else None
 
 
 def _workers(given: str | Sequence[str] | None) -> list[Device]:
@@ -145,7 +156,8 @@ def _set_up(choice: Choice, given: dict[str, Any], workers: Sequence[Device]) ->
     """The best that fits into memory and does not crash, with a notice of each option that it cannot honour."""
     name = choice.found.name
     gpus = runtime.gpus()
-    wanted = replace(wanted_layout(choice.headers, choice.found.ctx, given), remote_target=bool(workers))
+    wanted = wanted_layout(choice.headers, choice.found.ctx, given, choice.projector)
+    wanted = replace(wanted, remote_target=bool(workers))
     notices = []
     asked = given.get("ctx") or choice.found.set_up.get("ctx", 0)
     if wanted.window < asked:
@@ -190,6 +202,8 @@ def _info(choice: Choice, set_up: SetUp, kernels: str, offloaded: bool) -> Info:
         system=None,
         notices=(*choice.notices, *set_up.notices),
         adapters=layout.target.adapters,
+        projector=layout.projector.header.path if layout.projector else None,
+        inputs=("text", *(layout.projector.kinds if layout.projector else ())),
     )
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import wait
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from .. import machine
 from ..caches.disk import Quota
+from ..caches.spans import Media, Span
 from ..engine.generation import Generation
 from ..engine.job import Job
 from ..engine.rescoring import rescore
@@ -17,9 +19,10 @@ from ..engine.runner import Runner
 from ..engine.scheduler import Scheduler
 from ..engine.searching import Searching
 from ..engine.thread import engine
-from ..errors import ModelError
+from ..errors import InputError, ModelError
 from ..llama.heads import DFlash, Head
 from ..llama.model import LlamaModel
+from ..media.medium import IMAGE, Medium
 from ..planning.cost_model import CostModel
 from ..planning.costs import Costs, Profile
 from ..planning.planner import Planner, Preview
@@ -28,7 +31,7 @@ from ..progress import Progress
 from ..proposers.draft_model import DraftModel
 from ..proposers.head import BlockHead, DraftHead
 from ..proposers.tables import Tables
-from ..settings import Settings, has_rules
+from ..settings import SEEING_MODEL, Settings, has_rules
 from ..smc.distribution import Distribution
 from ..smc.method import Capabilities, Method, resolve
 from ..smc.scoring import score_token
@@ -44,6 +47,7 @@ from .delivery import Delivery, SearchDelivery, logprob_of, public, surprise_of
 from .judging import Judging
 from .loaded import CLOSED, Info, Loaded
 from .reply import WAIT_SECONDS, Channel, Logprob, Reply, Surprise
+from .sight import Sight
 
 Found = TypeVar("Found")
 Judge = Callable[[np.ndarray, Distribution, int], Found]  # of the logits before a token, their p, and the token
@@ -71,6 +75,7 @@ class Pair(Loaded):
         profile: Profile,
         disk: Quota | None,
         device: OtherDevice | None = None,
+        sight: Sight | None = None,
     ) -> None:
         self.models = models  # the target, and any draft
         self.profile = profile
@@ -94,10 +99,14 @@ class Pair(Loaded):
             most_particles=self._scheduler.most_particles,
         )
         self.prompter = Prompter(
-            self.vocabulary, info.chat_template, info.ctx, checkpoints=self._capabilities.recurrent
+            self.vocabulary,
+            info.chat_template,
+            info.ctx,
+            checkpoints=self._capabilities.recurrent,
+            span_of=partial(_span_of, info, sight),
         )
         paths = [path for model in models for path in model.header.paths]
-        super().__init__(info, self.vocabulary, paths, partial(_free, self._scheduler, models))
+        super().__init__(info, self.vocabulary, paths, partial(_free, self._scheduler, models, sight))
 
     @property
     def kv_cells(self) -> int:
@@ -129,7 +138,13 @@ class Pair(Loaded):
         searches = check is not None or has_rules(settings)
         delivery = (SearchDelivery if searches else Delivery)(prompt, settings, self.vocabulary, watch)
         state = self._state(
-            prompt.tokens, settings, ends=delivery.ends, constraint=prompt.constraint, censor=censor, checked=searches
+            prompt.tokens,
+            settings,
+            prompt.media,
+            ends=delivery.ends,
+            constraint=prompt.constraint,
+            censor=censor,
+            checked=searches,
         )
         new_job: Callable[..., Generation] = Generation
         if isinstance(delivery, SearchDelivery):
@@ -146,9 +161,10 @@ class Pair(Loaded):
             experience=tables.experience,
             alone=alone,
             checkpoint_positions=prompt.checkpoint_positions,
+            media=prompt.media,
         )
         job.done.add_done_callback(partial(delivery.end, job.tally, state.method.mode))
-        delivery.channel.cells = lambda: job.target.cells
+        delivery.channel.cells = lambda: job.target.cells + job.viewer.rows_under_way
         engine.submit(self._scheduler, job)
         return Reply(delivery.channel, job.cancelled.set, self, parse)
 
@@ -167,7 +183,13 @@ class Pair(Loaded):
 
     def reread(self, channel: Channel, judge: Judge[Found], by_draft: bool = False) -> list[Found]:
         """What `judge` finds at each token of a finished reply. A private one stays out of the prompt cache."""
-        return self._read(channel.prompt_tokens, channel.generated, channel.settings, judge, by_draft=by_draft)
+        prompt = channel.prompt_tokens
+        media = channel.media
+        if media and channel.vocabulary is not self.vocabulary:
+            raise InputError("a reply about a picture or a sound can be read again only by the model that wrote it")
+        if by_draft:
+            return self._read(media.left_out(prompt), channel.generated, channel.settings, judge, by_draft=True)
+        return self._read(prompt, channel.generated, channel.settings, judge, media=media)
 
     def score(self, tokens: list[int], top: int, cache: bool, progress: Progress | None) -> list[Logprob]:
         """Of each token but the first."""
@@ -184,6 +206,7 @@ class Pair(Loaded):
         judge: Judge[Found],
         *,
         by_draft: bool = False,
+        media: Media | None = None,
         progress: Progress | None = None,
     ) -> list[Found]:
         found: list[Found] = []
@@ -194,7 +217,7 @@ class Pair(Loaded):
         with self.held():
             state = self._state(prompt, {**settings, "mode": "plain"})
             view = (self._scheduler.drafts[0] if by_draft else self._scheduler.target).view()
-            job = Job(state, view, (), rescore(state, view, text, observe))
+            job = Job(state, view, (), rescore(state, view, text, observe), media)
             engine.submit(self._scheduler, job)
         try:
             while not wait([job.done], WAIT_SECONDS).done:
@@ -222,13 +245,14 @@ class Pair(Loaded):
         with self.held():
             return engine.call(ask_planner)
 
-    def _state(self, prompt: list[int], settings: Settings, **text_rules: Any) -> State:
+    def _state(self, prompt: list[int], settings: Settings, media: Media | None = None, **text_rules: Any) -> State:
+        has_draft_model = self._capabilities.has_draft and not self._capabilities.draft_is_head
         return State(
             prompt,
             settings,
             vocabulary_size=self._logits_width,
             window=self.info.ctx,
-            capabilities=self._capabilities,
+            capabilities=replace(self._capabilities, draft_is_blind=bool(media) and has_draft_model),
             **text_rules,
         )
 
@@ -240,10 +264,21 @@ def _proposer_of(model: LlamaModel, runner: Runner) -> Callable[[State], Propose
     return partial(kind, runner.view, runner.costs)
 
 
-def _free(scheduler: Scheduler, models: list[LlamaModel]) -> None:
+def _span_of(info: Info, sight: Sight | None, medium: Medium) -> Span:
+    if sight and medium.kind in info.inputs:
+        return sight.span_of(medium)
+    if medium.kind == IMAGE:
+        advice = f"give its projector with --mmproj, or use one that can, such as {SEEING_MODEL}"
+        raise InputError(f"{info.name} cannot see pictures; {advice}", "messages")
+    raise InputError(f"{info.name} cannot hear sounds; use a model whose projector takes audio", "messages")
+
+
+def _free(scheduler: Scheduler, models: list[LlamaModel], sight: Sight | None) -> None:
     scheduler.abandon(None)
     while scheduler.busy:  # with saving
         scheduler.step()
+    if sight:
+        sight.close()
     for model in reversed(models):
         model.close()
     machine.return_free_memory()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..caches.spans import Media
 from ..engine.statistics import Stats
 from ..engine.thread import engine
 from ..errors import ModelError
@@ -71,6 +72,7 @@ class Channel:
     settings: Settings
     prompt_tokens: list[int]
     expectation: Expectation = field(default_factory=Expectation)
+    media: Media = field(default_factory=Media)
     changed: threading.Condition = field(default_factory=threading.Condition)
     chunks: list[Chunk] = field(default_factory=list)
     cells: Callable[[], int] = lambda: 0  # that the target has read
@@ -284,8 +286,8 @@ class Reply:
 
     @property
     def context(self) -> list[int]:
-        """The prompt's tokens and the reply's, for `chat` to go on from."""
-        return self._channel.prompt_tokens + self.tokens
+        """The prompt's tokens and the reply's, for `chat` to go on from. Pictures and sounds are left out."""
+        return self._channel.media.left_out(self._channel.prompt_tokens) + self.tokens
 
     @property
     def stop_string(self) -> str | None:

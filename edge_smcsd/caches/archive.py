@@ -1,10 +1,12 @@
 """Long conversations on the disk. A file is named by a hash of all the tokens up to its end."""
 
+import bisect
 import hashlib
 from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
+from . import spans
 from .disk import DiskStore
 from .model import CACHED_CONVERSATIONS, RECURRENT_CONVERSATIONS, Recurrent
 from .pool import Match, SlotPool
@@ -36,44 +38,51 @@ def _adopt(pool: SlotPool, slot: int, data: np.ndarray | None) -> bool:
     return True
 
 
+def _block_start(ends: list[int], place: int) -> int:
+    earlier = bisect.bisect_right(ends, place)
+    return ends[earlier - 1] if earlier else 0
+
+
 class BlockArchive:
-    """Attention's cells in blocks, so that what conversations share is stored once, and a turn adds only its own."""
+    """Attention's cells in blocks, so that what conversations share is stored once, and a turn adds only its own.
+
+    A piece of a picture is one block, however long.
+    """
 
     def __init__(self, store: DiskStore, block: int = BLOCK) -> None:
         self._store = store
         self._block = block
 
-    def _block_start(self, position: int) -> int:
-        return position // self._block * self._block
-
-    def _found(self, tokens: np.ndarray, start: int) -> dict[int, str]:
+    def _found(self, tokens: np.ndarray, start: int, ends: list[int]) -> dict[int, str]:
         """The whole blocks that follow `start` without a gap, and then the longest part of one more."""
         found = {}
-        for stop, name in _names(tokens, range(start + self._block, len(tokens) + 1, self._block)).items():
+        for stop, name in _names(tokens, (end for end in ends if end > start)).items():
             if name not in self._store:
                 break
             found[stop] = name
         last = max(found, default=start)
-        parts = _names(tokens, range(last + 1, min(last + self._block, len(tokens) + 1)))
-        for stop, name in reversed(parts.items()):
+        following = next((end for end in ends if end > last), len(tokens) + 1)
+        for stop, name in reversed(_names(tokens, range(last + 1, following)).items()):
             if name in self._store:
                 return found | {stop: name}
         return found
 
     def restore(self, pool: SlotPool, tokens: np.ndarray, in_memory: Match | None) -> None:
         to_beat = in_memory.length if in_memory else 0
-        held = self._block_start(to_beat)
-        found = self._found(tokens, start=held)
+        ends = spans.cuts(tokens, self._block)
+        held = _block_start(ends, to_beat)
+        found = self._found(tokens, held, ends)
         if max(found, default=0) <= to_beat:
             return
+        positions = spans.positions_by_length(tokens)
         slot = pool.take()
         spare = pool.take()  # only an empty slot can adopt a file
         if in_memory and held:
-            pool.model.share(in_memory.source.slot, slot, 0, held)
+            pool.model.share(in_memory.source.slot, slot, 0, positions[held])
         for stop, name in found.items():
             if not _adopt(pool, spare, self._store.read(name)):
                 break
-            pool.model.share(spare, slot, held, stop)
+            pool.model.share(spare, slot, positions[held], positions[stop])
             pool.model.trim(spare, 0)
             held = stop
         pool.release(spare)
@@ -86,18 +95,21 @@ class BlockArchive:
         tokens = pool.kept[slot]
         if len(tokens) < SHORTEST:
             return
-        whole_blocks = range(self._block, len(tokens) + 1, self._block)
-        names = _names(tokens, {*whole_blocks, *(stop for stop in stops if stop <= len(tokens))})
+        ends = spans.cuts(tokens, self._block)
+        positions = spans.positions_by_length(tokens)
+        partings = (stop for stop in stops if stop <= len(tokens) and spans.whole_length(tokens, stop) == stop)
+        names = _names(tokens, {*ends, *partings})
         self._store.touch(list(names.values()))
-        for count, (stop, name) in enumerate(names.items(), 1):
+        for stop, name in names.items():
             if name in self._store:
                 continue
+            start = _block_start(ends, stop - 1)
             spare = pool.take()
-            pool.model.share(slot, spare, self._block_start(stop - 1), stop)
+            pool.model.share(slot, spare, positions[start], positions[stop])
             data = pool.model.export(spare)
             pool.release(spare)
-            too_long = count * len(data) > MOST_OF_STORE * self._store.limit
-            if too_long or not self._store.write(name, data):
+            bytes_so_far = len(data) * stop / max(self._block, stop - start)
+            if bytes_so_far > MOST_OF_STORE * self._store.limit or not self._store.write(name, data):
                 break
             yield
         self._store.touch(list(names.values()))
@@ -133,6 +145,7 @@ class StateArchive:
         """Only checkpoints that lie well beyond the last file, since each holds all that comes before it."""
         tokens = pool.kept[slot]
         checkpoints = pool.checkpoints[slot]
+        positions = spans.positions_by_length(tokens)
         found = self._found(tokens)
         self._store.touch(list(found.values()))
         for stop, name in _names(tokens, checkpoints).items():
@@ -141,7 +154,7 @@ class StateArchive:
                 continue
             spare = pool.take()
             self._model.fork(slot, spare)
-            if self._model.restore(spare, checkpoints[stop], stop):
+            if self._model.restore(spare, checkpoints[stop], positions[stop]):
                 self._store.write(name, self._model.export(spare))
             pool.release(spare)
             found[stop] = name

@@ -22,7 +22,7 @@ class AttentionView(CacheView):
             self.pool.reclaim(slot)
         else:
             slot = self.pool.take()
-            self.model.share(source.slot, slot, 0, len(path))
+            self.model.share(source.slot, slot, 0, self.visibility.position_after(path[-1]))
         self.slots = [slot]
         self.table.add(slot)
         self.table.hold(slot, path)
@@ -83,7 +83,8 @@ class AttentionView(CacheView):
         shared = table.deepest(end, slot)
         table.roll_back(slot, shared)
         if end and end is not shared:
-            self.model.share(table.any_holder(end), slot, self.visibility.length(shared), self.visibility.length(end))
+            start = self.visibility.position_after(shared)
+            self.model.share(table.any_holder(end), slot, start, self.visibility.position_after(end))
             table.hold(slot, self.visibility.path(end, after=shared))
 
     def _request(self, tips: Sequence[Node], wanted: Collection[Node], prefill: bool) -> Request | None:

@@ -12,6 +12,7 @@ from ..smc.round import Steps
 from .attention import AttentionView
 from .model import Row
 from .pool import SlotPool
+from .slots import Visibility
 from .view import CacheView, Request
 
 
@@ -20,6 +21,7 @@ class HeadView(AttentionView):
 
     pads = False
     inline_prefill = 4  # these pay for logits too
+    unseen_opening = 0  # tokens
 
     def __init__(self, pool: SlotPool) -> None:
         super().__init__(pool)
@@ -32,6 +34,8 @@ class HeadView(AttentionView):
     def follow(self, target: CacheView) -> None:
         self._target = target
         self._true_states = target.keep_hidden_states()
+        # It sees a picture through the target's states. With a row for each position, the two keep in step.
+        self.see(Visibility(skipped=target.media.stalled).without(range(self.unseen_opening)))
 
     @property
     def short(self) -> bool:
@@ -107,9 +111,7 @@ class HeadView(AttentionView):
 class EagleView(HeadView):
     """EAGLE-3 has no row for the first token, which has no state before it."""
 
-    def __init__(self, pool: SlotPool) -> None:
-        super().__init__(pool)
-        self.skip(range(1))
+    unseen_opening = 1
 
 
 class BlockView(HeadView):
@@ -119,7 +121,8 @@ class BlockView(HeadView):
 
     def row(self, node: Node, slots: list[int], wanted: bool) -> Row:
         state = None if wanted else self._true_states[node]
-        return Row(node.token, node.position, slots, wants_logits=wanted, state=state, guessed=wanted, short=self.short)
+        position = self.visibility.position(node.position)
+        return Row(node.token, position, slots, wants_logits=wanted, state=state, guessed=wanted, short=self.short)
 
     def _has_state_for(self, node: Node, wanted: bool) -> bool:
         return wanted or node in self._true_states

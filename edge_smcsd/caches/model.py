@@ -13,6 +13,14 @@ SLOTS = MAX_PARTICLES + CACHED_CONVERSATIONS + PADDING_SLOTS  # llama.cpp's sequ
 MAX_ROWS = 1024
 
 
+class Embedded(NamedTuple):
+    """A piece of a picture or a sound, as a model reads it."""
+
+    rows: np.ndarray  # (count, width) float32
+    planes: np.ndarray  # (4, count): the rows' positions. M-RoPE uses all four, and any other model the first
+    causal: bool  # or else its rows all attend to each other
+
+
 class Row(NamedTuple):
     """One token of a batch. All its sequences must hold the same cells before it."""
 
@@ -23,6 +31,7 @@ class Row(NamedTuple):
     state: np.ndarray | None = None  # what a draft head reads beside the token: a hidden state of the target's
     guessed: bool = False  # the state is the head's own guess at that
     short: bool = False  # only the logits of the model's short list are needed
+    piece: Callable[[], Embedded] | None = None  # on the first row of one, which then is the whole batch
 
 
 class BatchShape(NamedTuple):
@@ -43,6 +52,10 @@ class CacheFull(Exception):
     """The batch found no room, and the cache is unchanged."""
 
 
+class Interrupted(Exception):
+    """The batch's reply was cancelled while its piece was being encoded, and the cache is unchanged."""
+
+
 class Model(Protocol):
     """A model with one pool of KV cells, shared by all its sequences."""
 
@@ -55,6 +68,8 @@ class Model(Protocol):
 
     def joins(self, rows: Sequence[Row]) -> bool:
         """Whether these rows of several replies should be one batch."""
+        if any(row.piece for row in rows):
+            return False
         return len(rows) <= MAX_ROWS and sum(row.wants_logits for row in rows) <= self.most_outputs
 
     def run(self, rows: Sequence[Row], meanwhile: Meanwhile = nothing) -> np.ndarray:
@@ -64,10 +79,10 @@ class Model(Protocol):
         """
 
     def share(self, source: int, destination: int, start: int, stop: int) -> None:
-        """Tag the source's cells in [start, stop) with the destination too."""
+        """Tag the source's cells at the positions [start, stop) with the destination too."""
 
     def trim(self, sequence: int, start: int) -> None:
-        """Drop the sequence's cells from `start` on."""
+        """Drop the sequence's cells from the position `start` on."""
 
     def export(self, sequence: int) -> np.ndarray:
         """All that it holds, as bytes."""

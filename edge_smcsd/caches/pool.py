@@ -5,13 +5,14 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from . import spans
 from .model import Checkpoint, Model
 
 
 def shared_length(a: np.ndarray, b: np.ndarray) -> int:
     length = min(len(a), len(b))
     differences = np.flatnonzero(a[:length] != b[:length])
-    return int(differences[0]) if len(differences) else length
+    return spans.whole_length(a, int(differences[0]) if len(differences) else length)
 
 
 class Prefix(NamedTuple):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..smc.node import Node, common_ancestor
+from . import spans
 from .model import RECURRENT_CONVERSATIONS, Checkpoint, Recurrent, Row
 from .pool import Prefix, SlotPool
 from .view import CacheView, Request
@@ -55,7 +56,7 @@ class RecurrentView(CacheView):
         self.slots = [slot]
         self.table.add(slot)
         takes_all = len(path) == len(source.tokens)
-        if takes_all or self.model.restore(slot, checkpoints[len(path)], len(path)):
+        if takes_all or self.model.restore(slot, checkpoints[len(path)], self.visibility.position_after(path[-1])):
             self.table.hold(slot, path)
 
     def _so_far(self, prompt: np.ndarray) -> Prefix | None:
@@ -142,7 +143,7 @@ class RecurrentView(CacheView):
         """A slot has one rewind, so it goes as far back as it can for any taker."""
         for taker in reversed(taking):
             must_go_back = taker.shared is not self.table.end(slot)
-            if must_go_back and self.model.rewind(slot, self.visibility.length(taker.shared)):
+            if must_go_back and self.model.rewind(slot, self.visibility.position_after(taker.shared)):
                 self.table.forget(slot, taker.shared)
                 return
 
@@ -156,7 +157,7 @@ class RecurrentView(CacheView):
 
     def _request(self, tips: Sequence[Node], wanted: Collection[Node], prefill: bool) -> Request | None:
         trunk = next((node for node in common_ancestor(tips).back_to(0) if node not in wanted), None)
-        if trunk and len(tips) > 1 and self.unread(trunk) * len(tips) > self.inline_prefill:
+        if trunk and len(tips) > 1 and self._is_read_first(trunk, chains=len(tips)):
             request = super()._request([trunk], wanted=(), prefill=True)  # once, rather than in each chain
         else:
             request = super()._request(tips, wanted, prefill)
@@ -168,6 +169,9 @@ class RecurrentView(CacheView):
             self._prepare_to_go_back(request)
         return request
 
+    def _is_read_first(self, trunk: Node, chains: int) -> bool:
+        return self.unread(trunk) * chains > self.inline_prefill or self._lacks_a_piece(trunk)
+
     def _next_stride(self, request: Request) -> dict[Node, list[int]]:
         """A prefill pauses wherever a checkpoint is to be saved."""
         nodes = {}
@@ -175,7 +179,8 @@ class RecurrentView(CacheView):
         for node, slots in request.nodes.items():
             nodes[node] = slots
             rows += len(slots)
-            if node.position in self._checkpoint_positions or rows >= LONGEST_PREFILL:
+            may_pause = node.position in self._checkpoint_positions or rows >= LONGEST_PREFILL
+            if may_pause and not spans.goes_on(node.token):
                 break
         return nodes
 
@@ -220,7 +225,7 @@ class RecurrentView(CacheView):
         if end is self.table.end(slot):
             return
         saved = self._last_checkpointed(end)
-        if saved and self.model.restore(slot, self._checkpoints()[saved], self.visibility.length(saved)):
+        if saved and self.model.restore(slot, self._checkpoints()[saved], self.visibility.position_after(saved)):
             self.table.forget(slot, saved)
         else:
             self.table.roll_back(slot, None)

@@ -7,29 +7,58 @@ from ..smc.node import Node
 from .pool import SlotPool
 
 
+def _count(ranges: Sequence[range], length: int) -> int:
+    """How many of the first `length` positions lie in them."""
+    return sum(min(max(0, length - one.start), len(one)) for one in ranges)
+
+
 @dataclass(frozen=True)
 class Visibility:
     """The model sees all positions but the skipped ones. Those after them close up."""
 
-    skipped: range = range(0)
+    skipped: tuple[range, ...] = ()  # in order, and apart
+    stalled: tuple[range, ...] = ()  # rows of pictures that it sees, and gives no positions of their own
 
     def seen(self, length: int) -> int:
-        """How many of the first `length` tokens it sees. That is also its own position for the next one."""
-        if not self.skipped:
-            return length
-        hidden = min(max(0, length - self.skipped.start), len(self.skipped))
-        return length - hidden
+        """How many of the first `length` tokens it sees."""
+        return length - _count(self.skipped, length) if self.skipped else length
+
+    def position(self, length: int) -> int:
+        """Its own position for the token that follows so many."""
+        return self.seen(length) - _count(self.stalled, length) if self.stalled else self.seen(length)
 
     def length(self, end: Node | None) -> int:
         """The tokens that it sees up to this node, and with it."""
         return self.seen(end.position + 1) if end else 0
 
+    def position_after(self, end: Node | None) -> int:
+        return self.position(end.position + 1) if end else 0
+
     def path(self, end: Node | None, after: Node | None = None) -> list[Node]:
         """The nodes that it sees below `after`, down to `end`."""
         if end is None:
             return []
-        nodes = end.since(after.position + 1 if after else 0)
-        return [node for node in nodes if node.position not in self.skipped] if self.skipped else nodes
+        first = after.position + 1 if after else 0
+        nodes = end.since(first)
+        for hidden in reversed(self.skipped):
+            del nodes[max(0, hidden.start - first) : max(0, hidden.stop - first)]
+        return nodes
+
+    def without(self, stretch: range) -> "Visibility":
+        """With a stretch of what it sees now skipped too."""
+        if not stretch:
+            return self
+        hidden = range(self._place_of(stretch.start), self._place_of(stretch.stop))
+        apart = [one for one in self.skipped if one.start not in hidden]
+        return Visibility(skipped=tuple(sorted([*apart, hidden], key=lambda one: one.start)))
+
+    def _place_of(self, seen: int) -> int:
+        """In the whole text, of the token that it sees after so many others."""
+        place = seen
+        for hidden in self.skipped:
+            if hidden.start <= place:
+                place += len(hidden)
+        return place
 
 
 class SlotTable:
@@ -109,7 +138,7 @@ class SlotTable:
     def roll_back(self, slot: int, end: Node | None) -> None:
         """Have the model drop the slot's cells after `end`."""
         if self._ends[slot] is not end:
-            self._pool.model.trim(slot, self._visibility.length(end))
+            self._pool.model.trim(slot, self._visibility.position_after(end))
             self.forget(slot, end)
 
     def release(self, slot: int) -> None:

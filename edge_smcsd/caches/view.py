@@ -14,6 +14,7 @@ from .hidden import HiddenStates
 from .model import BatchShape, Row
 from .pool import Prefix, SlotPool
 from .slots import SlotTable, Visibility
+from .spans import Media, Viewer
 
 INLINE_PREFILL = 24  # unread tokens that may join a round's batch; more are prefilled first
 _UNSHARED = np.int32(-1)  # a token that no prompt has
@@ -32,8 +33,9 @@ class Request(NamedTuple):
         return not self.wanted
 
     def rows(self, chunk: int) -> list[Row]:
-        """All, or of a prefill the first `chunk`."""
-        nodes = itertools.islice(self.nodes.items(), chunk if self.is_prefill else None)
+        """All, or of a prefill the first `chunk`. A piece of a picture goes whole, and by itself."""
+        count = self.view.media.stride(next(iter(self.nodes)).position, chunk) if self.is_prefill else None
+        nodes = itertools.islice(self.nodes.items(), count)
         return [self.view.row(node, slots, wanted=node in self.wanted) for node, slots in nodes]
 
 
@@ -62,6 +64,8 @@ class CacheView(ABC):
         self.visibility = Visibility()
         self.table = SlotTable(pool, self.visibility)
         self.slots: list[int] = []  # by branch
+        self.media = Media()  # that it reads as such
+        self._viewer = Viewer()
         self._most_slots = 1  # that it may keep in all, when fewer are in use
         self._shape: BatchShape | None = None
         self._roots: Sequence[Node] = ()
@@ -82,11 +86,17 @@ class CacheView(ABC):
         self._hidden = HiddenStates()
         return self._hidden
 
-    def skip(self, positions: range) -> None:
-        """Hide these positions, which all particles must share. The later ones close up, so they are read again."""
-        if positions != self.visibility.skipped:
+    def show(self, media: Media, viewer: Viewer) -> None:
+        """Those of the prompt, before any of it is read. Only a target can read them."""
+        self.media = media
+        self._viewer = viewer
+        self.see(Visibility(stalled=media.stalled))
+
+    def see(self, visibility: Visibility) -> None:
+        """All particles must share what it hides. Later positions close up, so after a change all is read again."""
+        if visibility != self.visibility:
             self.leave()
-            self.visibility = Visibility(positions)
+            self.visibility = visibility
             self.table = SlotTable(self.pool, self.visibility)
 
     def unread(self, tip: Node) -> int:
@@ -166,12 +176,15 @@ class CacheView(ABC):
         return {}
 
     def row(self, node: Node, slots: list[int], wanted: bool) -> Row:
-        return Row(node.token, self.visibility.seen(node.position), slots, wants_logits=wanted)
+        row = Row(node.token, self.visibility.position(node.position), slots, wants_logits=wanted)
+        piece = self.media.pieces.get(node.position)
+        return row._replace(piece=partial(piece.embedded, self._viewer, row.position)) if piece else row
 
     def record(self, request: Request, rows: Sequence[Row], states: np.ndarray | None = None) -> None:
         """These rows of a request have run."""
         for node, row in zip(request.nodes, rows):
             self.table.extend(row.sequences, node)
+        self._viewer.rows_under_way = 0
         if self._hidden is not None and states is not None:
             self._hidden.add(request.nodes, states)
 
@@ -188,9 +201,13 @@ class CacheView(ABC):
         missing = {node: missing[node] for node in sorted(missing, key=lambda node: node.position)}
         behind = {node: slots for node, slots in missing.items() if node not in wanted}
         rows_behind = len(behind) if self.shares_rows else sum(map(len, behind.values()))
-        if prefill or rows_behind > self.inline_prefill:
+        if prefill or rows_behind > self.inline_prefill or any(node.position in self.media.pieces for node in behind):
             return Request(self, nodes=behind, wanted=())
         return Request(self, nodes=missing, wanted=wanted, shape=self._shape)
+
+    def _lacks_a_piece(self, tip: Node) -> bool:
+        read = self.visibility.length(self.table.deepest(tip))
+        return any(start >= read for start in self.media.pieces)
 
     def _root_of(self, node: Node) -> Node | None:
         """The root that a node is, or descends from; None for one that comes before the roots."""

@@ -24,7 +24,8 @@ def prepare(name: str, arguments: list[str]) -> None:
         return
     if name == "pull" or "model" in given:
         with contextlib.suppress(EdgeError):  # as it must where llama.cpp is needed, to quantize
-            resolve.pair(given.get("model") or given.get("name") or DEFAULT_MODEL, given.get("draft"), download=True)
+            model = given.get("model") or given.get("name") or DEFAULT_MODEL
+            resolve.pair(model, given.get("draft"), download=True, with_projector=not given.get("mmproj"))
     if "model" in given:
         from ..api.warm_up import warm_up
 

@@ -41,6 +41,7 @@ _SHORT_FLAGS = {"system": ["-s"]}
 _SPELLING: dict[str, Any] = {
     "rpc": {"metavar": "HOST:PORT,..."},
     "lora": {"metavar": "FILE[:SCALE]", "multiple": True},
+    "mmproj": {"metavar": "FILE"},
     "grammar": {"metavar": "FILE|TEXT"},
     **{name: {"multiple": True} for name in LISTS},
 }

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..caches.model import Row
+from ..caches.spans import Media, goes_on
 from ..caches.view import INLINE_PREFILL, CacheView, Request
 from ..planning.cost_model import CostModel
 from ..planning.costs import HostCosts
@@ -46,6 +47,7 @@ class Generation(Job):
         experience: Experience | None = None,
         alone: bool = False,
         checkpoint_positions: Collection[int] = (),
+        media: Media | None = None,
     ) -> None:
         """`deliver` says whether to go on. With `alone` it plans as if it shared no batch."""
         self._runner = runner
@@ -59,11 +61,11 @@ class Generation(Job):
         made = [] if method.depth == 0 else [make(state) for make in kinds]
         self.proposers = [proposer for proposer in made if proposer.lenient or method.guarded]
         draft_views = [view for proposer in self.proposers for view in proposer.views]
-        super().__init__(state, runner.view(), draft_views, self._steps())
+        super().__init__(state, runner.view(), draft_views, self._steps(), media)
         for proposer in self.proposers:
             proposer.attach(self.target)
         self.planner = Planner(self.proposers, method)
-        self.tally = Tally()
+        self.tally = Tally(self.target.media.rows, self.viewer)
         self._shares_rows = all(view.shares_rows for view in self.views)
         # What is left to do about the last round.
         self._chores: deque[Callable[[], None]] = deque()
@@ -128,6 +130,7 @@ class Generation(Job):
 
         stride = self._prompt_stride()
         pauses = tip.since(self.target.cells)[stride:-1:stride] if stride else []
+        pauses = [node for node in pauses if node.parent and not goes_on(node.parent.token)]
         for stop in (*pauses, tip):
             yield from self.target.prefill(stop)
             for proposer in self.proposers:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..caches.model import Row
+from ..caches.spans import Media, Viewer
 from ..caches.view import CacheView, Request
 from ..smc.round import Steps
 from ..smc.state import State
@@ -17,7 +18,14 @@ PATIENCE_SECONDS = 0.1  # for which a job may wait for a check, and still count 
 
 
 class Job:
-    def __init__(self, state: State, target: CacheView, others: Iterable[CacheView], steps: Steps[None]) -> None:
+    def __init__(
+        self,
+        state: State,
+        target: CacheView,
+        others: Iterable[CacheView],
+        steps: Steps[None],
+        media: Media | None = None,
+    ) -> None:
         self.state = state
         self.target = target
         self.views = [target, *others]
@@ -28,6 +36,9 @@ class Job:
         self.reading_from: int | None = None  # while it reads its prompt: how much of that it found cached
         self.cancelled = threading.Event()
         self.done: Future[None] = Future()  # once it has finished, failed or been cancelled, and given its cells back
+        self.viewer = Viewer(cache=state.settings["cache"], cancelled=self.cancelled)
+        if media:
+            target.show(media, self.viewer)
 
         # The scheduler keeps these.
         self.request: Request | None = None  # the rows that it waits for

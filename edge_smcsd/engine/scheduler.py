@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..caches.model import BatchShape, CacheFull, Row
+from ..caches.model import BatchShape, CacheFull, Interrupted, Row
 from ..caches.pool import shared_length
 from ..caches.view import INLINE_PREFILL, Request
 from .job import Job
@@ -228,7 +228,7 @@ class Scheduler:
             return []
         except Exception as error:
             for part in parts:
-                self._end(part.job, error)
+                self._end(part.job, None if isinstance(error, Interrupted) else error)
             return []
         seconds = time.perf_counter() - started
         states = runner.pool.model.states

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 
+from ..caches.spans import Viewer
 from ..smc.round import Round
 
 
@@ -29,6 +30,8 @@ class Stats:
     draft_seconds: float
     tokens_per_second: float
     reasoning_tokens: int = 0
+    media_tokens: int = 0
+    encoded_tokens: int = 0
 
 
 @dataclass
@@ -47,7 +50,9 @@ class Usage:
 class Tally:
     """Counts while a reply runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, media_rows: int, viewer: Viewer) -> None:
+        self._media_rows = media_rows
+        self._viewer = viewer
         self.target = Usage()
         self.drafts = Usage()
         self.cached_tokens = 0
@@ -103,4 +108,6 @@ class Tally:
             target_seconds=self.target.seconds,
             draft_seconds=self.drafts.seconds,
             tokens_per_second=tokens / seconds if tokens else 0.0,
+            media_tokens=self._media_rows,
+            encoded_tokens=self._viewer.encoded_rows,
         )

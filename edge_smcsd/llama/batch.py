@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..caches.model import MAX_ROWS, Row
+from ..caches.model import MAX_ROWS, Embedded, Row
 from .runtime import api
 
 POSITION_PLANES = 4  # M-RoPE, for rows without tokens: time, height, width, and one unused
@@ -77,3 +77,8 @@ class Batch:
         self._batch.token = self._tokens if tokens else None
         self._batch.embd = None if states is None else states.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         return self._batch
+
+    def of_piece(self, rows: Sequence[Row], ids_of: Callable[[Sequence[int]], Sequence[int]], piece: Embedded) -> Any:
+        batch = self.of(rows, ids_of, piece.rows, tokens=False)
+        self._positions[: piece.planes.size] = piece.planes.ravel().tolist()
+        return batch

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..caches.attention import AttentionView
-from ..caches.model import MAX_ROWS, SLOTS, CacheFull, Meanwhile, Model, Row, nothing
+from ..caches.model import MAX_ROWS, SLOTS, CacheFull, Embedded, Meanwhile, Model, Row, nothing
 from ..caches.view import CacheView
 from ..errors import ModelError
 from . import runtime
@@ -60,14 +60,16 @@ class LlamaModel(Model):
         self.cells = api.llama_n_ctx(self.context)
         self._pass_rows = api.llama_n_ubatch(self.context)
         self._memory = api.llama_get_memory(self.context)
-        self._batch = Batch(params.n_seq_max, self.vocabulary.stored_size)
+        self._batch = Batch(params.n_seq_max, self.vocabulary.stored_size, params.n_batch)
 
     def _parameters(self) -> Any:
         placement = self.placement
         params = api.llama_context_default_params()
         params.n_ctx = cells_for(self.window)
-        params.n_batch = MAX_ROWS
+        params.n_batch = max(MAX_ROWS, placement.piece_rows)
         params.n_ubatch = GPU_PASS_ROWS if placement.offloaded else CPU_PASS_ROWS
+        if placement.pieces_in_one_pass:
+            params.n_ubatch = max(params.n_ubatch, placement.piece_rows)
         params.n_seq_max = 2 * self.slots if self._has_twins else self.slots
         params.n_outputs_max = self.most_outputs
         params.n_threads = params.n_threads_batch = placement.threads
@@ -107,10 +109,26 @@ class LlamaModel(Model):
         return int(api.llama_perf_context(self.context).n_reused)
 
     def run(self, rows: Sequence[Row], meanwhile: Meanwhile = nothing) -> np.ndarray:
-        logits = self._decode(rows, meanwhile)
+        piece = rows[0].piece if rows else None
+        logits = self._read_piece(rows, piece()) if piece else self._decode(rows, meanwhile)
         if self.taps:
             self.states = np.hstack([self._tapped(layer, len(rows)) for layer in self.taps])
         return logits
+
+    def longest_piece(self, causal: bool) -> int:
+        """llama.cpp would abort on more rows."""
+        return int(api.llama_n_batch(self.context) if causal else self._pass_rows)
+
+    def _read_piece(self, rows: Sequence[Row], piece: Embedded) -> np.ndarray:
+        if len(rows) != len(piece.rows) or len(rows) > self.longest_piece(piece.causal):
+            raise ValueError(f"{len(rows)} rows cannot be read as a piece of {len(piece.rows)}")
+        api.llama_set_causal_attn(self.context, piece.causal)
+        try:
+            self._call(api.llama_decode, self._batch.of_piece(rows, self._with_twins, piece))
+            api.llama_synchronize(self.context)
+        finally:
+            api.llama_set_causal_attn(self.context, True)
+        return np.empty((0, self.vocabulary.size), np.float32)
 
     def _decode(
         self, rows: Sequence[Row], meanwhile: Meanwhile, states: np.ndarray | None = None, tokens: bool = True

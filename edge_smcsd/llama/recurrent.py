@@ -29,7 +29,7 @@ def _lengths(rows: Sequence[Row]) -> Counter[int]:
 def _unshared(rows: Sequence[Row]) -> list[Row]:
     """A copy of each row for each of its sequences, since each has a state of its own. The first gives the logits."""
     return [
-        Row(row.token, row.position, [sequence], wants_logits=row.wants_logits and sequence == row.sequences[0])
+        row._replace(sequences=[sequence], wants_logits=row.wants_logits and sequence == row.sequences[0])
         for row in rows
         for sequence in row.sequences
     ]
@@ -75,7 +75,7 @@ class RecurrentModel(LlamaModel, Recurrent):
             self._end_rewinding(sequence)
         lengths = _lengths(rows)
         ends = {sequence: row.position + 1 for row in rows for sequence in row.sequences}
-        rewindable = self.can_rewind(lengths.values())
+        rewindable = self.can_rewind(lengths.values()) and not rows[0].piece
         padding = _padding(lengths, ends) if rewindable else []
         logits = super().run(_unshared(rows) + padding, meanwhile)
         self._rewound -= ends.keys()

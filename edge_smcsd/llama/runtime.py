@@ -40,7 +40,7 @@ _verbose = False
 
 
 @api.llama_log_callback
-def _on_log(level: int, text: bytes, _: c_void_p) -> None:
+def on_log(level: int, text: bytes, _: c_void_p) -> None:
     if _verbose:
         sys.stderr.write(text.decode(errors="replace"))
     if level == _ERROR_LEVEL:
@@ -71,7 +71,7 @@ def function(name: str, result: Any, *arguments: Any) -> Any:
 
 def _start() -> None:
     """A portable build's backends are modules. Left to itself, llama.cpp would seek them in the current directory."""
-    api.llama_log_set(_on_log, None)
+    api.llama_log_set(on_log, None)
     if not backends():
         function("ggml_backend_load_all_from_path", None, c_char_p)(bytes(LIBRARY_FOLDER))
     if "CPU" not in backends():

@@ -29,6 +29,8 @@ class Placement:
     simulated: bool = False  # allocate nothing: good only for asking what would be
     mapped: bool = False  # leave the weights in their file, which is slow and takes no memory
     avoided: tuple[str, ...] = ()  # llama.cpp's special buffers that must get no weights
+    piece_rows: int = 0  # the most of a picture that it must read in one batch
+    pieces_in_one_pass: bool = False
 
     @property
     def offloaded(self) -> bool:

@@ -3,7 +3,6 @@
 Its matrices keep their type: NumPy takes longer to narrow them than all the rest takes.
 """
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,13 @@ import numpy as np
 from ..errors import ModelError
 from ..files import replacing
 from ..progress import Progress
-from .found import POOLING
+from .convert_projector import FAMILY, VISION_TENSORS
+from .found import POOLING, PREPROCESSING
+from .safetensors import STORED_TYPES, Tensor, settings_in, tensors_in
 
-_STORED_TYPES = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
-_UNUSED = r"__metadata__|position_ids|^cls\."
+_UNUSED = rf"position_ids|^cls\.|{VISION_TENSORS}"
 _RANKING_LAYERS = {"pooler.dense": "cls", "classifier": "cls.output"}  # with llama.cpp's names
 _SMOLLM_SPLITTERS = ["Digits", "ByteLevel"]
-_SIZE_BYTES = 8  # a safetensors file opens with the size of its header
 
 
 def _is_smollm(config: dict[str, Any], tokenizer: dict[str, Any]) -> bool:
@@ -36,12 +35,12 @@ def _is_uncased_bert(config: dict[str, Any], tokenizer: dict[str, Any]) -> bool:
 
 def check_convertible(folder: Path, name: str) -> None:
     """Needs only the small files, so that a refusal comes before the weights are downloaded."""
-    config = _read(folder, "config.json")
-    tokenizer = _read(folder, "tokenizer.json")
+    config = _text_config(folder)
+    tokenizer = settings_in(folder, "tokenizer.json")
     pooling_bert = _is_uncased_bert(config, tokenizer) and _pooling(folder)
     if not (_is_smollm(config, tokenizer) or pooling_bert):
         raise ModelError(
-            f"{name} is neither of the SmolLM2 family nor an uncased BERT that embeds or ranks, "
+            f"{name} is neither of the SmolLM2 family, with SmolVLM, nor an uncased BERT that embeds or ranks, "
             "the only ones that we convert; name a GGUF of it instead"
         )
 
@@ -52,15 +51,20 @@ def _ranks(config: dict[str, Any]) -> bool:
 
 
 def _pooling(folder: Path) -> gguf.PoolingType | None:
-    if _ranks(_read(folder, "config.json")):
+    if _ranks(settings_in(folder, "config.json")):
         return gguf.PoolingType.RANK
-    config = _read(folder, POOLING) if (folder / POOLING).exists() else {}
+    config = settings_in(folder, POOLING) if (folder / POOLING).exists() else {}
     kinds = {"mean_tokens": gguf.PoolingType.MEAN, "cls_token": gguf.PoolingType.CLS}
     return next((kind for key, kind in kinds.items() if config.get(f"pooling_mode_{key}")), None)
 
 
-def _read(folder: Path, name: str) -> dict[str, Any]:
-    return dict(json.loads((folder / name).read_bytes()))
+def sees(folder: Path) -> bool:
+    return settings_in(folder, "config.json").get("model_type") == FAMILY and (folder / PREPROCESSING).exists()
+
+
+def _text_config(folder: Path) -> dict[str, Any]:
+    config = settings_in(folder, "config.json")
+    return dict(config["text_config"]) if sees(folder) else config
 
 
 def _add_architecture(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
@@ -81,7 +85,7 @@ def _add_bert(writer: gguf.GGUFWriter, config: dict[str, Any], folder: Path) -> 
     writer.add_causal_attention(value=False)
     writer.add_pooling_type(_pooling(folder) or gguf.PoolingType.MEAN)
     writer.add_token_type_count(config["type_vocab_size"])
-    tokenizer = _read(folder, "tokenizer.json")
+    tokenizer = settings_in(folder, "tokenizer.json")
     ids = tokenizer["model"]["vocab"]
     special = {added["content"] for added in tokenizer["added_tokens"]}
     texts = sorted(ids, key=ids.get)
@@ -94,7 +98,10 @@ def _add_bert(writer: gguf.GGUFWriter, config: dict[str, Any], folder: Path) -> 
 
 def _add_llama(writer: gguf.GGUFWriter, config: dict[str, Any], folder: Path) -> None:
     _add_tokenizer(
-        writer, _read(folder, "tokenizer.json"), _read(folder, "tokenizer_config.json"), config["vocab_size"]
+        writer,
+        settings_in(folder, "tokenizer.json"),
+        settings_in(folder, "tokenizer_config.json"),
+        config["vocab_size"],
     )
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
@@ -123,28 +130,18 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: dict[str, Any], settings:
         writer.add_chat_template(template)
 
 
-def _widened(name: str, entry: dict[str, Any]) -> bool:
+def _widened(name: str, tensor: Tensor) -> bool:
     """Whether llama.cpp needs it in F32."""
-    return len(entry["shape"]) == 1 or "position_embeddings" in name or "token_type_embeddings" in name
+    return len(tensor.shape) == 1 or "position_embeddings" in name or "token_type_embeddings" in name
 
 
 def _label(key: str, names: Any) -> str:
-    layer, _, kind = key.removeprefix("bert.").rpartition(".")
+    layer, _, kind = key.removeprefix("bert.").replace("text_model.", "").rpartition(".")
     return f"{_RANKING_LAYERS.get(layer) or names.get_name(layer)}.{kind}"
 
 
-def _as_float32(values: np.ndarray, kind: str) -> np.ndarray:
-    if kind == "BF16":  # the upper half of a float32
-        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
-    return values.astype(np.float32)
-
-
-def _converted(path: Path, data_start: int, name: str, entry: dict[str, Any], config: dict[str, Any]) -> np.ndarray:
-    count = int(np.prod(entry["shape"]))
-    offset = data_start + entry["data_offsets"][0]
-    values: np.ndarray = np.fromfile(path, _STORED_TYPES[entry["dtype"]], count, offset=offset).reshape(entry["shape"])
-    if _widened(name, entry):
-        values = _as_float32(values, entry["dtype"])
+def _converted(name: str, tensor: Tensor, config: dict[str, Any]) -> np.ndarray:
+    values = tensor.as_float32() if _widened(name, tensor) else tensor.stored()
     # llama.cpp rotates neighbouring pairs of a head, where the checkpoint pairs its two halves.
     for projection, heads in (("q_proj", "num_attention_heads"), ("k_proj", "num_key_value_heads")):
         if projection in name:
@@ -153,13 +150,10 @@ def _converted(path: Path, data_start: int, name: str, entry: dict[str, Any], co
 
 
 def convert(folder: Path, destination: Path, name: str, progress: Progress) -> None:
-    config = _read(folder, "config.json")
-    weights = folder / "model.safetensors"
-    with weights.open("rb") as file:
-        header_size = int.from_bytes(file.read(_SIZE_BYTES), "little")
-        stored_entries = json.loads(file.read(header_size))
+    """Of a model that sees, only the half that writes."""
+    config = _text_config(folder)
     unused = _UNUSED if _ranks(config) else rf"{_UNUSED}|pooler\."
-    entries = {key: entry for key, entry in stored_entries.items() if not re.search(unused, key)}
+    tensors = {key: tensor for key, tensor in tensors_in(folder).items() if not re.search(unused, key)}
     is_bert = config["model_type"] == "bert"
     architecture = gguf.MODEL_ARCH.BERT if is_bert else gguf.MODEL_ARCH.LLAMA
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
@@ -169,16 +163,16 @@ def convert(folder: Path, destination: Path, name: str, progress: Progress) -> N
         writer.add_name(name)
         _add_architecture(writer, config)
         add_family(writer, config, folder)
-        for key, entry in entries.items():
-            kind = "F32" if _widened(key, entry) else entry["dtype"]
-            stored = np.dtype(_STORED_TYPES[kind])
-            size = int(np.prod(entry["shape"])) * stored.itemsize
-            writer.add_tensor_info(_label(key, names), entry["shape"], stored, size, gguf.GGMLQuantizationType[kind])
+        for key, tensor in tensors.items():
+            kind = "F32" if _widened(key, tensor) else tensor.kind
+            stored = np.dtype(STORED_TYPES[kind])
+            size = int(np.prod(tensor.shape)) * stored.itemsize
+            writer.add_tensor_info(_label(key, names), tensor.shape, stored, size, gguf.GGMLQuantizationType[kind])
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         # One tensor at a time, so that a small device converts a model larger than its memory.
-        for done, (key, entry) in enumerate(entries.items(), 1):
-            writer.write_tensor_data(_converted(weights, _SIZE_BYTES + header_size, key, entry, config))
-            progress(done, len(entries))
+        for done, (key, tensor) in enumerate(tensors.items(), 1):
+            writer.write_tensor_data(_converted(key, tensor, config))
+            progress(done, len(tensors))
         writer.close()

@@ -11,7 +11,7 @@ from ..llama.gguf.adapter import adapters_in
 from ..settings import DEFAULT_MODEL
 from . import names_file, resolve
 from .finder import on_disk
-from .found import Found
+from .found import NO_PROJECTOR, Found
 from .pairs import NamedPair, all_pairs, with_whole_paths
 
 _NAME = re.compile(r"\w[\w.:/-]{0,199}")
@@ -83,6 +83,9 @@ def _check_files(values: Mapping[str, Any]) -> None:
     for adapter in adapters_in(values.get("lora")):
         if not os.path.isfile(adapter.path):
             raise InputError(f"lora: there is no file {adapter.path}; an adapter is one file, in GGUF", "lora")
+    projector = values.get("mmproj", NO_PROJECTOR)
+    if projector != NO_PROJECTOR and not os.path.isfile(projector):
+        raise InputError(f"mmproj: there is no file {projector}", "mmproj")
     template = values.get("chat_template", "")
     if os.path.isabs(template) and "{{" not in template and not os.path.isfile(template):
         raise InputError(f"chat_template: there is no file {template}", "chat_template")

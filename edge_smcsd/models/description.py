@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from ..media.medium import AUDIO, IMAGE
 from ..text.templates import traits
 from .inventory import Entry
 
@@ -17,6 +18,7 @@ def capabilities(entry: Entry) -> list[str]:
     if target.pools:
         return ["embedding" if target.embeds else "reranking"]
     able = {"completion": True, "insert": entry.fills_in_the_middle(), **traits.capabilities(template_of(entry))}
+    able |= {"vision": IMAGE in entry.inputs, "audio": AUDIO in entry.inputs}
     return [name for name, present in able.items() if present]
 
 
@@ -29,11 +31,13 @@ def description(entry: Entry, window: int) -> dict[str, Any]:
     options = {name: str(value) if value == float("inf") else value for name, value in entry.found.options.items()}
     if "lora" in options:
         options["lora"] = list(map(os.path.basename, options["lora"]))
-    if os.path.isabs(options.get("chat_template", "")):
-        options["chat_template"] = os.path.basename(options["chat_template"])
+    for name in ("chat_template", "mmproj"):
+        if os.path.isabs(options.get(name, "")):
+            options[name] = os.path.basename(options[name])
     return {
         "name": entry.name,
         "files": [header.path.name for header in entry.headers],
+        "projector": entry.projector.header.path.name if entry.projector else None,
         "size": entry.size,
         "architecture": target.architecture,
         "parameters": parameters_text(target.parameters),

@@ -17,6 +17,7 @@ _QUANTIZATION = re.compile(r"(?:^|[-._])((?:UD-)?(?:I?Q\d_\w+?|Q\d|B?F16|F32|MXF
 HEAD_PREFIXES = ("mtp-", "eagle3-", "dflash-")  # the best first
 DEFAULT_TAG = "Q4_K_M"
 AnyPath = TypeVar("AnyPath", bound=PurePath)
+_PROJECTOR_TAGS = ("Q8_0", "F16", "BF16")  # our kernels take the first two
 _OTHER_FILE = re.compile(r"mmproj|^imatrix|imatrix\.gguf$", re.I)
 _LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 
@@ -47,6 +48,32 @@ def choose_by_tag(files: Sequence[AnyPath], tag: str | None) -> AnyPath | None:
 def is_main_file(file_name: str) -> bool:
     """A model or a head, or its first part."""
     return file_name.endswith(".gguf") and not (_OTHER_FILE.search(file_name) or _LATER_PART.search(file_name))
+
+
+def is_projector_file(file_name: str) -> bool:
+    return file_name.endswith(".gguf") and "mmproj" in file_name.lower()
+
+
+def _family_name(path: PurePath) -> str:
+    """Its name in bare letters and digits, without all that only tells its role or its quantization."""
+    name = _QUANTIZATION.sub("", path.name).lower().removesuffix(".gguf")
+    return re.sub(r"mmproj|model|[\W_]", "", name)
+
+
+def projectors_for(model: PurePath, projectors: Sequence[AnyPath]) -> list[AnyPath]:
+    """Those that are named after the model, and then those that are named after none. The quickest come first."""
+    family = _family_name(model)
+
+    def is_for_it(projector: PurePath) -> bool:
+        own = _family_name(projector)
+        return family.startswith(own) or own.startswith(family)
+
+    def rank(projector: PurePath) -> tuple[int, int]:
+        tag = tag_of(projector)
+        speed = _PROJECTOR_TAGS.index(tag) if tag in _PROJECTOR_TAGS else len(_PROJECTOR_TAGS)
+        return -len(os.path.commonprefix([family, _family_name(projector)])), speed  # noqa: RUF071 (no paths)
+
+    return sorted(filter(is_for_it, projectors), key=rank)
 
 
 def _files(folder: Path) -> Iterator[Path]:

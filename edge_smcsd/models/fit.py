@@ -109,6 +109,9 @@ def _retreats(layout: Layout, fixed: set[str], gpus: Sequence[Device]) -> Iterat
     if "kv_type" not in fixed and all(map(_cache_can_be_quantized, layout.headers)):
         layout = replace(layout, kv_type="q8_0")
         yield layout
+    if layout.projector and not fixed & {"mmproj", "image_tokens"}:
+        layout = replace(layout, projector=None)
+        yield layout
     if state_bytes(layout.target) > LARGE_STATE:
         layout = replace(layout, rollback=0)
         yield layout
@@ -129,6 +132,7 @@ def _retreats(layout: Layout, fixed: set[str], gpus: Sequence[Device]) -> Iterat
 def _given_up(wanted: Layout, smaller: Layout) -> list[str]:
     steps = {
         "kv_type": "quantized the KV cache to q8_0",
+        "projector": "left out the projector for pictures (--mmproj keeps it)",
         "rollback": "kept no recurrent states for rolling back",
         "draft": "dropped the draft",
         "window": f"shrank the context to {smaller.window} tokens",

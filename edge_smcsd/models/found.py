@@ -8,6 +8,8 @@ from .. import files
 
 OURS = "edge-smcsd"
 POOLING = "1_Pooling/config.json"  # in the checkpoint of an embedding model
+PREPROCESSING = "preprocessor_config.json"  # in that of a model that sees
+NO_PROJECTOR = "none"
 
 
 def store() -> Path:
@@ -26,6 +28,7 @@ class Found:
     set_up: dict[str, Any] = field(default_factory=dict)  # by the user's name for it, and perhaps with `think`
     notices: tuple[str, ...] = ()
     draft: Path | None = None  # that its store keeps with it
+    projector: Path | None = None  # likewise
 
     @property
     def options(self) -> dict[str, Any]:

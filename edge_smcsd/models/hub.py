@@ -16,8 +16,17 @@ from ..errors import ModelError
 from ..files import size_text
 from ..llama.gguf.parts import parts_of
 from ..progress import progress_bar
-from .finder import DEFAULT_TAG, HEAD_PREFIXES, choose_by_tag, is_head_file, is_main_file, tag_of
-from .found import POOLING, store
+from .finder import (
+    DEFAULT_TAG,
+    HEAD_PREFIXES,
+    choose_by_tag,
+    is_head_file,
+    is_main_file,
+    is_projector_file,
+    projectors_for,
+    tag_of,
+)
+from .found import POOLING, PREPROCESSING, store
 
 if TYPE_CHECKING:
     from .download import RemoteFile
@@ -86,16 +95,23 @@ def _quantization_rank(head: PurePosixPath) -> int:
     return 3 if "F16" in name else 2
 
 
-def head_beside(reference: Reference) -> Reference | None:
-    """The repository's draft head, of the best kind and in the quantization that drafts fastest."""
-    if is_head_file(PurePosixPath(reference.file or reference.tag or "")):
-        return None
-    heads = [path for path in _listing(reference) if is_main_file(path.name) and is_head_file(path)]
+def _heads_in(listing: list[PurePosixPath]) -> list[PurePosixPath]:
+    """First that of the best kind, in the quantization that drafts fastest."""
+    heads = [path for path in listing if is_main_file(path.name) and is_head_file(path)]
     usable = [path for path in heads if "dspark" not in path.name.lower()]
-    if not usable:
-        return None
-    best = min(usable, key=lambda head: (_kind_rank(head), _quantization_rank(head)))
-    return Reference(reference.repository, tag=None, file=str(best))
+    return sorted(usable, key=lambda head: (_kind_rank(head), _quantization_rank(head)))
+
+
+def _companions(model: "Pull", head: bool, projector: bool) -> list[Reference]:
+    """Those of the two that are wanted, and that its repository has."""
+    file = model.destination
+    if model.converts or is_head_file(file) or not is_main_file(file.name) or not (head or projector):
+        return []
+    listing = _listing(model.reference)
+    best = _heads_in(listing)[:1] if head else []
+    if projector:
+        best += projectors_for(file, [path for path in listing if is_projector_file(path.name)])[:1]
+    return [Reference(model.reference.repository, tag=None, file=str(path)) for path in best]
 
 
 def _remote_file(reference: Reference, name: str) -> "RemoteFile":
@@ -130,8 +146,8 @@ class Pull:
         self._work = folder / ".checkpoint"
         self._unquantized = self._work / "f16.gguf"
         if self.converts:
-            pooling = [POOLING] if PurePosixPath(POOLING) in listing else []
-            names = {self._work / name: name for name in (*pooling, *_CHECKPOINT)}
+            optional = [name for name in (POOLING, PREPROCESSING) if PurePosixPath(name) in listing]
+            names = {self._work / name: name for name in (*optional, *_CHECKPOINT)}
         else:
             names = {part: part.relative_to(folder).as_posix() for part in parts_of(self.destination)}
         self._files = {path: _remote_file(reference, name) for path, name in names.items()}
@@ -176,7 +192,8 @@ class Pull:
             (self._work / _WEIGHTS).unlink(missing_ok=True)
 
     def _convert(self) -> None:
-        from .convert import check_convertible, convert
+        from .convert import check_convertible, convert, sees
+        from .convert_projector import convert_projector
         from .download import download
 
         for path, remote in self._files.items():
@@ -184,8 +201,11 @@ class Pull:
                 check_convertible(self._work, self.reference.repository)
             path.parent.mkdir(parents=True, exist_ok=True)
             download(remote, path)
+        folder = self.destination.parent
         with progress_bar("Converting") as progress:
-            convert(self._work, self._unquantized, self.destination.parent.name, progress)
+            if sees(self._work):  # first, since the other file's presence says that all is converted
+                convert_projector(self._work, folder / f"mmproj-{folder.name}-Q8_0.gguf")
+            convert(self._work, self._unquantized, folder.name, progress)
 
     def finish(self) -> None:
         if self.destination.exists():
@@ -206,12 +226,10 @@ def _check_room(pulls: list[Pull]) -> None:
         raise ModelError(f"{problem}; EDGE_SMCSD_HOME moves it")
 
 
-def pull(references: list[Reference], with_head: bool = False) -> list[Path]:
-    """With `with_head`, any head of the first comes too, and is last in the list."""
+def pull(references: list[Reference], with_head: bool = False, with_projector: bool = False) -> list[Path]:
+    """Any head and any projector are those of the first, and are last in the list."""
     pulls = [Pull(reference) for reference in references]
-    head = head_beside(references[0]) if with_head and not pulls[0].converts else None
-    if head:
-        pulls.append(Pull(head))
+    pulls += map(Pull, _companions(pulls[0], with_head, with_projector))
     try:
         store().mkdir(parents=True, exist_ok=True)
         _check_room(pulls)

@@ -1,5 +1,6 @@
 """What can run right now, described."""
 
+import contextlib
 import functools
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,10 +8,13 @@ from pathlib import Path
 from ..errors import ModelError
 from ..llama.gguf.adapter import adapters_in
 from ..llama.gguf.header import Header, read_header, token_texts
+from ..llama.gguf.projector import ProjectorFile
 from ..llama.vetting.trial import vet
+from ..settings import PathOrName
 from . import resolve
 from .finder import on_disk
 from .found import OURS, Found
+from .projectors import projector_of
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,18 @@ class Entry:
     headers: list[Header]  # the target first
     found: Found
     modified: float
+    mmproj: PathOrName | None = None  # in place of its own
+
+    @functools.cached_property
+    def projector(self) -> ProjectorFile | None:
+        """None too if the one that is named cannot be read. Loading says why."""
+        with contextlib.suppress(ModelError):
+            return projector_of(self.found, self.headers[0], self.mmproj)
+        return None
+
+    @property
+    def inputs(self) -> list[str]:
+        return ["text", *(self.projector.kinds if self.projector else ())]
 
     def fills_in_the_middle(self) -> bool:
         target = self.headers[0]

@@ -12,6 +12,7 @@ from ..llama import runtime
 from ..llama.devices.accounting import Memory, memory_of
 from ..llama.gguf.header import MTP, Header
 from ..llama.gguf.pairing import is_head_of
+from ..llama.gguf.projector import FIXED_TOKENS, ProjectorFile
 from ..llama.model import LlamaModel
 from ..llama.opening import open_pair
 from ..llama.recurrent import slots_for
@@ -42,6 +43,14 @@ class Layout:
     parallel: int = 1
     rollback: int = 0
     cpu_experts: int = 0
+    projector: ProjectorFile | None = None
+    asked_image_tokens: int | None = None
+
+    @property
+    def image_tokens(self) -> int:
+        """The most for one picture."""
+        usual = self.projector.usual_tokens(self.window) if self.projector else 0
+        return min(self.asked_image_tokens or usual, self.window)
 
     @property
     def headers(self) -> list[Header]:
@@ -60,6 +69,9 @@ class Layout:
 
     def placement(self, gpus: Sequence[Device], threads: int = 1, kernels: bool = False) -> Placement:
         shared = {name: getattr(self, name) for name in _PLACED}
+        if self.projector:
+            shared["piece_rows"] = max(self.image_tokens, FIXED_TOKENS)
+            shared["pieces_in_one_pass"] = self.projector.attends_both_ways
         return Placement(threads=threads, devices=tuple(gpus), kernels=kernels, **shared)
 
 
@@ -70,7 +82,12 @@ def layout_of(models: Sequence[LlamaModel]) -> Layout:
     return Layout(target=models[0].header, draft=draft, remote_target=placement.remote, **shared)
 
 
-def wanted_layout(headers: Sequence[Header], own_ctx: int | None = None, given: Mapping[str, Any] = {}) -> Layout:
+def wanted_layout(
+    headers: Sequence[Header],
+    own_ctx: int | None = None,
+    given: Mapping[str, Any] = {},
+    projector: ProjectorFile | None = None,
+) -> Layout:
     """For a target and perhaps a draft. Options that are `given` come before the model's own, and the defaults last."""
     target = headers[0]
     effective = {**DEFAULTS, **given}
@@ -83,6 +100,8 @@ def wanted_layout(headers: Sequence[Header], own_ctx: int | None = None, given: 
         gpu_layers=effective["gpu_layers"],
         parallel=effective["parallel"],
         rollback=_affordable_rollback(target, effective["parallel"]),
+        projector=projector,
+        asked_image_tokens=effective["image_tokens"],
     )
 
 
@@ -161,7 +180,9 @@ def needs(layout: Layout, gpus: Sequence[Device]) -> list[Memory]:
     for i, header in enumerate(with_states):
         checkpoints = CHECKPOINTED * MOST_CHECKPOINTS * state_bytes(header)
         found[i] = Memory(host=found[i].host + checkpoints, gpu=found[i].gpu, held=found[i].held + checkpoints)
-    adapters = sum(adapter.path.stat().st_size for adapter in layout.target.adapters)
-    on_gpu = adapters if placement.offloaded else 0
-    found[0] = Memory(host=found[0].host + adapters - on_gpu, gpu=found[0].gpu + on_gpu, held=found[0].held + adapters)
+    beside = sum(adapter.path.stat().st_size for adapter in layout.target.adapters)
+    if layout.projector:  # though it loads only at the first picture
+        beside += layout.projector.memory(layout.image_tokens)
+    on_gpu = beside if placement.offloaded else 0
+    found[0] = Memory(host=found[0].host + beside - on_gpu, gpu=found[0].gpu + on_gpu, held=found[0].held + beside)
     return found

@@ -111,8 +111,10 @@ def read_modelfile(path: Path) -> Recipe:
             notices[keyword] = f"{keyword} is not used: {UNUSED[keyword]}."
         elif keyword == "ADAPTER":
             values.setdefault("lora", []).append(value)
+        elif keyword == "FROM" and "mmproj" in values:
+            notices[keyword] = f"The FROM of line {line} is not used: a set-up has one model, and one projector."
         elif keyword == "FROM" and "model" in values:  # as `ollama show --modelfile` names a projector
-            notices[keyword] = f"The FROM of line {line} is not used: a set-up has one model."
+            values["mmproj"] = value
         elif keyword in _NAMED_ONCE:
             values[_NAMED_ONCE[keyword]] = value
         elif subject in LISTS:

@@ -62,9 +62,8 @@ def _listed(root: Path, manifest: Path) -> Layers:
 def _notices(name: str, options: dict[str, Any], layers: Layers) -> Iterator[str]:
     if ignored := sorted(options.keys() - OLLAMA_OPTIONS.keys() - {"num_ctx"}):
         yield f"{name} sets {', '.join(ignored)}, which edge-smcsd does not have."
-    for kind in ("projector", "messages"):
-        if kind in layers:
-            yield f"{name} has a {kind} layer, which edge-smcsd does not use."
+    if "messages" in layers:
+        yield f"{name} has a messages layer, which edge-smcsd does not use."
 
 
 def _read(root: Path, manifest: Path, name: str) -> Found:
@@ -88,6 +87,7 @@ def _read(root: Path, manifest: Path, name: str) -> Found:
         stored=stored,
         notices=tuple(_notices(name, options, layers)),
         draft=last.get("draft"),
+        projector=last.get("projector"),
     )
 
 

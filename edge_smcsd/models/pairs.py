@@ -12,6 +12,7 @@ from .. import files
 from ..errors import InputError
 from ..llama.gguf.adapter import from_anywhere
 from . import names_file
+from .found import NO_PROJECTOR
 
 log = logging.getLogger("edge_smcsd")
 VERSION = 1
@@ -108,10 +109,12 @@ def read_pairs(path: Path) -> dict[str, NamedPair]:
 
 
 def with_whole_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Of a set-up's adapters and template."""
+    """Of a set-up's adapters, projector and template."""
     whole = dict(values)
     if "lora" in values:
         whole["lora"] = from_anywhere(values["lora"], folder)
+    if values.get("mmproj", NO_PROJECTOR) != NO_PROJECTOR:
+        whole["mmproj"] = str((folder / os.path.expanduser(values["mmproj"])).absolute())
     template = os.fspath(values.get("chat_template", "chatml"))
     if template != "chatml" and "{{" not in template:
         whole["chat_template"] = str((folder / os.path.expanduser(template)).absolute())

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..errors import ModelError
 from ..llama.gguf.parts import parts_of
 from . import creation, resolve
-from .finder import is_head_file, on_disk
+from .finder import is_head_file, is_main_file, is_projector_file, on_disk
 from .found import OURS, Found, store
 from .hub import Reference
 from .pairs import all_pairs
@@ -57,7 +57,21 @@ def _drop(model: Found, pairs: dict[str, list[Found]]) -> list[str]:
     heads = [] if is_head_file(model.path) else _orphaned_heads(model, pairs)
     for head in heads:
         head.path.unlink()
-    return [f"Removed {one.name}." for one in (model, *heads)]
+    projectors = _orphaned_projectors(model)
+    for projector in projectors:
+        projector.unlink()
+    names = [model.name, *(head.name for head in heads), *(projector.name for projector in projectors)]
+    return [f"Removed {name}." for name in names]
+
+
+def _orphaned_projectors(removed: Found) -> list[Path]:
+    """They too go with the last of a repository's models, unless a set-up names them."""
+    repository, _, _ = removed.name.partition(":")
+    left = list((store() / repository).rglob("*.gguf"))
+    if any(is_main_file(path.name) and not is_head_file(path) for path in left):
+        return []
+    used = {pair.set_up.get("mmproj") for pair in all_pairs().values()}
+    return [path for path in left if is_projector_file(path.name) and str(path) not in used]
 
 
 def _orphaned_heads(removed: Found, pairs: dict[str, list[Found]]) -> list[Found]:

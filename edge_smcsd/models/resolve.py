@@ -92,7 +92,10 @@ def fault(pair: NamedPair, texts: list[str], disk: list[Found]) -> str | None:
     return None
 
 
-def _obtain(wanted: list[_Wanted], disk: list[Found], download: bool, with_head: bool) -> list[Found]:
+def _obtain(
+    wanted: list[_Wanted], disk: list[Found], download: bool, with_head: bool, with_projector: bool
+) -> list[Found]:
+    """The first is the target, which any head and projector come with."""
     found: dict[str, Found] = {}
     missing: dict[str, Reference] = {}
     for text, folder, _ in wanted:
@@ -106,7 +109,7 @@ def _obtain(wanted: list[_Wanted], disk: list[Found], download: bool, with_head:
             raise ModelError(f"{text} is not on the disk; `edge-smcsd pull` fetches it")
         missing[text] = reference
     if missing:
-        paths = hub.pull(list(missing.values()), with_head)
+        paths = hub.pull(list(missing.values()), with_head, with_projector and wanted[0].text in missing)
         for text, path in zip(missing, paths):
             found[text] = Found(text, path, OURS)
     return [found[one.text] for one in wanted]
@@ -128,7 +131,7 @@ def named_pair(name: str, pairs: dict[str, NamedPair], disk: list[Found]) -> Nam
     return pairs.get(as_pair_name(name))
 
 
-def pair(model: str, draft: str | None, download: bool) -> Resolved:
+def pair(model: str, draft: str | None, download: bool, with_projector: bool = True) -> Resolved:
     """A pair's name stands for its target as `model`, and for its draft as `draft`."""
     pairs = all_pairs()
     disk = on_disk()
@@ -144,7 +147,8 @@ def pair(model: str, draft: str | None, download: bool) -> Resolved:
         if problem:
             raise ModelError(problem)
     settled = wanted_draft is not None
-    target, *drafts = _obtain(wanted, disk, download, with_head=not settled)
+    names_its_own = bool(named and "mmproj" in named.set_up)
+    target, *drafts = _obtain(wanted, disk, download, not settled, with_projector and not names_its_own)
     if named:
         target = replace(target, name=named.name, set_up=named.set_up)
     return Resolved(replace(target, paired=settled), drafts[0] if drafts else None)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from ..caches.slots import Visibility
 from ..caches.view import CacheView
 from ..planning.acceptance import odds_of
 from ..planning.costs import Costs
@@ -59,6 +60,12 @@ class DraftModel(Proposer):
         self._logits: Logits = {}  # of the last step
         self._has_stepped = False
         self.views = [self._view]
+        self._words = Visibility()  # all of the text but its pictures and sounds
+        self._prepare_round()
+
+    def attach(self, target: CacheView) -> None:
+        self._words = Visibility(skipped=target.media.extents)
+        self._view.see(self._words)
         self._prepare_round()
 
     def catch_up(self, roots: Sequence[Node]) -> Steps[None]:
@@ -68,7 +75,8 @@ class DraftModel(Proposer):
     def _prepare_round(self) -> None:
         state = self._state
         if state.method.guarded:
-            self._view.skip(skipped(len(state.tokens), state.window, self._view.model.window))
+            middle = skipped(self._words.seen(len(state.tokens)), state.window, self._view.model.window)
+            self._view.see(self._words.without(middle))
 
     def price(self) -> Price | None:
         state = self._state

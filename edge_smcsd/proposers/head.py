@@ -52,7 +52,7 @@ class DraftHead(DraftModel):
         short_list = self._view.model.short_list
         if short_list and self._state.method.guarded:
             recent = self._state.tokens[-RECENT:]
-            rare = sum(token >= short_list for token in recent)
+            rare = sum(short_list <= token < self._state.vocabulary_size for token in recent)
             self._view.use_short_list(rare <= MOST_RARE * len(recent))
 
     def price(self) -> Price:

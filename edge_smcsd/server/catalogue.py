@@ -12,30 +12,34 @@ from ..models import resolve
 from ..models.found import Found
 from ..models.inventory import Entry, describe, inventory, repeats_a_pair
 from ..models.pairs import all_pairs
+from ..settings import PathOrName
 from .naming import named
 from .wire import Refusal
-
-
-def _described(name: str, target: Found, paths: list[Path]) -> Entry:
-    return replace(describe(name, owner="", models=[Found("", path) for path in paths]), found=target)
 
 
 class Catalogue:
     """A request can only choose among these, so it never names a file or starts a download."""
 
-    def __init__(self, model: str, draft: str | None, info: Info, aliases: Mapping[str, str]) -> None:
-        """`model` and `draft` are as -m and --draft give them, and may be paths that no list shows."""
+    def __init__(
+        self, model: str, draft: str | None, info: Info, aliases: Mapping[str, str], mmproj: PathOrName | None = None
+    ) -> None:
+        """`model`, `draft` and `mmproj` are as the flags give them, and may be paths that no list shows."""
         self.first_name = info.name
         self._model = model
         self._draft = draft
+        self._mmproj = mmproj
         self._aliases = aliases
         self._first_pair = all_pairs().get(info.name.lower())
         target = resolve.pair(model, resolve.NO_DRAFT, download=False).target
-        self._first = _described(info.name, target, [path for path in (info.target, info.draft) if path])
+        self._first = self._described(target, [path for path in (info.target, info.draft) if path])
         offered = self.offered()
         for alias, name in aliases.items():
             if alias not in offered:
                 raise InputError(f"--alias {alias}={name}: no model of that name is on the disk")
+
+    def _described(self, target: Found, paths: list[Path]) -> Entry:
+        entry = describe(self.first_name, owner="", models=[Found("", path) for path in paths])
+        return replace(entry, found=target, mmproj=self._mmproj)
 
     def first(self) -> Entry:
         """Its files may have been replaced, and its set-up changed. If they have gone, it still runs from memory."""
@@ -47,7 +51,7 @@ class Catalogue:
             if pair != self._first_pair:
                 target, draft = resolve.pair(self._model, self._draft, download=False)
                 paths = [one.path for one in (target, draft) if one]
-            self._first = _described(first.name, target, paths)
+            self._first = self._described(target, paths)
             self._first_pair = pair
         return self._first
 

@@ -153,10 +153,10 @@ OLLAMA = Fields(
     honoured=_CONSTRAINTS
     | _names("""
         model messages prompt suffix system context raw stream format options keep_alive tools think truncate logprobs
-        top_logprobs return_progress
+        top_logprobs return_progress images
     """),
     harmless=_names("shift"),
-    refused=_PROGRAMS | _unless_off("images template width height steps _debug_render_only"),
+    refused=_PROGRAMS | _unless_off("template width height steps _debug_render_only"),
 )
 OLLAMA_OPTIONS = Fields(
     honoured=_SAMPLING | _CONSTRAINTS | _names("stop num_predict num_ctx"),

@@ -16,7 +16,7 @@ from ..models.layout import Layout, wanted_layout
 from ..settings import DEFAULT_MODEL
 from .catalogue import Catalogue
 
-_FIRST_MODEL_ONLY = {"model", "draft", "rpc", "chat_template", "lora"}
+_FIRST_MODEL_ONLY = {"model", "draft", "rpc", "chat_template", "lora", "mmproj"}
 
 
 @dataclass(eq=False)
@@ -55,9 +55,8 @@ class ModelRegistry:
         prepared = _prepared(options)
         llm = prepared.load()
         try:
-            self.names = Catalogue(
-                os.fspath(options.get("model", DEFAULT_MODEL)), options.get("draft"), llm.info, aliases
-            )
+            model = os.fspath(options.get("model", DEFAULT_MODEL))
+            self.names = Catalogue(model, options.get("draft"), llm.info, aliases, options.get("mmproj"))
         except BaseException:
             llm.close()
             raise
@@ -97,7 +96,7 @@ class ModelRegistry:
 
     def _layout(self, entry: Entry, ctx: int | None = None) -> Layout:
         fixed = entry.found.fixed_options | self._applying(entry, self._options)
-        return wanted_layout(entry.headers, ctx or entry.found.ctx, fixed)
+        return wanted_layout(entry.headers, ctx or entry.found.ctx, fixed, entry.projector)
 
     def _borrow(self, entry: Entry) -> Resident | None:
         with self._state:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import pydantic
@@ -11,11 +11,14 @@ from fastapi import APIRouter, Request, Response
 
 from ..api.reply import Logprob, Reply
 from ..errors import ContextError, InputError, ModelError
+from ..media.medium import Medium
 from ..settings import Settings, parse
 from .fields import Fields, under_our_names
 from .naming import named
 
 MOST_BODY_BYTES = 8 << 20
+MOST_CHAT_BYTES = 64 << 20  # with pictures
+MOST_VALUES = MOST_BODY_BYTES // 2  # as the smaller body could hold. Parsed, each takes up to a hundred bytes
 MOST_INPUTS = 2048  # to embed at once
 Json = dict[str, Any]
 
@@ -39,6 +42,8 @@ class Misfit(Refusal):
 class Body(pydantic.BaseModel, extra="allow"):
     """Null stands for absent. Keys that are not declared may be our settings, and are otherwise ignored."""
 
+    most_bytes: ClassVar[int] = MOST_BODY_BYTES
+
     @pydantic.model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, data: Any) -> Any:
@@ -61,19 +66,31 @@ def as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
+def content_of(parts: Sequence[str | Medium]) -> str | list[Json]:
+    """A message's, as `LLM.chat` takes it."""
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) == len(parts):
+        return "\n".join(texts)
+    return [
+        {"type": "text", "text": one} if isinstance(one, str) else {"type": one.kind, one.kind: one} for one in parts
+    ]
+
+
 Parsed = TypeVar("Parsed", bound=Body)
 
 
 async def read_body(request: Request, model: type[Parsed], fields: Fields | None = None) -> Parsed:
     """As JSON whatever its declared type, since `curl -d` calls it a form."""
-    too_large = Refusal(413, f"the body is over the limit of {MOST_BODY_BYTES >> 20} MB")
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+    too_large = Refusal(413, f"the body is over the limit of {model.most_bytes >> 20} MB")
+    if int(request.headers.get("content-length", 0)) > model.most_bytes:
         raise too_large
     data = bytearray()
     async for block in request.stream():
         data += block
-        if len(data) > MOST_BODY_BYTES:
+        if len(data) > model.most_bytes:
             raise too_large
+    if len(data) > MOST_BODY_BYTES and sum(map(data.count, b",[{")) > MOST_VALUES:
+        raise Refusal(413, f"only pictures and sounds may take a body past {MOST_BODY_BYTES >> 20} MB")
     try:
         body = model.model_validate(json.loads(data))
     except pydantic.ValidationError as invalid:

@@ -19,6 +19,7 @@ class Capabilities:
 
     has_draft: bool = True
     draft_is_head: bool = False
+    draft_is_blind: bool = False  # to a picture or a sound in the prompt
     leniency_pays: bool = True  # smc should be at least a tenth faster than exact
     recurrent: bool = False
     most_particles: int | None = None
@@ -42,6 +43,8 @@ class Method:
             return _search(settings)
         capabilities = capabilities or Capabilities()
         method = _method(_mode_that_runs(settings, capabilities), settings)
+        if capabilities.draft_is_blind and method.power != 1:
+            method = replace(method, depth=0)  # as power runs by default, with every token drawn from the target
         most = capabilities.most_particles
         if most is None or method.particles is None or method.particles <= most:
             return method
@@ -87,6 +90,8 @@ def _mode_that_runs(settings: Settings, capabilities: Capabilities) -> str:
         return "plain"
     if mode == "smc" and capabilities.draft_is_head and _sets_no_leniency(settings) and settings["power"] == 1:
         return "exact"  # what a head's errors do to answers has not been measured
+    if mode in ("smc", "paper") and capabilities.draft_is_blind and settings["power"] == 1:
+        return "exact"  # leniency lets it say what it cannot know; docs/images.md has the figures
     return mode
 
 

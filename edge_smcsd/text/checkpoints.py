@@ -1,5 +1,7 @@
 """Where later prompts are likely to part from this one. A recurrent model can go on only from a state that it saved."""
 
+from collections.abc import Callable
+
 from ..errors import InputError
 from .messages import Message
 from .request import Turn
@@ -11,12 +13,12 @@ _QUESTION = {"role": "user", "content": "?"}
 _ANSWER = {"role": "assistant", "content": "?"}
 
 
-def in_chat(tokens: list[int], turn: Turn, renderer: Renderer) -> tuple[int, ...]:
+def in_chat(tokens: list[int], turn: Turn, renderer: Renderer, encode: Callable[[str], list[int]]) -> tuple[int, ...]:
     """For another chat with this system prompt, for the next turn, and for a tool's result."""
 
     def shared_with(messages: list[Message]) -> int:
         try:
-            other = renderer.encode(renderer.render(messages, turn.tools, turn.variables))
+            other = encode(renderer.render(messages, turn.tools, turn.variables))
         except InputError:
             return 0
         return _common_length(tokens, other)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import InputError
+from ..media.medium import Medium, medium_of
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # clients and templates each know only one
@@ -14,6 +15,7 @@ MOST_MESSAGES = 4096
 MOST_TOOLS = 256
 DEEPEST_JSON = 64
 _TEXT_PARTS = ("text", "refusal")
+_MEDIA_PARTS = ("image_url", "input_audio", "image", "audio", "audio_url")  # OpenAI's, transformers' and vLLM's
 Message = dict[str, Any]
 
 
@@ -37,14 +39,39 @@ def _is_text_part(part: Any) -> bool:
     return isinstance(part, Mapping) and part.get("type") in _TEXT_PARTS and isinstance(part.get(part["type"]), str)
 
 
-def _text(content: Any, field: str) -> str:
+def _part(part: Any, field: str) -> str | Medium:
+    if _is_text_part(part):
+        return str(part[part["type"]])
+    if not isinstance(part, Mapping) or part.get("type") not in _MEDIA_PARTS:
+        raise InputError(f"{field} may hold only parts of the types {', '.join(_TEXT_PARTS + _MEDIA_PARTS)}", field)
+    given = part.get(part["type"])
+    if isinstance(given, Mapping):
+        given = given.get("url") or given.get("data")
+    return medium_of(given, field)
+
+
+def _parts(content: Any, field: str) -> list[str | Medium]:
     if content is None or isinstance(content, str):
-        return content or ""
+        return [content] if content else []
     if not isinstance(content, list | tuple):
-        raise InputError(f"{field} must be a string or a list of text parts", field)
-    if not all(map(_is_text_part, content)):
-        raise InputError(f"{field} may hold only text parts: images and audio are not supported", field)
-    return "\n".join(part[part["type"]] for part in content)
+        raise InputError(f"{field} must be a string or a list of parts", field)
+    return [_part(part, field) for part in content]
+
+
+def _words(parts: list[str | Medium]) -> str:
+    return "\n".join(part for part in parts if isinstance(part, str))
+
+
+def _content(message: Mapping[str, Any], field: str) -> Message:
+    """Its text, and if it has any media, all its `parts` in order. Ollama's `images` come before the text."""
+    images = message.get("images") or []
+    if not isinstance(images, list | tuple):
+        raise InputError(f"{field}.images must be a list", f"{field}.images")
+    parts: list[str | Medium] = [medium_of(image, f"{field}.images") for image in images]
+    parts += _parts(message.get("content"), f"{field}.content")
+    text = _words(parts) or _words(_parts(message.get("refusal"), f"{field}.refusal"))
+    has_media = any(isinstance(part, Medium) for part in parts)
+    return {"content": text, "parts": parts} if has_media else {"content": text}
 
 
 def _function(item: Any, field: str) -> Mapping[str, Any]:
@@ -77,11 +104,8 @@ def _normal_message(message: Any, number: int, earlier_thought: str) -> Message:
     field = f"messages[{number}]"
     if not isinstance(message, Mapping) or message.get("role") not in ROLES:
         raise InputError(f"{field}.role must be one of {', '.join(ROLES)}", f"{field}.role")
-    if message.get("images"):
-        raise InputError(f"{field}.images: images are not supported", f"{field}.images")
     role = "system" if message["role"] == "developer" else message["role"]
-    content = _text(message.get("content"), f"{field}.content") or _text(message.get("refusal"), f"{field}.refusal")
-    entry: Message = {"role": role, "content": content}
+    entry: Message = {"role": role, **_content(message, field)}
     thought = next((message[key] for key in REASONING_KEYS if message.get(key)), earlier_thought)
     if role == "assistant" and thought and isinstance(thought, str):
         entry |= dict.fromkeys(REASONING_KEYS, thought)
@@ -112,7 +136,7 @@ def normal_messages(messages: Any, limited: bool = True) -> list[Message]:
     earlier_thought = ""
     for number, message in enumerate(messages):
         if isinstance(message, Mapping) and message.get("role") == "thinking":  # as Continue sends reasoning back
-            earlier_thought += _text(message.get("content"), f"messages[{number}].content")
+            earlier_thought += _words(_parts(message.get("content"), f"messages[{number}].content"))
             continue
         entry = _normal_message(message, number, earlier_thought)
         earlier_thought = ""

@@ -1,17 +1,20 @@
 """From a request to its prompt, and to what reading the reply needs to know."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..caches.spans import Media, Span, is_row
 from ..errors import ContextError, InputError
+from ..media.medium import Medium
 from ..smc.node import Constraint
 from . import checkpoints, reasoning
 from .constraints.contract import Contract
 from .constraints.forms import Form
 from .constraints.grammar import Grammars
 from .expectation import Expectation, constraint_for
+from .media import check_shown, split
 from .output import ChannelParser, OutputParser
 from .reasoning import ReasoningBlock
 from .request import ChatRequest, Turn, check_one_form, turn_of
@@ -31,6 +34,7 @@ class Prompt:
     new_parser: Callable[[], OutputParser] = OutputParser
     expectation: Expectation = field(default_factory=Expectation)
     checkpoint_positions: tuple[int, ...] = ()  # after which later prompts are likely to differ
+    media: Media = field(default_factory=Media)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,11 @@ class _Rendered:
     call_format: CallFormat
 
 
+class _Encoded(NamedTuple):
+    tokens: list[int]
+    media: Media
+
+
 def too_long(window: int, length: int, at_least: bool = False) -> ContextError:
     count = f"at least {length}" if at_least else length
     # LiteLLM recognises the case by the opening words.
@@ -53,8 +62,20 @@ def too_long(window: int, length: int, at_least: bool = False) -> ContextError:
     return error
 
 
+def _no_span(medium: Medium) -> Span:
+    raise InputError(f"this model takes only text, and not {medium.name}", "messages")
+
+
 class Prompter:
-    def __init__(self, tokenizer: Tokenizer, template: str | None, window: int, checkpoints: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: str | None,
+        window: int,
+        checkpoints: bool = False,
+        span_of: Callable[[Medium], Span] = _no_span,
+    ) -> None:
+        self._span_of = span_of
         self._tokenizer = tokenizer
         self._template = template
         self._window = window
@@ -79,8 +100,10 @@ class Prompter:
         turn = turn_of(request)
         self._check_size(sum(len(message["content"]) for message in turn.messages) + len(turn.begun))
         rendered = self._render(turn, follows_context=bool(context))
-        tokens = self._encode(rendered.text, context)
-        positions = checkpoints.in_chat(tokens, turn, self.renderer) if self._wants_checkpoints else ()
+        check_shown(rendered.text, turn.media)
+        tokens, media = self._encode(rendered.text, turn.media, context)
+        self._fitting(tokens)
+        positions = self._checkpoints(tokens, turn)
         answer = None if turn.forced or turn.schema is None else Contract.of_reply(turn.schema)
         if answer and turn.goes_in_circles and not self.renderer.traits.lists_tools:
             turn = replace(turn, tools=[])  # a model that was never taught a tool loop may not find its end
@@ -90,7 +113,13 @@ class Prompter:
             expectation=Expectation(answer, turn.callable_tools),
             new_parser=partial(self._parser_for, turn, rendered),
             checkpoint_positions=positions,
+            media=media,
         )
+
+    def _checkpoints(self, tokens: list[int], turn: Turn) -> tuple[int, ...]:
+        if not self._wants_checkpoints:
+            return ()
+        return checkpoints.in_chat(tokens, turn, self.renderer, lambda text: self._encode(text, turn.media).tokens)
 
     def _constraint(self, turn: Turn, answer: Contract | None, rendered: _Rendered) -> Constraint | None:
         block = rendered.block
@@ -114,12 +143,24 @@ class Prompter:
             text += block.answering + renderer.defused(turn.begun)
         return _Rendered(text=text, block=block, within_block=within_block, call_format=traits.call_format or PLAIN)
 
-    def _encode(self, text: str, context: Sequence[int]) -> list[int]:
+    def _encode(self, text: str, media: Mapping[str, Medium], context: Sequence[int] = ()) -> _Encoded:
         self._check_size(len(text))
-        tokens = self.renderer.encode(text)
+        opening, *rest = split(text, media)
+        tokens = self.renderer.encode(str(opening))
         if context and self._tokenizer.start is not None:
             tokens = tokens[1:]  # the context has its own start token
-        return self._fitting([*context, *tokens])
+        tokens = [*context, *tokens]
+        spans = []
+        for part in rest:
+            if isinstance(part, str):
+                tokens += self.renderer.encode_part(part)
+                continue
+            if len(tokens) >= self._window:  # so that no time goes on further pictures
+                raise too_long(self._window, len(tokens), at_least=True)
+            span = self._span_of(part)
+            spans.append((len(tokens), span))
+            tokens += span.tokens
+        return _Encoded(tokens, Media(spans))
 
     def _parser_for(self, turn: Turn, rendered: _Rendered) -> OutputParser:
         inside = rendered.block if rendered.within_block else None
@@ -195,4 +236,6 @@ class Prompter:
             raise too_long(self._window, len(tokens))
         if not tokens:
             raise InputError("the prompt is empty", "prompt")
+        if is_row(tokens[-1]):
+            raise InputError("the prompt ends with a picture or a sound; put some words after it", "messages")
         return tokens

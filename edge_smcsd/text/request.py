@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import InputError
+from ..media.medium import Medium
 from .constraints.forms import Form
+from .media import mark_media
 from .messages import Message, check_json, normal_messages, normal_tools
 from .templates.traits import SWITCHES
 from .tools.offering import allowed_tools, forced_functions
@@ -55,6 +57,7 @@ class Turn:
     """A request in the one shape that templates, parsers and grammars take."""
 
     messages: list[Message]
+    media: dict[str, Medium]  # by their marks in the messages' text
     begun: str  # the assistant's words that the reply goes on from
     tools: list[Message]  # those that the template shows
     forced: list[Message]  # the functions of which one must be called
@@ -87,6 +90,7 @@ class Turn:
 
 def turn_of(request: ChatRequest) -> Turn:
     messages = normal_messages(request.messages)
+    media = mark_media(messages)
     if request.system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": request.system})
 
@@ -107,6 +111,7 @@ def turn_of(request: ChatRequest) -> Turn:
         variables |= dict.fromkeys(SWITCHES, think)
     return Turn(
         messages=messages,
+        media=media,
         begun=begun,
         tools=tools,
         forced=forced,

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..errors import ContextError
+from ..errors import ContextError, TooManyMedia
 from .messages import MOST_MESSAGES
 
 REPLY_SHARE = 1 / 8  # of the context, which is left for the reply
@@ -27,7 +27,7 @@ def trimmed(messages: list[Any], length: Callable[[list[Any]], int], window: int
     def fits(kept: list[Any]) -> bool:
         try:
             return len(kept) <= MOST_MESSAGES and length(kept) <= window * (1 - REPLY_SHARE)
-        except ContextError:
+        except (ContextError, TooManyMedia):
             return False
 
     def since(start: int) -> list[Any]:

@@ -37,7 +37,7 @@ int main() {
     const auto work = [&](int index) {
         Routing routing;
         thread_index = index;
-        multiply(method, Worker{index, 2, scratch.size(), scratch.data(), nullptr}, &y, routing, y.shape[0]);
+        multiply(method, Worker{index, 2, scratch.size(), scratch.data(), nullptr}, &y, w.data, routing, y.shape[0]);
         other_has_left = true;
     };
     for (held = 0; held < 2; held++) {

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from ...errors import ModelError
+from ...errors import InputError, ModelError
 from ...settings import DEFAULTS
 from ..conversations import remote
 from .job import Answer, Job, Json
@@ -45,7 +45,10 @@ class Asker:
                 await asyncio.gather(*(task for _, task in running), return_exceptions=True)
 
     async def _answer(self, job: Job) -> Answer:
-        content = json.dumps({"model": self._model, **job.body})
+        try:
+            content = json.dumps({"model": self._model, **job.body_to_send()})
+        except InputError as unread:
+            return Answer(400, {"error": {"code": None, "message": str(unread)}})
         while True:
             try:
                 response = await self._client.post(job.url, content=content)

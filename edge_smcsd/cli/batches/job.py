@@ -4,11 +4,14 @@ import functools
 import hashlib
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ...api.selection import Selection
+from ...media.medium import from_file
 from ...server.fields import OTHER_NAMES
 from ...settings import FORMS
+from ...text.media import with_images
 
 VERSION = 2  # of a result. Those of version 1 do not say so
 CHAT = "/v1/chat/completions"
@@ -39,6 +42,7 @@ class Job:
     with_stats: bool
     check: str | None = None  # the command
     first_key: str | None = None  # as version 1 made it
+    attached: tuple[Path, ...] = ()  # pictures and sounds, for the user's last message
 
     @property
     def id(self) -> Any:
@@ -49,7 +53,17 @@ class Job:
         """Ties a result to what was asked, wherever its line has moved. A larger context changes no whole reply."""
         asked = {name: value for name, value in self.body.items() if name != "ctx"}
         checks = [self.check] if self.check else []
-        return digest([self.models, self.style, self.url, asked, self.with_stats, *checks])
+        media = [from_file(path).digest for path in self.attached]
+        return digest([self.models, self.style, self.url, asked, self.with_stats, *checks, *media])
+
+    def body_to_send(self) -> Json:
+        """Files are read only now, so that a batch of many never holds them all."""
+        if not self.attached:
+            return self.body
+        return {
+            **self.body,
+            "messages": with_images(self.body["messages"], [from_file(path).as_base64 for path in self.attached]),
+        }
 
     def result(self, answer: Answer) -> Json:
         outcome = self._in_openai_form(answer) if self.style == "openai" else self._in_own_form(answer)

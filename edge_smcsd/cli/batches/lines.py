@@ -1,18 +1,22 @@
 """A file of requests, ours or OpenAI's, as jobs."""
 
 import difflib
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from ... import files
 from ...errors import InputError
+from ...media.medium import is_medium
 from ...server.fields import OPENAI, RESPONSES
 from ...settings import DEFAULT_MODEL, Constraints, Rules, Settings, pick
 from ...smc.method import resolve
 from .job import ANSWER_FIELDS, CHAT, Job, Json, digest
 
 CLOSENESS = 0.85  # of an unknown name to a setting's, from which it counts as mistyped
+_FILES = ("images", "audio")
 _OWN = {*Settings.__annotations__, "system", "schema", "think", "ctx"}
 _FOR_CHAT = _OWN | (OPENAI.names - {"check"})  # a file names no program, so that word is the user's own data
 _DEMANDS = {*Constraints.__annotations__, *Rules.__annotations__}
@@ -39,6 +43,8 @@ class Jobs:
     with_stats: bool
     check: str | None = None  # the command
     lora: list[str] | None = None
+    seeing: Json = field(default_factory=dict)  # the loading options that change what a model makes of a picture
+    folder: Path = Path()  # where a line's paths start
     set_up_of: Callable[[str], Json] = lambda _: {}  # a name's
     passed_over: dict[str, str] = field(default_factory=dict)  # notices, by their subject
 
@@ -57,16 +63,30 @@ class Jobs:
                 )
         return jobs
 
-    def of_record(self, prompt: str, record: Json, number: int) -> Job:
+    def of_record(self, prompt: str, record: Json, number: int, paths: Sequence[Any] = (), place: str = "") -> Job:
         body = self._body(CHAT, {"messages": [{"role": "user", "content": prompt}]}, "")
-        return self._job("record", {"id": record.get("id", number), "record": record}, CHAT, body)
+        job = self._job("record", {"id": record.get("id", number), "record": record}, CHAT, body)
+        return self._with_files(job, paths, place)
+
+    def _with_files(self, job: Job, given: Sequence[Any], place: str) -> Job:
+        """Each of `given` is a path, or a list of them. Only pictures and sounds are ever read."""
+        names = [name for one in given if one for name in (one if isinstance(one, list) else [one])]
+        if not all(isinstance(name, str) for name in names):
+            raise InputError(f"{place} must name its pictures and sounds by their paths")
+        paths = tuple(self.folder / os.path.expanduser(name) for name in names)
+        for path in paths:
+            if not is_medium(path):
+                raise InputError(f"{place} names {path!s:.200}, which is no file of a picture or a sound")
+        return replace(job, attached=paths, first_key=None) if paths else job
 
     def _job(self, style: Any, labels: Json, url: str, body: Json, first_key: str | None = None) -> Job:
         with_stats = self.with_stats or style == "own"
         if with_stats and "return_tokens" in _KNOWN[url]:
             body["return_tokens"] = True
         set_up = self.set_up_of(str(body.get("model") or self.model or DEFAULT_MODEL))
-        variant = [self.lora, repr(sorted(set_up.items()))] if set_up or self.lora is not None else []
+        variant: list[Any] = [self.lora, repr(sorted(set_up.items()))] if set_up or self.lora is not None else []
+        if self.seeing:
+            variant.append(self.seeing)
         return Job(
             style=style,
             labels=labels,
@@ -86,7 +106,7 @@ class Jobs:
         return self._job("openai", labels, url, self._body(url, row["body"], place))
 
     def _own(self, row: Json, number: int, place: str) -> Job:
-        asked = {name: value for name, value in row.items() if name not in ("id", "prompt")}
+        asked = {name: value for name, value in row.items() if name not in ("id", "prompt", *_FILES)}
         if row.get("messages") is None:
             asked["messages"] = [{"role": "user", "content": row["prompt"]}]
         if row.get("n") not in (None, 1):
@@ -99,7 +119,8 @@ class Jobs:
         except InputError as error:
             raise InputError(f"{place} is wrong: {error}") from None
         labels = {"id": row.get("id", number)}
-        return self._job("own", labels, CHAT, body, self._first_key(row, labels["id"], asked["messages"]))
+        job = self._job("own", labels, CHAT, body, self._first_key(row, labels["id"], asked["messages"]))
+        return self._with_files(job, [row.get(name) for name in _FILES], place)
 
     def _first_key(self, row: Json, line_id: Any, messages: Any) -> str | None:
         if row.keys() & _NEW_SINCE_FIRST or self.check:

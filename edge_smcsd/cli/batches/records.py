@@ -83,24 +83,31 @@ def _looked_up(name: str, fields: Json) -> Any:
     return found
 
 
-def filled(template: str, record: Record, source: Path) -> str:
+def value_of(name: str, record: Record, source: Path) -> Any:
+    try:
+        return _looked_up(name, record.fields)
+    except LookupError:
+        present = f"{', '.join(record.fields):.200}"
+        raise InputError(f"{source}, line {record.line}, has no field {name!r:.80}; it has {present}") from None
+
+
+def filled(template: str, record: Record, source: Path, needs_a_field: bool = True) -> str:
     """In one pass, so that braces within the data stay as they are."""
     used = []
 
     def value_for(found: re.Match[str]) -> str:
         name = (found[1] or found[2]).strip()
         try:
-            value = _looked_up(name, record.fields)
-        except LookupError:
+            value = value_of(name, record, source)
+        except InputError:
             if not _LOOKS_LIKE_A_NAME.fullmatch(name):
                 return found[0]
-            present = f"{', '.join(record.fields):.200}"
-            raise InputError(f"{source}, line {record.line}, has no field {name!r:.80}; it has {present}") from None
+            raise
         used.append(name)
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
     prompt = _FIELD.sub(value_for, template)
-    if not used:
+    if needs_a_field and not used:
         example = next(iter(record.fields), "text")
         raise InputError(f"--template is no file, or names no field; write one in braces, such as {{{example:.80}}}")
     return prompt

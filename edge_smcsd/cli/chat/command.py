@@ -12,6 +12,7 @@ from ...errors import InputError
 from ..command_check import command_check
 from ..commands import history
 from ..conversations import store, talk
+from ..conversations.question import question
 from ..grouping import GroupedCommand
 from ..output import print_table
 
@@ -53,7 +54,7 @@ def chat(continues: bool, resume: str | None, markdown: bool, show_particles: bo
     with command_check(given) as check:
         begun = talk.Talk.begin(_source(continues, resume), check=check, once=is_piped, **given)
         if is_piped:
-            begun.answer_once(talk.joined([talk.piped_text().rstrip("\n")]))
+            begun.answer_once(question([talk.piped_text().rstrip("\n")]))
             return
         from .session import Session
         from .slash import Commands

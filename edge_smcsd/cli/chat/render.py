@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 FRAME_SECONDS = 0.1  # drawing takes a core from the models
 LONG_PROMPT = 200
+PATIENCE_SECONDS = 0.5  # before the reading of a shorter one is shown, as when it holds a picture
 
 
 def _reading(done: int, total: int) -> RenderableType:
@@ -44,6 +45,7 @@ class Screen:
         self._console = console
         self._styler = Styler(markdown)
         self._wraps = wraps
+        self._started = time.monotonic()
         # What is not printed for good yet.
         self._reasoning = ""
         self._text = ""
@@ -82,7 +84,8 @@ class Screen:
 
     def _frame(self, reply: Answer) -> RenderableType:
         done, total = reply.progress
-        if total - done > 1 and total > LONG_PROMPT:
+        takes_long = total > LONG_PROMPT or time.monotonic() - self._started > PATIENCE_SECONDS
+        if total - done > 1 and takes_long:
             return _reading(done, total)
         shown = Text(self._reasoning, "dim italic") if self._reasoning else self._styler.styled(self._text)
         lines = self._console.render_lines(shown, pad=False)

@@ -15,7 +15,8 @@ from rich.text import Text
 
 from ...errors import EdgeError, InputError
 from .. import options
-from ..conversations import store, talk
+from ..conversations import store
+from ..conversations.question import Part, attachment, named_media, question, unquoted
 from ..conversations.saved import SavedConversation
 from . import settings
 from .keyboard import Keyboard, Typed
@@ -36,7 +37,7 @@ class Commands:
         self._session = session
         self._talk = session.talk
         self._say = session.say
-        self._attached: list[str] = []  # files for the next message
+        self._attached: list[Part] = []  # files for the next message
         self._commands = {
             "/help": SlashCommand("", "this list", self._help),
             "/system": SlashCommand(
@@ -54,7 +55,7 @@ class Commands:
                 "[WHAT]", "the model's info, system, parameters or template", partial(settings.show, session)
             ),
             "/model": SlashCommand("[NAME]", "show the model, or go on with another", self._model),
-            "/file": SlashCommand("PATH", "add a text file to the next message", self._file),
+            "/file": SlashCommand("PATH", "add a text, a picture or a sound to the next message", self._file),
             "/retry": SlashCommand("", "answer the last message again", self._retry),
             "/edit": SlashCommand("", "change the last message in your $EDITOR, and answer it again", self._edit),
             "/undo": SlashCommand("", "take back the last message and its reply", self._undo),
@@ -98,10 +99,14 @@ class Commands:
             self._talk.record.save()
 
     def _send(self, text: str) -> None:
-        if text.strip():
-            content = talk.joined([*self._attached, text])
+        paths, words = named_media(text)
+        self._attached += [attachment(path) for path in paths]
+        for path in paths:
+            self._say(f"{path.name} goes with {'this' if words else 'your next'} message.")
+        if words.strip():
+            asked = question([*self._attached, words])
             self._attached = []
-            self._session.answer([*self._conversation.messages, {"role": "user", "content": content}])
+            self._session.answer([*self._conversation.messages, asked])
 
     def _obeyed(self, text: str) -> bool:
         """False for a message, which may begin with a path."""
@@ -133,14 +138,14 @@ class Commands:
 
     def _model(self, text: str) -> None:
         if text:
-            self._session.reload(model=_unquoted(text))
+            self._session.reload(model=unquoted(text))
         self._say(f"Model: {self._session.backend.name}")
 
     def _file(self, text: str) -> None:
         if not text:
             raise InputError("Give a path: /file PATH")
-        path = Path(_unquoted(text))
-        self._attached.append(talk.attachment(path))
+        path = Path(unquoted(text))
+        self._attached.append(attachment(path))
         self._say(f"{path.name} goes with your next message.")
 
     def _last_asked(self) -> int:
@@ -162,7 +167,8 @@ class Commands:
         if text is None or not text.strip():
             self._say("Nothing was changed.")
             return
-        self._session.answer([*messages[:last], {"role": "user", "content": text.rstrip("\n")}])
+        before = messages[last] if messages else {"role": "user"}
+        self._session.answer([*messages[:last], {**before, "content": text.rstrip("\n")}])
 
     def _undo(self, _: str) -> None:
         del self._conversation.messages[self._last_asked() :]
@@ -191,8 +197,8 @@ class Commands:
         if not name:
             raise InputError("Give a name: /save NAME")
         path = store.path_of(name)
-        question = f"Another conversation is called {name}. Overwrite it?"
-        if self._would_lose(path) and not self._keyboard.confirms(question):
+        asking = f"Another conversation is called {name}. Overwrite it?"
+        if self._would_lose(path) and not self._keyboard.confirms(asking):
             self._say("Not saved.")
             return
         self._conversation.save(path)
@@ -228,17 +234,6 @@ class Commands:
         for name, value in vars(self._session.stats).items():
             lines.append(f"{name:<18} {round(value, 3) if isinstance(value, float) else value}")
         self._say("\n".join(lines))
-
-
-def _unquoted(text: str) -> str:
-    """As a terminal writes a file that is dropped on it: in quotes, or with backslashes."""
-    if os.path.exists(text):
-        bare = text
-    elif text[0] == text[-1] and text[0] in "'\"":
-        bare = text[1:-1]
-    else:
-        bare = re.sub(r"\\(\W)", r"\1", text)
-    return os.path.expanduser(bare)
 
 
 def _leave(_: str) -> None:

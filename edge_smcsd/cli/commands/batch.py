@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,12 +35,19 @@ class _Destination(NamedTuple):
     is_terminal: bool = False
 
 
-def _jobs(prompts: Path, template: str | None, maker: Jobs) -> list[Job]:
+def _of_record(record: records.Record, wording: str, attached: Sequence[str], source: Path, maker: Jobs) -> Job:
+    prompt = records.filled(wording, record, source, needs_a_field=not attached)
+    paths = [records.value_of(name, record, source) for name in attached]
+    return maker.of_record(prompt, record.fields, record.number, paths, f"{source}, line {record.line},")
+
+
+def _jobs(prompts: Path, template: str | None, attached: Sequence[str], maker: Jobs) -> list[Job]:
+    if attached and template is None:
+        raise InputError('--attach needs a --template; a line of its own names its files under "images"')
     text = piped_text() if str(prompts) == "-" else files.read_text(prompts)
     if template is not None:
         wording = files.read_text(Path(template)).rstrip("\n") if os.path.isfile(template) else template
-        found = records.read_records(text, prompts)
-        jobs = [maker.of_record(records.filled(wording, one, prompts), one.fields, one.number) for one in found]
+        jobs = [_of_record(one, wording, attached, prompts, maker) for one in records.read_records(text, prompts)]
     elif prompts.suffix.lower() in (".csv", ".tsv"):
         raise InputError(f"{prompts} needs a --template, such as 'Translate: {{text}}'")
     else:
@@ -103,6 +110,9 @@ def _answer(
     "--template", metavar="TEXT|FILE", help="PROMPTS holds records, in JSON Lines or CSV, for this text's {fields}."
 )
 @click.option(
+    "--attach", metavar="FIELD", multiple=True, help="This field of a record is a picture's or a sound's path."
+)
+@click.option(
     "--schema", "--format", metavar="FILE|JSON", help="Hold each reply to a JSON Schema; 'json' allows any object."
 )
 @click.option("--stats", is_flag=True, help="Add tokens and statistics to the results of records and OpenAI's lines.")
@@ -114,13 +124,15 @@ def batch(
     prompts: Path,
     output: Path | None,
     template: str | None,
+    attach: tuple[str, ...],
     schema: str | None,
     stats: bool,
     **given: Any,
 ) -> None:
     """Answer many prompts in shared batches, and write a line of JSON for each, in order.
 
-    Each line of PROMPTS has a "prompt" or "messages", and may have an "id", a "system", a "schema" and settings.
+    Each line of PROMPTS has a "prompt" or "messages", and may have an "id", a "system", a "schema", "images" and
+    settings.
     Or it is a line of one of OpenAI's batches.
     """
     signals.catch_termination()
@@ -138,9 +150,11 @@ def batch(
             with_stats=stats,
             check=check.command if check else None,
             lora=loading.get("lora"),
+            seeing={name: loading[name] for name in ("mmproj", "image_tokens") if name in loading},
+            folder=prompts.parent,
             set_up_of=(lambda _: {}) if server else functools.cache(set_up_of),
         )
-        jobs = _jobs(prompts, template, maker)
+        jobs = _jobs(prompts, template, attach, maker)
         with _destination(output, jobs) as destination:
             failures = _answer(destination, len(jobs), server, loading, check) if destination.missing else 0
     if failures:

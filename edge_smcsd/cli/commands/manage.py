@@ -1,6 +1,7 @@
 """`list`, `pull`, `rm` and `cache`."""
 
 import itertools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -14,6 +15,8 @@ from ..output import note, print_json, print_table, printable
 if TYPE_CHECKING:
     from ...models.inventory import Entry
     from ...models.pairs import NamedPair
+
+_SENSES = {"image": "sees pictures", "audio": "hears sounds"}
 
 
 def _absent_pairs(entries: "list[Entry]", skipped: list[str]) -> "list[NamedPair]":
@@ -40,17 +43,30 @@ def _print_as_json(entries: "list[Entry]", absent: "list[NamedPair]") -> None:
     for entry in entries:
         paths = [str(header.path) for header in entry.headers]
         described.append(
-            {"name": entry.name, "owner": entry.owner, "on_disk": True, "size": entry.size, "files": paths}
+            {
+                "name": entry.name,
+                "owner": entry.owner,
+                "on_disk": True,
+                "size": entry.size,
+                "files": paths,
+                "inputs": entry.inputs,
+            }
         )
     described += [{"name": pair.name, "owner": "pair", "on_disk": False, "size": None, "files": []} for pair in absent]
     print_json(described)
+
+
+def _size_and_senses(size: int, inputs: Sequence[str]) -> str:
+    """As the notes in models.txt have them."""
+    return ", ".join([size_text(size), *(_SENSES[kind] for kind in inputs if kind in _SENSES)])
 
 
 def _print_as_table(entries: "list[Entry]", absent: "list[NamedPair]") -> None:
     rows = []
     for entry in entries:
         quantizations = " + ".join(header.quantization for header in entry.headers)
-        rows.append([entry.name, "set-up" if entry.found.set_up else entry.owner, quantizations, size_text(entry.size)])
+        owner = "set-up" if entry.found.set_up else entry.owner
+        rows.append([entry.name, owner, quantizations, _size_and_senses(entry.size, entry.inputs)])
     rows += [[pair.name, "pair, not pulled", "", pair.note] for pair in absent]
     print_table(["Name", "Owner", "Quantization", "Size"], rows, left=4)
 
@@ -58,13 +74,17 @@ def _print_as_table(entries: "list[Entry]", absent: "list[NamedPair]") -> None:
 def _list_served(client: Client, as_json: bool) -> None:
     served = client.ask("GET", "/api/tags", needs="models")
     names = [model["name"].removesuffix(":latest") for model in served]
+    rows = []
+    described = []
+    for name, model in zip(names, served):
+        inputs = model.get("input_modalities", ["text"])
+        rows.append([name, model["details"]["quantization_level"], _size_and_senses(model["size"], inputs)])
+        described.append(
+            {"name": name, "size": model["size"], "owner": "server", "on_disk": True, "files": [], "inputs": inputs}
+        )
     if as_json:
-        described = {"owner": "server", "on_disk": True, "files": []}
-        print_json([{"name": name, "size": model["size"], **described} for name, model in zip(names, served)])
+        print_json(described)
         return
-    rows = [
-        [name, model["details"]["quantization_level"], size_text(model["size"])] for name, model in zip(names, served)
-    ]
     print_table(["Name", "Quantization", "Size"], rows, left=3)
 
 

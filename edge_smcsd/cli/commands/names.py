@@ -81,6 +81,7 @@ def _lines(described: dict[str, Any]) -> dict[str, object]:
     return {
         "name": described["name"],
         **dict(zip(("target", "draft"), described["files"])),
+        **({"projector": described["projector"]} if described.get("projector") else {}),
         "model": "{architecture}, {parameters} parameters, {quantization}".format(**described),
         "size": size_text(described["size"]),
         "context": "{context} tokens; it was trained on {trained_context}".format(**described),

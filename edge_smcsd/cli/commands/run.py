@@ -9,6 +9,7 @@ from ...errors import InputError
 from .. import options
 from ..command_check import command_check
 from ..conversations import store, talk
+from ..conversations.question import attachment, question
 from ..grouping import GroupedCommand
 
 
@@ -16,7 +17,12 @@ from ..grouping import GroupedCommand
 @click.argument("prompt", nargs=-1)
 @talk.talk_options
 @click.option(
-    "-f", "--file", "attached", multiple=True, type=click.Path(path_type=Path), help="Add a text file; may be repeated."
+    "-f",
+    "--file",
+    "attached",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="Add a text, a picture or a sound; may be repeated.",
 )
 @click.option("-n", "--no-stdin", is_flag=True, help="Leave standard input alone, as in a `while read` loop.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object with the text, tokens and statistics.")
@@ -42,5 +48,7 @@ def run(
         begun = talk.Talk.begin(store.last() if continues else None, check=check, once=True, **given)
         wanted = options.read_schema(schema) if schema else None
         piped = "" if no_stdin else talk.piped_text().rstrip("\n")
-        text = talk.joined([*map(talk.attachment, attached), piped, " ".join(prompt)])
-        begun.answer_once(text, schema=wanted, raw=raw, as_json=as_json)
+        asked = question([*map(attachment, attached), piped, " ".join(prompt)])
+        if raw and "images" in asked:
+            raise InputError("a picture or a sound must go through the chat template, and so not with --raw")
+        begun.answer_once(asked, schema=wanted, raw=raw, as_json=as_json)

@@ -2,7 +2,6 @@
 
 import itertools
 import sys
-from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 import click
 
 from ... import files
-from ...errors import EdgeError, InputError
+from ...errors import EdgeError
 from ...models.pairs import set_up_of
 from ...progress import progress_bar
 from ...settings import DEFAULT_MODEL, FORMS, Rules, has_rules
@@ -36,21 +35,10 @@ def talk_options(command: options.Command) -> options.Command:
     return options.decorated(command, [options.model_options, check_options, _CONTINUE, opening.server_option])
 
 
-def attachment(path: Path) -> str:
-    return f"File {path.name}:\n{files.read_text(path).rstrip()}"
-
-
 def piped_text() -> str:
     if sys.stdin is None or sys.stdin.isatty():
         return ""
     return files.read_stream(sys.stdin.buffer, "the piped input")
-
-
-def joined(parts: Iterable[str]) -> str:
-    prompt = "\n\n".join(filter(None, parts))
-    if not prompt:
-        raise InputError("there is no prompt: give one as an argument, or pipe it in")
-    return prompt
 
 
 @dataclass
@@ -127,14 +115,14 @@ class Talk:
             note(f"The context is full: {lost}. The system prompt stays.")
         self.dropped = dropped
 
-    def answer_once(self, text: str, schema: Any = None, raw: bool = False, as_json: bool = False) -> None:
+    def answer_once(self, asked: dict[str, Any], schema: Any = None, raw: bool = False, as_json: bool = False) -> None:
         conversation = self.record.conversation
         with closing(self.open()) as backend:
             if raw:
                 settings = {name: value for name, value in self._arguments().items() if name != "think"}
-                reply = backend.complete(text, schema=schema, **settings)
+                reply = backend.complete(asked["content"], schema=schema, **settings)
             else:
-                reply = self.ask(backend, [*conversation.messages, {"role": "user", "content": text}], schema=schema)
+                reply = self.ask(backend, [*conversation.messages, asked], schema=schema)
             try:
                 _print(reply, as_json, shows_particles=self.searches and not self.server)
             finally:

@@ -126,7 +126,7 @@ class Header:
         if self.metadata.get("general.type") == "adapter":
             return "an adapter; name its base model with -m, and this with --lora"
         if self.architecture == "clip" or self.metadata.get("general.type") == "mmproj":
-            return "an image or audio projector"
+            return "a projector; name its model with -m, and this with --mmproj"
         if self.sidecar:
             return "a draft head; name its target with -m, and this with --draft"
         if self.setting("pooling_type") == _RANKING:

@@ -16,7 +16,7 @@ class Attention:
     queries: np.ndarray  # [slices, rows, heads, size]
     keys: np.ndarray  # [cells, KV heads, size], before they are stored
     values: np.ndarray
-    mask: np.ndarray  # [slices, rows, columns]: 0 or -inf
+    mask: np.ndarray | None  # [slices, rows, columns]: 0 or -inf. An encoder has none
     lists: np.ndarray | None = None  # [slices, columns]: each column's cell, or -1
     cache_types: tuple[str, str] = ("F16", "F16")
     sinks: np.ndarray | None = None  # [heads]
@@ -35,8 +35,8 @@ class Attention:
         with Graph() as graph:
             inputs = [graph.input(F32, self.queries), graph.input(*keys, size), graph.input(*values, value_size)]
             heads_first = [c_int(axis) for axis in (0, 2, 1, 3)]
-            sources = [graph.apply("permute", tensor, *heads_first) for tensor in inputs]
-            sources.append(graph.input(F16, self.mask[:, None].astype(np.float16)))
+            sources: list[int | None] = [graph.apply("permute", tensor, *heads_first) for tensor in inputs]
+            sources.append(None if self.mask is None else graph.input(F16, self.mask[:, None].astype(np.float16)))
             numbers = map(c_float, (size**-0.5, self.alibi, self.cap))
             if self.lists is None:
                 output = graph.apply("flash_attn_ext", *sources, *numbers)
@@ -53,13 +53,14 @@ class Attention:
         """From the numbers that the cache really holds, and without ALiBi."""
         keys, values = (gguf.dequantize(stored, kind).astype(float) for kind, stored in self._stored())
         slices, rows, heads, size = self.queries.shape
-        lists = np.arange(self.mask.shape[-1])[None] if self.lists is None else self.lists
+        mask = np.zeros((slices, rows, len(keys))) if self.mask is None else self.mask
+        lists = np.arange(mask.shape[-1])[None] if self.lists is None else self.lists
         queries = self.queries.reshape(slices, rows, keys.shape[1], -1, size) / np.float64(size**0.5)
         # Slice, row, KV head, query head within its group, dimension, column.
         scores = np.einsum("srkgd,sckd->srkgc", queries, keys[lists], optimize=True)
         if self.cap:
             scores = self.cap * np.tanh(scores / self.cap)
-        scores += np.where(lists[:, None] < 0, -np.inf, self.mask)[:, :, None, None]
+        scores += np.where(lists[:, None] < 0, -np.inf, mask)[:, :, None, None]
         sinks = (np.full(heads, -1e300) if self.sinks is None else self.sinks).reshape(keys.shape[1], -1, 1)
         peak = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
         weights = np.exp(scores - peak)
@@ -80,3 +81,9 @@ def random_chain(
         mask=np.where(columns <= positions[None, :, None], 0.0, -np.inf),
         lists=np.where(columns < cells, columns, -1)[None],
     )
+
+
+def random_patches(rng: np.random.Generator, patches: int, heads: int, size: int) -> Attention:
+    """Of a picture, which all attend to each other."""
+    queries, keys, values = rng.standard_normal((3, patches, heads, size), np.float32)
+    return Attention(queries=2 * queries[None], keys=keys, values=values, mask=None)

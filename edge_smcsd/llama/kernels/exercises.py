@@ -9,13 +9,15 @@ from functools import partial
 import gguf
 import numpy as np
 
-from .attention import Attention, random_chain
+from ..runtime import plain_buffer_type
+from .attention import Attention, random_chain, random_patches
 from .graph import F32, I32, Graph, Result
 from .plugin import Operation
 from .product import FORMATS, X86_ONLY, multiply, random_weights
 
 OUTPUTS = 512
 WIDTH = 2048
+ENCODER_FORMATS = ("Q8_0", "F16")  # the usual ones
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,14 @@ def _products(kind: str, rng: np.random.Generator) -> Iterator[Exercise]:
     for rows in (1, 8, 37):
         inputs = rng.standard_normal((rows, WIDTH), np.float32)
         yield Exercise(partial(multiply, kind, weights, inputs), partial(_product, kind, weights, inputs))
+    if kind in ENCODER_FORMATS:
+        patches = rng.standard_normal((64, WIDTH), np.float32)
+        yield Exercise(partial(_as_stored, kind, weights, patches), partial(_product, kind, weights, patches))
+
+
+def _as_stored(kind: str, weights: np.ndarray, inputs: np.ndarray, _buffer_type: int, *timing: int) -> Result | None:
+    """An encoder's weights always lie in the plain buffer."""
+    return multiply(kind, weights, inputs, plain_buffer_type(), *timing)
 
 
 def _expert_products(kind: str, rng: np.random.Generator) -> Iterator[Exercise]:
@@ -60,6 +70,9 @@ def _attentions(kind: str, rng: np.random.Generator) -> Iterator[Exercise]:
     for rows, kv_heads, size in ((1, 8, 64), (4, 2, 128), (64, 4, 64)):
         chain = random_chain(rng, rows, cells=500, heads=8, kv_heads=kv_heads, size=size)
         attention = replace(chain, cache_types=(kind, kind))
+        yield Exercise(partial(_attend, attention), attention.exact)
+    if kind == "F16":
+        attention = random_patches(rng, patches=100, heads=2, size=72)
         yield Exercise(partial(_attend, attention), attention.exact)
 
 

@@ -69,11 +69,12 @@ template <class Method> const typename Method::Input * prepared(const Worker & w
     return inputs;
 }
 
-// Only the first `outputs` are computed.
-template <class Method> void multiply(Method *, const Worker & worker, Tensor * result, Routing & routing, int64_t outputs) {
+// Only the first `outputs` are computed. `tiles` are the weights, repacked.
+template <class Method>
+void multiply(Method *, const Worker & worker, Tensor * result, const uint8_t * tiles, Routing & routing, int64_t outputs) {
     const Tensor * w = result->source[0];
     const int64_t parts = w->shape[0] / 32, strip_bytes = STRIP * w->stride[1];
-    routing.route(worker, result, Method::most_rows(parts));
+    routing.route(worker, result, tiles, Method::most_rows(parts));
     const auto & experts = routing.experts;
     if (experts.empty()) return;
     // The work is numbered by strip, through all the chosen experts.

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "attention.h"
+#include "full_attention.h"
 #include "limits.h"
 #include "multiply.h"
 #include "recurrence.h"
@@ -52,31 +53,66 @@ void count(const Worker * worker, int kind) {
     if (worker->index == 0) counts[kind].fetch_add(1, std::memory_order_relaxed);
 }
 
-struct Product final : Operation {
+// Share `i` of `count` of a matrix's strips.
+void repack_share(const Tensor * w, const uint8_t * stored, uint8_t * tiles, int64_t i, int64_t count) {
+    const int64_t strips = w->shape[1] / STRIP;
+    const int64_t first = strips * i / count * STRIP, outputs = strips * (i + 1) / count * STRIP - first;
+    with_format(w->type, [&](auto format) {
+        using F = decltype(format);
+        repack<F>(stored + first * w->stride[1], tiles + first * w->stride[1], outputs, w->shape[0] / 32 / F::PARTS);
+    });
+}
+
+struct Product : Operation {
     bool scratch_size(int threads, const Tensor * result, size_t & size) override {
         return with_format(result->source[0]->type, [&](auto format) {
             with_method<decltype(format)>(result, [&](auto method) { size = multiply_scratch(method, result, threads); });
         });
     }
-    bool compute(Worker * worker, Tensor * result) override {
+    bool compute(Worker * worker, Tensor * result) override { return with_tiles(worker, result, result->source[0]->data); }
+
+    static bool with_tiles(Worker * worker, Tensor * result, const uint8_t * tiles) {
         static thread_local Routing routing;  // kept for its memory
         count(worker, kind_of_product(result));
         const int64_t outputs = result->shape[0] == vocabulary ? short_list : result->shape[0];
         return with_format(result->source[0]->type, [&](auto format) {
-            with_method<decltype(format)>(result, [&](auto method) { multiply(method, *worker, result, routing, outputs); });
+            with_method<decltype(format)>(result, [&](auto method) { multiply(method, *worker, result, tiles, routing, outputs); });
         });
     }
 } product_operation;
 
-struct Attend final : Operation {
+// libmtmd keeps an encoder's weights as they are stored. Beside its many rows, repacking them each time costs little.
+struct StoredProduct final : Product {
+    static constexpr int LEAST_ROWS = 64;
+
     bool scratch_size(int threads, const Tensor * result, size_t & size) override {
-        return size = Attention(result, threads).scratch_size(), true;
+        Product::scratch_size(threads, result, size);
+        return size += 64 + result->source[0]->stride[2], true;
+    }
+    bool compute(Worker * worker, Tensor * result) override {
+        size_t used = 0;
+        Product::scratch_size(worker->count, result, used);
+        uint8_t * const tiles = worker->scratch + used + 64 - uintptr_t(worker->scratch + used) % 64;
+        repack_share(result->source[0], result->source[0]->data, tiles, worker->index, worker->count);
+        host.barrier(worker->pool);
+        return with_tiles(worker, result, tiles);
+    }
+} stored_product_operation;
+
+template <class Kind> struct Attend final : Operation {
+    bool scratch_size(int threads, const Tensor * result, size_t & size) override {
+        return size = Kind(result, threads).scratch_size(), true;
     }
     bool compute(Worker * worker, Tensor * result) override {
         count(worker, ATTENTIONS);
-        return Attention(result, worker->count).compute(*worker, Claims(result, *worker)), true;
+        return Kind(result, worker->count).compute(*worker, Claims(result, *worker)), true;
     }
-} attention_operation;
+};
+
+template <class Kind> Operation * attention(const Tensor * result) {
+    static Attend<Kind> operation;
+    return Kind::supports(result) ? &operation : nullptr;
+}
 
 template <class Kind> struct Recur final : Operation {
     bool scratch_size(int, const Tensor *, size_t & size) override { return size = 0, true; }
@@ -86,7 +122,7 @@ template <class Kind> struct Recur final : Operation {
     }
 };
 
-// ggml offers us every model's operations. A cache that we serve is marked by having this as its `reset`.
+// ggml offers us every model's operations. A cache or an encoder that we serve has this as its buffer's `reset`.
 void served(Buffer *) {}
 bool is_served(const Tensor * cache) { return cache->buffer && cache->buffer->reset == served; }
 
@@ -95,23 +131,35 @@ template <class Kind> Operation * recurrence(const Tensor * result, const Tensor
     return cache && is_served(cache) && allowed(RECURRENCES, cache) && Kind::supports(result) ? &operation : nullptr;
 }
 
+bool can_multiply(const Tensor * result) {
+    if (result->operation != MATRIX_PRODUCT && result->operation != EXPERT_PRODUCT) return false;
+    const Tensor * w = result->source[0], * x = result->source[1];
+    return allowed(kind_of_product(result), w) && with_format(w->type, [](auto) {}) && w->shape[0] % 32 == 0 &&
+           w->shape[1] % STRIP == 0 && w->shape[3] == 1 && (w->shape[2] == 1 || result->operation == EXPERT_PRODUCT) &&
+           x->type == TYPE_F32 && x->stride[0] == sizeof(float);
+}
+
+// With a whole matrix of weights, and no view of a cache or result of another operation.
+bool is_encoders_product(const Tensor * result) {
+    if (result->operation != MATRIX_PRODUCT) return false;
+    const Tensor * w = result->source[0];
+    const bool is_weight = w->operation == NO_OPERATION && !w->view_of;
+    return is_served(w) && is_weight && Routing::rows_of(result) >= StoredProduct::LEAST_ROWS && can_multiply(result);
+}
+
 struct FewRows final : Provider {
     bool supports(void *, const Tensor * result) override {
-        if (result->operation != MATRIX_PRODUCT && result->operation != EXPERT_PRODUCT) return false;
-        const Tensor * w = result->source[0], * x = result->source[1];
-        if (!allowed(kind_of_product(result), w)) return false;
+        if (!can_multiply(result)) return false;
+        const Tensor * w = result->source[0];
         // A weight without data is being offered by a model that loads.
-        return w->buffer && w->buffer->type == &buffer_type && (w->data || accepting) &&
-               with_format(w->type, [](auto) {}) && w->shape[0] % 32 == 0 && w->shape[1] % STRIP == 0 &&
-               w->shape[3] == 1 && (w->shape[2] == 1 || result->operation == EXPERT_PRODUCT) && x->type == TYPE_F32 &&
-               x->stride[0] == sizeof(float);
+        return w->buffer && w->buffer->type == &buffer_type && (w->data || accepting);
     }
     Operation * operation(const Tensor * result) override {
         switch (result->operation) {
             case FLASH_ATTENTION: {
-                const Tensor * keys = result->source[1], * values = result->source[2];
-                const bool ours = is_served(keys) && allowed(ATTENTIONS, keys) && allowed(ATTENTIONS, values);
-                return ours && Attention::supports(result) ? &attention_operation : nullptr;
+                const Tensor * keys = result->source[1], * values = result->source[2], * mask = result->source[3];
+                if (!is_served(keys) || !allowed(ATTENTIONS, keys) || !allowed(ATTENTIONS, values)) return nullptr;
+                return mask ? attention<Attention>(result) : attention<FullAttention>(result);
             }
             case GATED_DELTA_NET: {
                 const Tensor * read = result->source[5]->view_of;
@@ -120,7 +168,9 @@ struct FewRows final : Provider {
             case GET_ROWS: return recurrence<ReadStates>(result, result->source[0]);
             case COPY: return recurrence<WriteStates>(result, result);
             case SET_ROWS: return recurrence<WriteWindows>(result, result);
-            default: return supports(nullptr, result) ? &product_operation : nullptr;
+            default:
+                if (supports(nullptr, result)) return &product_operation;
+                return is_encoders_product(result) ? &stored_product_operation : nullptr;
         }
     }
 } few_rows;
@@ -142,16 +192,10 @@ struct Pages {
 
 // llama.cpp writes each weight of an extra buffer type whole. Experts go one by one, so that few are resident twice.
 void write_weight(Buffer *, Tensor * w, const void * data, size_t, size_t) {
-    const int64_t strips = w->shape[1] / STRIP, threads = std::clamp<int64_t>(w->stride[2] >> 20, 1, repacking_threads);
+    const int64_t threads = std::clamp<int64_t>(w->stride[2] >> 20, 1, repacking_threads);
     for (int64_t expert = 0; expert < w->shape[2]; expert++) {
-        const auto share = [&](int64_t i) {
-            const int64_t first = strips * i / threads * STRIP, outputs = strips * (i + 1) / threads * STRIP - first;
-            const size_t at = expert * w->stride[2] + first * w->stride[1];
-            with_format(w->type, [&](auto format) {
-                using F = decltype(format);
-                repack<F>(static_cast<const uint8_t *>(data) + at, w->data + at, outputs, w->shape[0] / 32 / F::PARTS);
-            });
-        };
+        const size_t at = expert * w->stride[2];
+        const auto share = [&](int64_t i) { repack_share(w, static_cast<const uint8_t *>(data) + at, w->data + at, i, threads); };
         std::vector<std::thread> team;
         for (int64_t i = 1; i < threads; i++) team.emplace_back(share, i);
         share(0);
@@ -181,7 +225,7 @@ Buffer * allocate_weights(BufferType *, size_t size) {
     return buffer;
 }
 
-// Stands in for the CPU's own allocator, from which a KV cache comes.
+// Stands in for the CPU's own allocator, from which a KV cache comes, and all of an encoder.
 Buffer * allocate_plain(BufferType * type, size_t size) {
     Buffer * buffer = allocate_in_cpu(type, size);
     if (buffer && accepting) {

@@ -58,7 +58,7 @@ class Plugin:
 
     @contextmanager
     def accepting(self, release_file: bool = False, threads: int = 1) -> Iterator[None]:
-        """Weights and KV caches that this thread makes meanwhile run on our kernels, and no others do.
+        """Weights, KV caches and encoders that this thread makes meanwhile run on our kernels, and no others do.
 
         `release_file` drops each weight's source pages once it is repacked, so they must be a file's mapping.
         """

@@ -21,7 +21,7 @@ struct Routing {
 
     static int64_t rows_of(const Tensor * result) { return result->shape[1] * result->shape[2] * result->shape[3]; }
 
-    void route(const Worker & worker, const Tensor * result, int most_rows) {
+    void route(const Worker & worker, const Tensor * result, const uint8_t * tiles, int most_rows) {
         const Tensor * w = result->source[0], * x = result->source[1];
         const Tensor * ids = result->operation == EXPERT_PRODUCT ? result->source[2] : nullptr;
         const int64_t rows = rows_of(result), across = result->shape[1];
@@ -33,7 +33,7 @@ struct Routing {
             if (const int32_t expert = chosen(row); expert >= 0) next[expert]++;
         for (int64_t expert = 0, first = 0; expert < w->shape[2]; expert++)
             if (const int64_t count = std::exchange(next[expert], first)) {
-                experts.push_back({w->data + expert * w->stride[2], first, count, (count + most_rows - 1) / most_rows});
+                experts.push_back({tiles + expert * w->stride[2], first, count, (count + most_rows - 1) / most_rows});
                 first += count;
             }
         for (int64_t row = 0; row < rows; row++) {

@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from ...errors import ModelError
@@ -19,13 +20,13 @@ def vet(path: Path) -> None:
     try_out(__name__, [path], str(path), "the file is damaged or unsupported")
 
 
-def try_out(module: str, paths: list[Path], subject: str, diagnosis: str) -> None:
-    """Raise unless a module ends well on these files. That is remembered."""
-    record = VettingRecord(module, paths)
+def try_out(module: str, paths: list[Path], subject: str, diagnosis: str, arguments: Sequence[str] = ()) -> None:
+    """Raise unless a module ends well on these files, with these further arguments. That is remembered."""
+    record = VettingRecord(" ".join([module, *arguments]), paths)
     if record.passed:
         return
     try:
-        done = child.run_module(module, *(str(path.absolute()) for path in paths), timeout=SECONDS)
+        done = child.run_module(module, *(str(path.absolute()) for path in paths), *arguments, timeout=SECONDS)
     except subprocess.TimeoutExpired:
         raise ModelError(f"llama.cpp hangs on {subject}; {diagnosis}") from None
     if crash := child.crash_of(done):

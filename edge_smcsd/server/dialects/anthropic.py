@@ -12,11 +12,25 @@ from pydantic import BeforeValidator, Field
 from ...api.llm import LLM
 from ...api.reply import Reply
 from ...errors import ContextError, InputError
+from ...media.medium import IMAGE, Medium, from_inline
 from ...text.templates import traits
 from .. import fields
 from ..blocks import Block, block_events, whole_blocks
 from ..service import Exchange, Service, Stream
-from ..wire import Body, Dialect, Json, Refusal, as_parts, failed_text, json_response, named_event, read_body, remarks
+from ..wire import (
+    MOST_CHAT_BYTES,
+    Body,
+    Dialect,
+    Json,
+    Refusal,
+    as_parts,
+    content_of,
+    failed_text,
+    json_response,
+    named_event,
+    read_body,
+    remarks,
+)
 
 SIGNATURE = "unsigned"  # clients send reasoning back only if it has one
 # Claude Code opens its system prompt with a stamp that changes with each request, and would defeat the prompt cache.
@@ -40,7 +54,7 @@ class Text(Body):
 
 
 class Source(Body):
-    """A document's."""
+    """A document's, or an image's."""
 
     type: str = ""
     data: str = ""
@@ -74,6 +88,15 @@ class Inner(Text):
             return None
         return "\n".join(filter(None, [self.title, self.context, *body]))
 
+    @property
+    def is_inline_image(self) -> bool:
+        return self.type == "image" and isinstance(self.source, Source) and self.source.type == "base64"
+
+    @property
+    def image(self) -> Medium:
+        """Any source but inline data is refused."""
+        return from_inline(self.source.data if isinstance(self.source, Source) else "", "messages")
+
 
 class Part(Inner):
     thinking: str = ""
@@ -83,11 +106,15 @@ class Part(Inner):
     tool_use_id: str = ""
     is_error: bool = False
 
-    @property
-    def result(self) -> str:
+    def result(self, sees: bool) -> str | list[Json]:
         """A tool may return a picture unasked, and refusing it would end the conversation."""
-        text = "\n".join(_or_left_out(one.words, one.type) for one in self.content)
-        return f"Error: {text}" if self.is_error else text
+        parts = [
+            one.image if sees and one.is_inline_image else _or_left_out(one.words, one.type) for one in self.content
+        ]
+        content = content_of(parts)
+        if not self.is_error:
+            return content
+        return f"Error: {content}" if isinstance(content, str) else content_of(["Error:", *parts])
 
 
 class Message(Body):
@@ -97,23 +124,25 @@ class Message(Body):
     def _parts(self, kind: str) -> list[Part]:
         return [part for part in self.content if part.type == kind]
 
-    def ours(self) -> Iterator[Json]:
+    def ours(self, sees: bool) -> Iterator[Json]:
         """Each tool's result is a message of its own, and comes before the words beside it."""
-        texts = []
+        own: list[str | Medium] = []
         for part in self.content:
             if part.words is not None:
-                texts.append(part.words)
+                own.append(part.words)
+            elif part.type == "image":
+                own.append(part.image)
             elif part.type not in _WORDLESS_TYPES:
                 but = " unless they are plain text" if part.type == "document" else ""
                 raise InputError(f"messages: {part.type!r:.40} blocks are not supported{but}", "messages")
         results = self._parts("tool_result")
         for part in results:
-            yield {"role": "tool", "tool_call_id": part.tool_use_id, "content": part.result}
-        if results and not texts:
+            yield {"role": "tool", "tool_call_id": part.tool_use_id, "content": part.result(sees)}
+        if results and not own:
             return
         yield {
             "role": self.role,
-            "content": "\n".join(texts),
+            "content": content_of(own),
             "reasoning_content": "".join(part.thinking for part in self._parts("thinking")),
             "tool_calls": [
                 {"id": part.id, "function": {"name": part.name, "arguments": part.input}}
@@ -159,6 +188,7 @@ class OutputConfig(Body):
 
 
 class Messages(Body):
+    most_bytes = MOST_CHAT_BYTES
     model: str | None = None
     messages: list[Message]
     system: Annotated[list[Text], BeforeValidator(as_parts)] = []
@@ -170,10 +200,10 @@ class Messages(Body):
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None
 
-    def prompt(self, defaults: Json) -> Json:
+    def prompt(self, llm: LLM, defaults: Json) -> Json:
         """Reasoning is off unless asked for: clients look for the answer in the first block."""
         system = "\n\n".join(filter(None, (_STAMP.sub("", part.text) for part in self.system)))
-        messages = [message for given in self.messages for message in given.ours()]
+        messages = [message for given in self.messages for message in given.ours(sees=IMAGE in llm.info.inputs)]
         if system and messages:
             messages.insert(0, {"role": "system", "content": system})
         return {
@@ -184,7 +214,7 @@ class Messages(Body):
         }
 
     def start(self, llm: LLM, defaults: Json) -> Iterator[Reply]:
-        arguments = defaults | self.own_settings() | self.prompt(defaults)
+        arguments = defaults | self.own_settings() | self.prompt(llm, defaults)
         wanted = self.output_config.format or self.output_format
         arguments["schema"] = wanted.inline if wanted else None
         arguments["tool_choice"] = self.tool_choice.ours
@@ -221,7 +251,7 @@ def _stop(exchange: Exchange) -> Json:
     reply = exchange.replies[0]
     matched = reply.stop_string if reply.finish_reason == "stop" else None
     reason = "stop_sequence" if matched else _STOPS.get(reply.finish_reason, "end_turn")
-    if reason == "max_tokens" and len(reply.context) >= exchange.llm.info.ctx:
+    if reason == "max_tokens" and reply.stats.prompt_tokens + reply.stats.completion_tokens >= exchange.llm.info.ctx:
         reason = "model_context_window_exceeded"
     return {"stop_reason": reason, "stop_sequence": matched}
 
@@ -295,7 +325,7 @@ async def count_tokens(request: Request) -> Response:
 
     def count(exchange: Exchange) -> Json:
         try:
-            return {"input_tokens": exchange.llm.prompt_length(**body.prompt(exchange.defaults))}
+            return {"input_tokens": exchange.llm.prompt_length(**body.prompt(exchange.llm, exchange.defaults))}
         except ContextError as error:
             return {"input_tokens": error.tokens}
 

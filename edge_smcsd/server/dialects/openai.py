@@ -22,6 +22,7 @@ from .. import fields
 from ..naming import named
 from ..service import Exchange, Service, Stream
 from ..wire import (
+    MOST_CHAT_BYTES,
     MOST_INPUTS,
     Body,
     Dialect,
@@ -131,6 +132,7 @@ def _call(call_id: str, name: str, arguments: str) -> Json:
 
 
 class ChatBody(Common):
+    most_bytes = MOST_CHAT_BYTES
     messages: list[Any]
     tools: list[Any] | None = None
     tool_choice: str | Json | None = None
@@ -435,7 +437,13 @@ async def embeddings(request: Request) -> Response:
 
 
 def _describe(name: str, entry: Entry) -> Json:
-    return {"id": name, "object": "model", "created": int(entry.modified), "owned_by": "edge-smcsd"}
+    return {
+        "id": name,
+        "object": "model",
+        "created": int(entry.modified),
+        "owned_by": "edge-smcsd",
+        "architecture": {"input_modalities": entry.inputs},
+    }
 
 
 @router.get("/models")

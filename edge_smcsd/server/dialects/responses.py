@@ -6,7 +6,7 @@ import itertools
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import unquote_to_bytes
 
@@ -17,14 +17,29 @@ from ...api.llm import LLM
 from ...api.reply import Reply
 from ...errors import EdgeError, InputError
 from ...files import decode_text
+from ...media.medium import AUDIO, IMAGE, Medium, from_inline
 from ...text.templates import traits
 from ..blocks import Block, block_events, whole_blocks
 from ..fields import RESPONSES
 from ..service import Exchange, Service, Stream
-from ..wire import Body, Dialect, Json, Refusal, as_parts, json_response, named_event, openai_error, read_body, remarks
+from ..wire import (
+    MOST_CHAT_BYTES,
+    Body,
+    Dialect,
+    Json,
+    Refusal,
+    as_parts,
+    content_of,
+    json_response,
+    named_event,
+    openai_error,
+    read_body,
+    remarks,
+)
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_MEDIA_TYPES = {"input_image": IMAGE, "input_audio": AUDIO}
 _LOGPROBS = "message.output_text.logprobs"
 _ECHOED = ("instructions", "max_output_tokens", "temperature", "top_p", "text", "reasoning", "metadata", "user")
 router = APIRouter(prefix="/v1/responses")
@@ -51,6 +66,21 @@ class Part(Body):
     refusal: str | None = None
     filename: str = ""
     file_data: str = ""
+    image_url: str = ""
+    input_audio: Json = {}
+
+    @property
+    def medium(self) -> Medium:
+        if self.type not in _MEDIA_TYPES:
+            raise InputError("input may hold only text, images and audio: other files are not supported", "input")
+        return from_inline(self.image_url or str(self.input_audio.get("data", "")), "input")
+
+    def in_result(self, inputs: Collection[str]) -> str | Medium:
+        """A tool may return a picture unasked, and refusing it would end the conversation."""
+        is_inline = self.image_url.startswith("data:") or "data" in self.input_audio
+        if is_inline and _MEDIA_TYPES.get(self.type) in inputs:
+            return self.medium
+        return f"[{self.type} left out]" if self.words is None else self.words
 
     @property
     def words(self) -> str | None:
@@ -82,23 +112,28 @@ class Item(Body):
     def text(self) -> str:
         texts = [part.words for part in self.content or self.summary]
         if None in texts:
-            raise InputError("input may hold only text: images, audio and files are not supported", "input")
+            raise InputError("input: an assistant's turn may hold only text", "input")
         return "\n".join(filter(None, texts))
 
     @property
-    def result(self) -> str:
-        """A tool may return a picture unasked, and refusing it would end the conversation."""
-        lines = [f"[{part.type} left out]" if part.words is None else part.words for part in self.output]
-        return "\n".join(lines if self.status == "completed" else [f"Status: {self.status}", *lines])
+    def parts(self) -> list[str | Medium]:
+        return [part.medium if part.words is None else part.words for part in self.content if part.words != ""]
 
-    def join(self, messages: list[Json]) -> None:
-        """The reasoning, words and calls of one turn are separate items, and one message to a template."""
+    def result(self, inputs: Collection[str]) -> str | list[Json]:
+        status = [] if self.status == "completed" else [f"Status: {self.status}"]
+        return content_of([*status, *(part.in_result(inputs) for part in self.output)])
+
+    def join(self, messages: list[Json], inputs: Collection[str]) -> None:
+        """The reasoning, words and calls of one turn are separate items, and one message to a template.
+
+        inputs: The kinds that the model takes.
+        """
         if self.type == "item_reference":
             raise InputError("nothing is stored here, so input must hold whole items, not references", "input")
         if self.type in ("function_call_output", "custom_tool_call_output"):
-            messages.append({"role": "tool", "tool_call_id": self.call_id, "content": self.result})
+            messages.append({"role": "tool", "tool_call_id": self.call_id, "content": self.result(inputs)})
         elif self.type in ("message", "agent_message") and self.role != "assistant":
-            messages.append({"role": self.role, "content": self.text})
+            messages.append({"role": self.role, "content": content_of(self.parts)})
         elif self.type in ("message", "reasoning"):
             turn = _assistants_turn(messages)
             key = "content" if self.type == "message" else "reasoning_content"
@@ -163,6 +198,7 @@ class Reasoning(Body):
 
 
 class Asked(Body):
+    most_bytes = MOST_CHAT_BYTES
     model: str | None = None
     input: Annotated[list[Item], BeforeValidator(_as_items)]
     instructions: str | None = None
@@ -216,7 +252,7 @@ class Asked(Body):
             raise InputError(f"include: {_LOGPROBS} is not supported", "include")
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in self.input:
-            item.join(messages)
+            item.join(messages, llm.info.inputs)
         effort = self.reasoning.effort
         asked: Json = {
             "tools": [offered.ours for offered in self.functions.values()],

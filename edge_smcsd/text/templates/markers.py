@@ -45,10 +45,13 @@ class Markers:
         return value
 
     def encode(self, rendered: str) -> list[int]:
+        return with_start(self.encode_part(rendered), self._tokenizer)
+
+    def encode_part(self, rendered: str) -> list[int]:
         """Spellings that are still whole are the template's, and become control tokens."""
         tokenizer = self._tokenizer
         if _BREAK not in rendered and _CUT not in rendered:
-            return with_start(tokenizer.encode(rendered, controls=True), tokenizer)
+            return tokenizer.encode(rendered, controls=True)
         tokens = []
         for i, part in enumerate(self._control.split(rendered)):  # texts and controls take turns
             if i % 2 == 1:
@@ -58,4 +61,4 @@ class Markers:
             tokens += tokenizer.encode(first)
             for piece in rest:
                 tokens += continued(tokenizer, piece)
-        return with_start(tokens, tokenizer)
+        return tokens

@@ -25,6 +25,7 @@ class Renderer:
         turns = self.traits.turns.replace(THINK.opening, "").replace(THINK.closing, "")
         markers = Markers(tokenizer, turns, source)
         self.encode = markers.encode
+        self.encode_part = markers.encode_part
         self.defused = markers.defused
 
     def render(self, messages: list[Message], tools: Sequence[Message] = (), variables: Mapping[str, Any] = {}) -> str:

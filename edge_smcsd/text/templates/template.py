@@ -52,6 +52,19 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             advice = "give another with --chat-template"
             raise InputError(f"the chat template is not valid Jinja ({error}); {advice}") from None
+        self._wants_parts = not self._shows("probe_text") and self._shows([{"type": "text", "text": "probe_text"}])
+
+    def _shows(self, content: object) -> bool:
+        """Some templates for pictures go through a message's parts, and make nothing of a plain text."""
+        try:
+            return "probe_text" in self._template.render(self._marks, messages=[{"role": "user", "content": content}])
+        except Exception:  # a template can raise anything
+            return False
+
+    def _as_wanted(self, messages: list[Message]) -> list[Message]:
+        if not self._wants_parts:
+            return messages
+        return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
     def render(
         self, messages: list[Message], tools: list[Message], variables: Mapping[str, Any], strict: bool = False
@@ -60,12 +73,12 @@ class ChatTemplate:
         given = {"add_generation_prompt": True, **variables, "tools": tools or None, **self._marks}
         try:
             try:
-                return self._template.render(given | {"messages": messages})
+                return self._template.render(given | {"messages": self._as_wanted(messages)})
             except TypeError:  # one that is made for tools may go through them without asking if there are any
-                return self._template.render(given | {"messages": messages, "tools": tools})
+                return self._template.render(given | {"messages": self._as_wanted(messages), "tools": tools})
             except jinja2.TemplateError:
                 if strict:
                     raise
-                return self._template.render(given | {"messages": alternating(messages)})
+                return self._template.render(given | {"messages": self._as_wanted(alternating(messages))})
         except Exception as error:  # a template can raise anything
             raise InputError(f"the model's chat template refuses these messages: {error}", "messages") from None

@@ -42,6 +42,7 @@ def _summary(name: str, entry: Entry) -> Json:
         "size": entry.size,
         "digest": hashlib.sha256(ascii((entry.name, entry.size, entry.modified)).encode()).hexdigest(),
         "details": _details(entry),
+        "input_modalities": entry.inputs,  # our own
     }
 
 

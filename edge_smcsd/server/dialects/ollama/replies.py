@@ -13,6 +13,7 @@ from pydantic import Field
 from ....api.llm import LLM
 from ....api.reply import Chunk, Logprob, Reply
 from ....errors import InputError
+from ....media.medium import from_inline
 from ....settings import Constraints, Rules, Speculation, from_ollama
 from ....text.templates import traits
 from ....text.trimming import trimmed
@@ -20,6 +21,7 @@ from ... import fields
 from ...journal import Visit
 from ...service import Exchange, Service, Stream
 from ...wire import (
+    MOST_CHAT_BYTES,
     Body,
     Json,
     describe_logprob,
@@ -41,6 +43,7 @@ router = APIRouter()
 
 
 class Common(Body):
+    most_bytes = MOST_CHAT_BYTES
     model: str | None = None
     stream: bool = True
     options: Json = {}
@@ -85,6 +88,8 @@ class ChatBody(Common):
         return not self.messages
 
     def start(self, llm: LLM, settings: Json) -> Reply:
+        if (self.model_extra or {}).get("images"):
+            raise InputError("images belong in the message that they go with", "images")
         shaping: Json = {"system": self.system, "tools": self.tools, "chat_template_kwargs": self.variables}
         window = min(self.ctx or llm.info.ctx, llm.info.ctx)
         messages = self.messages
@@ -108,21 +113,29 @@ class GenerateBody(Common):
     suffix: str = ""
     raw: bool = False
     context: Any = None
+    images: list[str] = []
     _raw = False
 
     @property
     def empty(self) -> bool:
-        return not (self.prompt or self.suffix)
+        return not (self.prompt or self.suffix or self.images)
 
     def start(self, llm: LLM, settings: Json) -> Reply:
         self._raw = bool(self.raw or self.suffix or not llm.info.chat_template)
         if self._raw:
-            if self.context:
-                raise InputError("context needs the chat template, so it cannot go with raw or suffix", "context")
+            if self.context or self.images:
+                name = "context" if self.context else "images"
+                raise InputError(f"{name} must go through the chat template, and so not with raw or suffix", name)
             arguments = {name: value for name, value in settings.items() if name != "think"}
             return llm.complete(self.prompt, suffix=self.suffix, **arguments)
         return llm.chat(
-            [{"role": "user", "content": self.prompt}],
+            [
+                {
+                    "role": "user",
+                    "content": self.prompt,
+                    "images": [from_inline(image, "images") for image in self.images],
+                }
+            ],
             system=self.system or None,
             chat_template_kwargs=self.variables,
             context=self.context,
