@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -29,7 +30,7 @@ LEAST_SIDE = 32  # pixels
 MOST_RATIO = 50  # of a picture's sides
 PIXELS_TO_A_TOKEN = 64**2  # no encoder makes a token of more
 USEFUL_PIXELS = 2048**2  # for one that cuts a picture up, whatever it is told
-_LAYER_END = b"layer_out"  # how libmtmd names a layer's last node
+_LAYER_END = re.compile(rb"layer_out-\d+")  # how libmtmd names a layer's last node
 _SOUND_FILE = 2  # a type of medium, in libmtmd's helpers
 Watcher = Callable[[float], bool]  # is told the share that is done, and says whether to go on
 
@@ -110,7 +111,8 @@ class Projector:
         """ggml asks whether to pause after a node. Once that is computed, it asks whether to go on."""
         if not is_asking:
             return self._after_layer()
-        return bool(runtime.function("ggml_get_name", ctypes.c_char_p, ctypes.c_void_p)(node).startswith(_LAYER_END))
+        name = runtime.function("ggml_get_name", ctypes.c_char_p, ctypes.c_void_p)(node)
+        return bool(_LAYER_END.fullmatch(name))
 
     @property
     def useful_pixels(self) -> int:

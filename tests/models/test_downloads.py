@@ -207,3 +207,13 @@ def test_a_head_on_the_hub_comes_and_goes_with_its_target_and_is_never_taken_for
     assert sorted(model.name for model in on_disk()) == ["a/b:Q8_0", "a/b:mtp-m-Q8_0"]
     assert resolve.pair("a/b", None, download=False)[0].path.name == "m-Q8_0.gguf"
     assert removal.remove("a/b:Q8_0") == ["Removed a/b:Q8_0.", "Removed a/b:mtp-m-Q8_0."]
+
+
+def test_a_projector_on_the_hub_comes_and_goes_with_its_models(root, hub):
+    hub.others = ["mmproj-BF16.gguf", "mmproj-F16.gguf", "mmproj-other-Q8_0.gguf"]
+    assert cli("run", "-m", "a/b:Q4_0", "--mmproj", "none", "--kernels", "off", "Hi").stdout == "pulled\n"
+    assert not list(root.rglob("mmproj*"))
+    assert cli("pull", "a/b:Q8_0").returncode == 0
+    assert [path.name for path in root.rglob("mmproj*")] == ["mmproj-F16.gguf"]
+    assert removal.remove("a/b:Q8_0") == ["Removed a/b:Q8_0."]
+    assert removal.remove("a/b:Q4_0") == ["Removed a/b:Q4_0.", "Removed mmproj-F16.gguf."]

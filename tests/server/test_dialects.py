@@ -197,7 +197,7 @@ def test_messages_that_stop_go_on_or_are_refused(server):
     with pytest.raises(anthropic.NotFoundError) as caught:
         create(model="nope")
     assert (caught.value.body["type"], caught.value.body["error"]["type"]) == ("error", "not_found_error")
-    with pytest.raises(anthropic.BadRequestError, match="'image' blocks"):
+    with pytest.raises(anthropic.BadRequestError, match="only inline data"):
         create(messages=user([{"type": "image", "source": {}}]))
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from edge_smcsd.llama.kernels.attention import random_chain
+from edge_smcsd.llama.kernels.attention import random_chain, random_patches
 
 TYPES = ["F16", "Q8_0", "Q4_0"]
 
@@ -120,3 +120,9 @@ def test_the_rest_is_left_to_llama_cpp(plugin, change):
         found = attention.run().values
     assert plugin.counts() == before
     assert np.array_equal(found, attention.run().values)
+
+
+@pytest.mark.parametrize(("patches", "size"), [(32, 64), (33, 16), (100, 72), (257, 80), (530, 64)])
+def test_an_encoders_patches_all_see_each_other(any_plugin, patches, size):
+    attention = random_patches(np.random.default_rng(0), patches, heads=3, size=size)
+    assert np.abs(ours(any_plugin, attention, threads=1 + patches % 4) - attention.exact()).max() < 2e-5
