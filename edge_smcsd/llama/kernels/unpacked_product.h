@@ -53,9 +53,10 @@ template <class F> class UnpackedProduct {
 #pragma GCC unroll 8
                 for (int i = 0; i < 8; i++) {
                     const Words quad = F::quad(tile, part, i);
-                    if constexpr (WIDENS) *to++ = even_bytes<Words>(Signed(quad)), *to++ = odd_bytes<Words>(Signed(quad));
-                    else *to++ = quad;
+                    if constexpr (WIDENS) to[i] = even_bytes<Words>(Signed(quad)), to[8 + i] = odd_bytes<Words>(Signed(quad));
+                    else to[i] = quad;
                 }
+                to += U::STEPS;
                 for (int which = 0; which < F::SCALES; which++) *to++ = Words(F::scale(tile, part, which));
                 if constexpr (F::HAS_MINIMUM)
                     for (int which = 0; which < F::SCALES; which++) *to++ = Words(F::minimum(tile, part, which));
@@ -71,14 +72,12 @@ template <class F> class UnpackedProduct {
 
     static INLINE void prepare(const float * x, Input & out) {
         if constexpr (WIDENS) {
-            using Signed = int16_t __attribute__((vector_size(4)));
+            using Signed = int16_t __attribute__((vector_size(32)));
             ::Input<8> bytes;
             quantize<F>(x, bytes);
             out.scale = bytes.scale;
-            for (int i = 0; i < 8; i++) {
-                out.quads[2 * i] = even_bytes<int32_t>(Signed(bytes.quads[i]));
-                out.quads[2 * i + 1] = odd_bytes<int32_t>(Signed(bytes.quads[i]));
-            }
+            store(out.quads, even_bytes<Signed>(load<Signed>(bytes.quads)));
+            store(out.quads + 8, odd_bytes<Signed>(load<Signed>(bytes.quads)));
         } else quantize<F>(x, out);
     }
 
