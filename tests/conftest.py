@@ -17,7 +17,16 @@ from filelock import FileLock
 import edge_smcsd
 from edge_smcsd import machine
 from edge_smcsd.llama.kernels.choose import plugged_in
-from edge_smcsd.llama.kernels.compile import INSTRUCTION_SETS, compile_kernels, compiler_knows, sets_of, supported_sets
+from edge_smcsd.llama.kernels.compile import (
+    INSTRUCTION_SETS,
+    SOURCES,
+    compile_kernels,
+    compiled,
+    compiler_knows,
+    options_for,
+    sets_of,
+    supported_sets,
+)
 from edge_smcsd.llama.kernels.plugin import Plugin
 
 COMMAND = [sys.executable, "-m", "edge_smcsd"]
@@ -26,8 +35,11 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0"
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """Two files need every kernel compiled. If they ran side by side, one worker would only wait for the other."""
-    items.sort(key=lambda item: item.path.name != "test_attention.py")
+    """Two files need every kernel compiled. If they ran side by side, one worker would only wait for the other.
+
+    The longest file starts at once too, or one worker would be left with it at the end.
+    """
+    items.sort(key=lambda item: item.path.name not in ("test_attention.py", "test_distribution.py"))
 
 
 def user(text):
@@ -77,19 +89,30 @@ def installed(library):
     return Plugin(library)
 
 
+def compile_natively(name, library, flags):
+    """Generating code takes nine tenths of the time, so it is done only for this CPU's sets, and once for its best."""
+    extra = shlex.split(os.environ.get("EDGE_SMCSD_TEST_CXXFLAGS", ""))
+    is_at_hand = name == plugged_in().instruction_set and not extra
+    if name in supported_sets(machine.cpu_features()) and not is_at_hand:
+        compile_kernels(name, library, flags + extra)
+        return
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    subprocess.run([*compiler, *options_for(name), *flags, "-fsyntax-only", SOURCES / "plugin.cpp"], check=True)
+    library.write_bytes(compiled(name).read_bytes() if is_at_hand else b"")
+
+
 @pytest.fixture(scope="session", params=INSTRUCTION_SETS)
 def any_plugin(request, built):
-    """Our kernels for each instruction set, ARM's in emulation. Those that this CPU lacks must still compile."""
+    """Our kernels for each instruction set, ARM's in emulation. Those that this CPU lacks must still be valid C++."""
     name, flags = request.param, ["-Wall", "-Wextra", "-Werror"]
     if native := name in sets_of(platform.machine()):
-        flags += shlex.split(os.environ.get("EDGE_SMCSD_TEST_CXXFLAGS", ""))
         if not compiler_knows(name):
             pytest.skip(f"this compiler is older than {name}")
     elif name not in emulated.CPUS or not all(map(shutil.which, (emulated.COMPILER, emulated.EMULATOR))):
         pytest.skip(f"{name} needs its own CPU, or for ARM {emulated.COMPILER} and {emulated.EMULATOR}")
     with FileLock(built / f"{name}.lock"):
         if not (library := built / name).exists():
-            (compile_kernels if native else emulated.compile_program)(name, library, flags)
+            (compile_natively if native else emulated.compile_program)(name, library, flags)
     if not native:
         with (plugin := emulated.Emulated(name, library)).process:
             yield plugin

@@ -241,7 +241,7 @@ def test_a_version_1_conversation_opens_whole(tmp_path):
     assert vars(SavedConversation.read(tmp_path / "c.json")) == stored | {"loading": {}}
 
 
-@pytest.mark.parametrize("text", ["{", "[]", '{"version": 2, "messages": []}', '{"version": 1, "messages": [7]}'])
+@pytest.mark.parametrize("text", ["{", "[]", '{"version": 3, "messages": []}', '{"version": 1, "messages": [7]}'])
 def test_a_damaged_or_newer_conversation_is_refused_and_left_alone(tmp_path, text):
     path = tmp_path / "conversations/.latest.json"
     path.parent.mkdir()

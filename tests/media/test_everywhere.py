@@ -128,7 +128,16 @@ def test_the_chat_takes_a_dropped_picture(seeing, tmp_path):
     terminal.say(f"Are these like {path}?")
     terminal.say("/retry")
     assert "media_tokens       48" in terminal.say("/stats", "encoded_tokens     0")
-    assert terminal.asked == ["Are these like?"]
+    assert terminal.asked == ["Are these like my shot.png?"]
+    terminal.leave()
+
+
+@pytest.mark.parametrize(("model", "answer"), [("sees", "goes with this message"), ("blind", "tokens/s")])
+def test_to_a_blind_model_a_path_in_a_sentence_stays_text(server, tmp_path, model, answer):
+    (path := tmp_path / "logo.png").write_bytes(PNG)
+    terminal = Terminal(tmp_path, "--server", server.url, "-m", model)
+    terminal.say(f"Why is {path} so large?", answer)
+    assert terminal.asked == [f"Why is {path if model == 'blind' else path.name} so large?"]
     terminal.leave()
 
 

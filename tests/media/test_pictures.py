@@ -120,7 +120,7 @@ def test_paths_are_found_in_what_is_typed(tmp_path):
     escaped = str(path).replace(" ", "\\ ").replace("(", "\\(").replace(")", "\\)")
     for typed in (path, f"'{path}'", f'"{path}"', escaped, path.as_uri()):
         assert named_media(f"{typed} ") == ([path], "")
-        assert named_media(f"What's in {typed}? Be brief") == ([path], "What's in? Be brief")
+        assert named_media(f"What's in {typed}? Be brief") == ([path], f"What's in {path.name}? Be brief")
         assert named_media(f"{typed} {typed} Compare") == ([path, path], "Compare")
     assert named_media(" how do I open absent.png? ") == ([], " how do I open absent.png? ")
 

@@ -187,7 +187,7 @@ def test_lines_as_people_type_them(root, gguf):
 
 def test_every_shipped_pair_names_hub_files():
     shipped = pairs.all_pairs()
-    assert len(shipped) == 21
+    assert len(shipped) == 22
     assert all(hub.Reference.parse(text) for pair in shipped.values() for text in resolve.members(pair))
 
 

@@ -128,7 +128,7 @@ def test_what_codex_sends(server):
     assert (call.type, call.namespace, call.name, call.input) == ("custom_tool_call", "files", "patch", "+x")
     messages = []
     for item in Asked.model_validate(body).input:
-        item.join(messages)
+        item.join(messages, inputs=["text"])
     assert [message["role"] for message in messages] == ["developer", "user", "assistant", "tool"]
     assert (messages[2]["reasoning_content"], messages[3]["content"]) == ("Hm", "Done\n[input_image left out]")
 
@@ -215,7 +215,7 @@ def test_what_claude_code_sends(server):
         server.http.post("/v1/messages?beta=true", json=body(stamp)).json()["usage"] for stamp in ("a5145", "0f3c1")
     ]
     assert usages[1]["input_tokens"] == 1
-    assert Messages.model_validate(body("a5145")).prompt({})["messages"][0]["content"] == "Be brief."
+    assert Messages.model_validate(body("a5145")).prompt({}, inputs=["text"])["messages"][0]["content"] == "Be brief."
 
 
 def test_chat_completions_stream_a_call_as_it_is_written(server):

@@ -192,7 +192,7 @@ def test_text_in_any_block_and_a_results_status_reach_the_model():
     document = {"type": "document", "title": "A", "source": {"type": "text", "media_type": "text/plain", "data": "B"}}
     found = {"type": "search_result", "title": "C", "source": "D", "content": [{"type": "text", "text": "E"}]}
     result = {"type": "tool_result", "tool_use_id": "1", "is_error": True, "content": [document, found]}
-    messages = Messages.model_validate({"messages": user([result, document])}).prompt({})["messages"]
+    messages = Messages.model_validate({"messages": user([result, document])}).prompt({}, inputs=["text"])["messages"]
     assert [message["content"] for message in messages] == ["Error: A\nB\nC\nD\nE", "A\nB"]
     file = {
         "type": "input_file",
@@ -200,7 +200,7 @@ def test_text_in_any_block_and_a_results_status_reach_the_model():
         "file_data": f"data:text/plain;base64,{base64.b64encode(b'F').decode()}",
     }
     item = Item.model_validate({"type": "function_call_output", "status": "incomplete", "output": [file]})
-    assert item.result == "Status: incomplete\na.txt\nF"
+    assert item.result(["text"]) == "Status: incomplete\na.txt\nF"
 
 
 def test_a_full_context_is_told_from_the_token_limit(server):

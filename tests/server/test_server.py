@@ -271,7 +271,8 @@ def test_mistakes_are_4xx_that_name_the_field(server, pairs):
             server.ollama.generate(name, "x")
     assert server.http.post("/v1/embeddings").json()["error"]["type"] == "invalid_request_error"
     assert "edge-smcsd pull" in server.http.post("/api/pull").json()["error"]
-    assert server.http.post("/api/chat", content=b" " * (9 << 20)).status_code == 413
+    for route, megabytes in (("/api/embed", 9), ("/api/chat", 65)):
+        assert server.http.post(route, content=b" " * (megabytes << 20)).status_code == 413
 
 
 def hang_on(server, body):

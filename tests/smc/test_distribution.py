@@ -1,5 +1,6 @@
 """What each mode samples, against the enumerated distribution of a toy target."""
 
+import gc
 import math
 import re
 from pathlib import Path
@@ -10,12 +11,20 @@ from toy import DEAR_ROWS, FREE_ROWS, PROMPT, Bench, ToyModel, distance, fits, f
 
 from edge_smcsd.planning.planner import Experience
 from edge_smcsd.planning.proposer import Proposer
-from edge_smcsd.proposers import draft_model
+from edge_smcsd.proposers import draft_model, suffix_store
 from edge_smcsd.proposers.tables import Tables
 from edge_smcsd.smc import guard as guarding
 from edge_smcsd.smc.state import State
 
 RUNS = 2500
+
+
+@pytest.fixture(autouse=True)
+def uncollected():
+    """Each test keeps thousands of replies, which the collector would go through again and again."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def mean_weight_is_one(jobs):
@@ -93,7 +102,8 @@ def test_a_draft_that_sees_only_a_window_keeps_the_distribution(particles):
 
 @pytest.mark.parametrize("profile", [DEAR_ROWS, published("orin-nano")], ids=["few rows", "many, beside a GPU"])
 @pytest.mark.parametrize("draft", [None, False], ids=["draft", "guesses alone"])
-def test_the_planner_and_the_guesses_keep_the_distribution(draft, profile):
+def test_the_planner_and_the_guesses_keep_the_distribution(draft, profile, monkeypatch):
+    monkeypatch.setattr(suffix_store, "KEPT_TOKENS", 512)  # of two kinds, so that every other one begins a match
     target = ToyModel(1, size=2)
     bench = Bench(target, ToyModel(2, 2, 0.7, like=target) if draft is None else False, profile=profile)
     bench.experience = Experience()

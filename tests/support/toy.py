@@ -167,7 +167,7 @@ class Bench:
         return self.finish([self.submit(**settings)])[0]
 
     def many(self, runs, **settings):
-        waves = (range(start, min(start + 50, runs)) for start in range(0, runs, 50))
+        waves = (range(start, min(start + 20, runs)) for start in range(0, runs, 20))
         return [job for seeds in waves for job in self.finish([self.submit(seed=seed, **settings) for seed in seeds])]
 
     def distribution(self, max_tokens=3, temperature=1.0, top_k=0, power=1.0, allowed=None):

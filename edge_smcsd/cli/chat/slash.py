@@ -100,6 +100,9 @@ class Commands:
 
     def _send(self, text: str) -> None:
         paths, words = named_media(text)
+        if paths and words and not self._session.backend.takes_media():  # so the user can only be speaking of a file
+            paths = []
+            words = text
         self._attached += [attachment(path) for path in paths]
         for path in paths:
             self._say(f"{path.name} goes with {'this' if words else 'your next'} message.")

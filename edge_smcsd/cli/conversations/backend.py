@@ -60,6 +60,9 @@ class Backend(Protocol):
     def dropped_messages(self) -> int | None:
         """The old ones that the last `chat` left out. None until that is known: a server tells at the reply's end."""
 
+    def takes_media(self) -> bool:
+        """Whether the model sees or hears."""
+
     def chat(self, messages: list[dict[str, Any]], *, system: str | None, **settings: Any) -> Answer:
         """The oldest turns give way to a full context."""
 

@@ -17,6 +17,9 @@ class LocalBackend:
         self.defaults = self._llm.defaults | {"think": self.info.think}
         self.dropped_messages = 0
 
+    def takes_media(self) -> bool:
+        return self.info.projector is not None
+
     def chat(self, messages: list[dict[str, Any]], *, system: str | None, **settings: Any) -> Answer:
         kept = trimmed(messages, partial(self._llm.prompt_length, system=system), self.info.ctx)
         self.dropped_messages = len(messages) - len(kept)

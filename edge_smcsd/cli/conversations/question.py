@@ -59,7 +59,10 @@ def unquoted(text: str) -> str:
 
 
 def named_media(text: str) -> tuple[list[Path], str]:
-    """The pictures and sounds whose paths stand in a typed text, and the text without those."""
+    """The pictures and sounds whose paths stand in a typed text, and the text with only their names.
+
+    Those that open it leave nothing behind.
+    """
     words = list(_WORD.finditer(text))
     paths = []
     rest = ""
@@ -73,6 +76,7 @@ def named_media(text: str) -> tuple[list[Path], str]:
         start = next((start for start in starts if os.path.isfile(unquoted(text[start:stop]))), None)
         if start is not None:
             paths.append(Path(unquoted(text[start:stop])))
-            rest += text[taken:start].rstrip(" ")
+            rest += text[taken:start]
+            rest += paths[-1].name if rest.strip() else ""
             taken = stop
     return paths, (rest + text[taken:]).strip() if paths else text

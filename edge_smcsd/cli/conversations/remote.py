@@ -187,6 +187,14 @@ class RemoteBackend:
     def dropped_messages(self) -> int | None:
         return self._last_chat.dropped_messages if self._last_chat else None
 
+    def takes_media(self) -> bool:
+        """False too if the server does not tell. Asking it for a reply will show why."""
+        with contextlib.suppress(OSError, http.client.HTTPException, ValueError, LookupError, TypeError):
+            response, link = self._post("/api/show", {"model": self._model})
+            with link, response:
+                return bool(json.load(response)["description"]["projector"])
+        return False
+
     def chat(self, messages: list[dict[str, Any]], *, system: str | None, **settings: Any) -> RemoteReply:
         opening = [{"role": "system", "content": system}] if system else []
         self._last_chat = self._ask("/api/chat", {"messages": opening + messages, "system": system}, settings)

@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -200,10 +200,10 @@ class Messages(Body):
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None
 
-    def prompt(self, llm: LLM, defaults: Json) -> Json:
+    def prompt(self, defaults: Json, inputs: Collection[str]) -> Json:
         """Reasoning is off unless asked for: clients look for the answer in the first block."""
         system = "\n\n".join(filter(None, (_STAMP.sub("", part.text) for part in self.system)))
-        messages = [message for given in self.messages for message in given.ours(sees=IMAGE in llm.info.inputs)]
+        messages = [message for given in self.messages for message in given.ours(sees=IMAGE in inputs)]
         if system and messages:
             messages.insert(0, {"role": "system", "content": system})
         return {
@@ -214,7 +214,7 @@ class Messages(Body):
         }
 
     def start(self, llm: LLM, defaults: Json) -> Iterator[Reply]:
-        arguments = defaults | self.own_settings() | self.prompt(llm, defaults)
+        arguments = defaults | self.own_settings() | self.prompt(defaults, llm.info.inputs)
         wanted = self.output_config.format or self.output_format
         arguments["schema"] = wanted.inline if wanted else None
         arguments["tool_choice"] = self.tool_choice.ours
@@ -325,7 +325,9 @@ async def count_tokens(request: Request) -> Response:
 
     def count(exchange: Exchange) -> Json:
         try:
-            return {"input_tokens": exchange.llm.prompt_length(**body.prompt(exchange.llm, exchange.defaults))}
+            return {
+                "input_tokens": exchange.llm.prompt_length(**body.prompt(exchange.defaults, exchange.llm.info.inputs))
+            }
         except ContextError as error:
             return {"input_tokens": error.tokens}
 
