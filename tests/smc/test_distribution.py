@@ -20,11 +20,11 @@ RUNS = 2500
 
 
 @pytest.fixture(autouse=True)
-def uncollected():
-    """Each test keeps thousands of replies, which the collector would go through again and again."""
-    gc.disable()
+def quick_collections():
+    """Thousands of replies set the collector off again and again. It need not go through all that was there before."""
+    gc.freeze()
     yield
-    gc.enable()
+    gc.unfreeze()
 
 
 def mean_weight_is_one(jobs):
