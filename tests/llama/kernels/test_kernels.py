@@ -395,3 +395,18 @@ def test_kernels_that_came_compiled_need_no_compiler(attempt, monkeypatch, tmp_p
 def test_the_product_runs_without_a_compiler_and_says_why(gguf, tmp_path):
     env = {**os.environ, "EDGE_SMCSD_HOME": str(tmp_path), "CXX": "no-such-compiler"}
     assert "no C++ compiler" in json.loads(cli("tune", "-m", gguf(), "--json", env=env).stdout)["kernels"]
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "F16"])
+def test_an_encoders_plain_weights_give_what_repacked_ones_do(plugin, kind):
+    rng = np.random.default_rng(0)
+    weights, inputs = product.random_weights(rng, kind, 80, 512), rng.standard_normal((67, 512), np.float32)
+    if kind not in FORMATS_OF[Operation.PRODUCTS]:
+        pytest.skip(f"on ARM, {kind} is left to llama.cpp")
+    before = plugin.counts().products
+    product.multiply(kind, weights, inputs, plain_buffer_type())  # another program's
+    with plugin.accepting():
+        repacked = product.multiply(kind, weights, inputs, plugin.buffer_type).values
+        for threads in (1, 2, 7):
+            assert (product.multiply(kind, weights, inputs, plain_buffer_type(), threads).values == repacked).all()
+    assert plugin.counts().products == before + 4
