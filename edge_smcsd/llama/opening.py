@@ -54,5 +54,6 @@ def open_pair(
         yield open_head(draft, model)
     else:
         # A draft reads a row at a time, and a rollback reaches only into the last batch.
-        own = replace(placement, window=draft.window(placement.window), rollback=0)
-        yield open_model(draft, replace(own, piece_rows=0, pieces_in_one_pass=False))
+        # It reads no pictures.
+        window = draft.window(placement.window)
+        yield open_model(draft, replace(placement, window=window, rollback=0, piece_rows=0, pieces_in_one_pass=False))
