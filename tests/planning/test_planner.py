@@ -175,7 +175,8 @@ def test_tries_shrink_under_load_down_to_plain_batching():
 def test_a_reply_planned_as_if_alone_drafts_as_much_in_a_crowd():
     def steps(parallel, alone):
         bench = Bench(ToyModel(1, 200), ToyModel(2, 200, 0.3, like=ToyModel(1, 200)), (), OUR_CPU, parallel)
-        return sum(job.draft_steps for job in bench.many(32, max_tokens=30, alone=alone))
+        jobs = [bench.submit(seed=seed, max_tokens=30, alone=alone) for seed in range(32)]  # four full crowds
+        return sum(job.draft_steps for job in bench.finish(jobs))
 
     assert steps(8, True) > 0.9 * steps(1, False) > 4 * steps(8, False)
 
