@@ -1,6 +1,7 @@
 """Where our files live, and how they are read and written."""
 
 import codecs
+import errno
 import hashlib
 import json
 import os
@@ -14,6 +15,7 @@ from typing import Any, BinaryIO
 import platformdirs
 
 from .errors import InputError
+from .system import storage
 
 APPLICATION = "edge-smcsd"
 LONGEST_TEXT = 256_000_000  # bytes
@@ -25,20 +27,22 @@ def _folder(default: Path) -> Path:
 
 
 def cache_folder() -> Path:
-    return _folder(platformdirs.user_cache_path(APPLICATION))
+    return _folder(platformdirs.user_cache_path(APPLICATION, appauthor=False))
 
 
 def data_folder() -> Path:
-    return _folder(platformdirs.user_data_path(APPLICATION))
+    return _folder(platformdirs.user_data_path(APPLICATION, appauthor=False))
 
 
 def config_folder() -> Path:
-    return _folder(platformdirs.user_config_path(APPLICATION))
+    return _folder(platformdirs.user_config_path(APPLICATION, appauthor=False))
 
 
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     """A temporary name that becomes `path` only if the block succeeds."""
+    if forbidden := storage.forbidden_in(path.name):
+        raise OSError(errno.EINVAL, f"a file's name cannot have {forbidden!r} here", str(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f".{uuid.uuid4().hex[:12]}.unfinished")
     try:
@@ -46,15 +50,16 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         if durable:
             with unfinished.open("rb+") as file:
                 os.fsync(file.fileno())
-        unfinished.replace(path)
+        storage.replace(unfinished, path)
     finally:
         unfinished.unlink(missing_ok=True)
 
 
-def write_versioned(path: Path, version: int, content: dict[str, Any], mode: int = 0o666) -> None:
+def write_versioned(path: Path, version: int, content: dict[str, Any], private: bool = False) -> None:
     with replacing(path) as unfinished:
-        unfinished.touch(mode)
-        unfinished.write_text(json.dumps({"version": version, **content}, indent=1) + "\n")
+        if private:
+            storage.make_private_file(unfinished)
+        unfinished.write_bytes(json.dumps({"version": version, **content}, indent=1).encode() + b"\n")
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any] | None:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from .system.console import is_terminal
+
 LINE_SECONDS = 15.0
 Progress = Callable[[int, int], None]  # is told how much is done, and of how much
 # A thread that sets it is told of its own downloads too: the label, and the bytes that are done of how many.
@@ -28,7 +30,7 @@ def progress_bar(label: str, in_bytes: bool = False) -> Iterator[Progress]:
 
 @contextmanager
 def _shown(label: str, in_bytes: bool) -> Iterator[Progress]:
-    if not sys.stderr.isatty():
+    if not is_terminal(sys.stderr):
         yield _lines(label)
         return
     from rich import progress

@@ -2,15 +2,16 @@ import contextlib
 import functools
 import itertools
 import os
-import platform
 import shlex
-import shutil
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import emulated
 import pytest
+import systems
 import tiny
 from filelock import FileLock
 
@@ -28,6 +29,8 @@ from edge_smcsd.llama.kernels.compile import (
     supported_sets,
 )
 from edge_smcsd.llama.kernels.plugin import Plugin
+from edge_smcsd.system import compiler
+from edge_smcsd.system.hardware import architecture
 
 COMMAND = [sys.executable, "-m", "edge_smcsd"]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0"
@@ -47,7 +50,9 @@ def user(text):
 
 
 def cli(*arguments, stdin="", **options):
-    return subprocess.run([*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, text=True, **options)
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, encoding="utf-8", **options
+    )
 
 
 @pytest.fixture(scope="session")
@@ -63,9 +68,10 @@ def home(tmp_path_factory, built):
     """No test sees the user's files or models."""
     folder = tmp_path_factory.mktemp("home")
     (folder / "edge_smcsd_home").mkdir()
-    (folder / "edge_smcsd_home/kernels").symlink_to(built)
+    if not systems.WINDOWS:
+        (folder / "edge_smcsd_home/kernels").symlink_to(built)
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("EDGE_SMCSD_HOME", "HOME", "OLLAMA_MODELS", "HF_HUB_CACHE", "LLAMA_CACHE"):
+        for name in ("EDGE_SMCSD_HOME", systems.HOME, "OLLAMA_MODELS", "HF_HUB_CACHE", "LLAMA_CACHE"):
             patch.setenv(name, str(folder / name.lower()))
         yield folder / "edge_smcsd_home"
 
@@ -96,20 +102,31 @@ def compile_natively(name, library, flags):
     if name in supported_sets(machine.cpu_features()) and not is_at_hand:
         compile_kernels(name, library, flags + extra)
         return
-    compiler = shlex.split(os.environ.get("CXX", "c++"))
-    subprocess.run([*compiler, *options_for(name), *flags, "-fsyntax-only", SOURCES / "plugin.cpp"], check=True)
+    subprocess.run([*compiler.find(), *options_for(name), *flags, "-fsyntax-only", SOURCES / "plugin.cpp"], check=True)
     library.write_bytes(compiled(name).read_bytes() if is_at_hand else b"")
 
 
-@pytest.fixture(scope="session", params=INSTRUCTION_SETS)
+def ready_made(name):
+    """On Windows: a wheel's library, or the one that the product compiles."""
+    if name not in supported_sets(machine.cpu_features()):
+        pytest.skip(f"this CPU lacks {name}")
+    return plugged_in().plugin if name == plugged_in().instruction_set else installed(compiled(name))
+
+
+@pytest.fixture(scope="session", params=[*INSTRUCTION_SETS, *emulated.BY_CLANG])
 def any_plugin(request, built):
     """Our kernels for each instruction set, ARM's in emulation. Those that this CPU lacks must still be valid C++."""
     name, flags = request.param, ["-Wall", "-Wextra", "-Werror"]
-    if native := name in sets_of(platform.machine()):
+    if systems.WINDOWS:
+        yield ready_made(name)
+        return
+    if native := name in sets_of(architecture()):
         if not compiler_knows(name):
             pytest.skip(f"this compiler is older than {name}")
-    elif name not in emulated.CPUS or not all(map(shutil.which, (emulated.COMPILER, emulated.EMULATOR))):
-        pytest.skip(f"{name} needs its own CPU, or for ARM {emulated.COMPILER} and {emulated.EMULATOR}")
+    elif not emulated.can_run(name):
+        pytest.skip(
+            f"{name} needs its own CPU, or for ARM {emulated.COMPILER}, {emulated.EMULATOR} and perhaps clang++"
+        )
     with FileLock(built / f"{name}.lock"):
         if not (library := built / name).exists():
             (compile_natively if native else emulated.compile_program)(name, library, flags)
@@ -138,6 +155,28 @@ def llama_source():
     return next(Path(worker).parents[2].glob("source/*/vendor/llama.cpp"))
 
 
+@pytest.fixture
+def workers():
+    program = os.environ.get("EDGE_SMCSD_TEST_WORKER")
+    if not program:
+        pytest.skip("set EDGE_SMCSD_TEST_WORKER to a ggml-rpc-server, as .ci/run does")
+    ports, processes = [], []
+    for _ in range(2):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            ports.append(probe.getsockname()[1])
+        command = [program, "--host", "127.0.0.1", "--port", str(ports[-1]), "--threads", "1"]
+        processes.append(subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
+        while processes[-1].poll() is None:
+            with socket.socket() as client:
+                if client.connect_ex(("127.0.0.1", ports[-1])) == 0:
+                    break
+            time.sleep(0.05)
+    yield [f"127.0.0.1:{port}" for port in ports]
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
 @pytest.fixture(scope="session")
 def templates(llama_source):
     """The real chat templates."""
@@ -148,7 +187,7 @@ def templates(llama_source):
 def root(tmp_path, monkeypatch):
     """A home of its own."""
     plugged_in()  # this process keeps its first verdict, so reach it before the compiler is hidden
-    for name in ("EDGE_SMCSD_HOME", "HOME", "OLLAMA_MODELS", "HF_HUB_CACHE", "LLAMA_CACHE"):
+    for name in ("EDGE_SMCSD_HOME", systems.HOME, "OLLAMA_MODELS", "HF_HUB_CACHE", "LLAMA_CACHE"):
         monkeypatch.setenv(name, str(tmp_path / name))
     monkeypatch.setenv("CXX", "none")  # a fresh home would compile the kernels again
     return tmp_path

@@ -14,7 +14,7 @@ from .. import files, machine
 from ..caches import disk
 from ..engine.thread import engine
 from ..errors import ModelError
-from ..llama import last_words, runtime
+from ..llama import runtime
 from ..llama.devices import rpc
 from ..llama.encoder import Encoder
 from ..llama.gguf.header import Header
@@ -27,6 +27,8 @@ from ..models.fallback import SetUp, working_set_up
 from ..models.layout import Layout, needs, wanted_layout
 from ..settings import DEFAULT_MODEL, DEFAULTS, Loading, LoadOptions, PathOrName, Settings, parse, pick
 from ..smc.method import resolve
+from ..system import last_words
+from ..system.waiting import result_of
 from ..text.templates.template import CHATML
 from .choosing import Choice, choose
 from .embedder import Embedder
@@ -129,7 +131,7 @@ class Prepared:
                 head=set_up.layout.head,
             )
             _warn(info.notices)
-            warming.result()
+            result_of(warming)
             remeasure = self._effective["remeasure"]
             profile = device.profile(has_draft=len(models) > 1) if device else profile_of(models, remeasure)
             disk_limit = int(self._effective["disk_cache"] * 1e9)

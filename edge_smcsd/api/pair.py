@@ -9,7 +9,6 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from .. import machine
 from ..caches.disk import Quota
 from ..caches.spans import Media, Span
 from ..engine.generation import Generation
@@ -37,6 +36,7 @@ from ..smc.method import Capabilities, Method, resolve
 from ..smc.scoring import score_token
 from ..smc.search import Search
 from ..smc.state import State
+from ..system.processes import return_free_memory
 from ..text.banning import BannedStrings, silent_tokens
 from ..text.checks.check import OwnCheck
 from ..text.checks.examiner import Examiner
@@ -281,4 +281,4 @@ def _free(scheduler: Scheduler, models: list[LlamaModel], sight: Sight | None) -
         sight.close()
     for model in reversed(models):
         model.close()
-    machine.return_free_memory()
+    return_free_memory()

@@ -16,6 +16,7 @@ from ..engine.statistics import Stats
 from ..engine.thread import engine
 from ..errors import ModelError
 from ..settings import Settings
+from ..system.waiting import in_slices
 from ..text.expectation import Expectation
 from ..text.tools.parse import ToolCall
 from ..text.tools.stream import CallPiece
@@ -89,6 +90,10 @@ class Channel:
     error: Exception | None = None
     done: bool = False
 
+    def wait_until(self, holds: Callable[[], bool], timeout: float | None = None) -> None:
+        with self.changed:
+            in_slices(lambda seconds: self.changed.wait_for(holds, seconds), timeout)
+
 
 @dataclass
 class Reading:
@@ -146,8 +151,7 @@ class Reply:
         channel = self._channel
         if not channel.done:
             engine.check()
-        with channel.changed:
-            channel.changed.wait_for(lambda: channel.done or len(channel.chunks) > self._reading.position, timeout)
+        channel.wait_until(lambda: channel.done or len(channel.chunks) > self._reading.position, timeout)
 
     async def __aiter__(self) -> AsyncIterator[str]:
         # Only waiting is left to a thread, so a task that is cancelled loses no text.
@@ -183,8 +187,7 @@ class Reply:
         channel = self._channel
         if not channel.done:
             engine.check()
-            with channel.changed:
-                channel.changed.wait_for(lambda: channel.done)
+            channel.wait_until(lambda: channel.done)
         self._reading.ended = True
         if channel.error:
             raise channel.error

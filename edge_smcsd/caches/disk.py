@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 
 from .. import files
+from ..system.storage import make_private_file, make_private_folder
 
 VERSION = 1
 SPARE_DISK = 2**30  # bytes that are left free
@@ -81,7 +82,8 @@ class Quota:
             return room
         while room < min(self.limit, size + self.limit // 10):
             oldest = newest_first.pop()
-            Path(oldest.path).unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError, PermissionError):  # Windows keeps a file that is being read
+                os.unlink(oldest.path)
             room += oldest.size
         return room
 
@@ -127,12 +129,12 @@ class DiskStore:
     def write(self, name: str, data: np.ndarray) -> bool:
         root = self._quota.root
         try:
-            root.mkdir(0o700, parents=True, exist_ok=True)
+            make_private_folder(root)
             if shutil.disk_usage(root).free < len(data) + SPARE_DISK or not self._quota.reserve(len(data) + _CHECK):
                 return False
             # What a power cut leaves fails its check, so nothing waits for the disk.
             with files.replacing(self._folder / name, durable=False) as unfinished:
-                unfinished.touch(0o600)
+                make_private_file(unfinished)
                 with unfinished.open("wb") as file:
                     file.write(self._check(name, data))
                     file.write(data.data)

@@ -1,12 +1,14 @@
 """The group of all commands."""
 
 import gc
+import os
 import sys
 from typing import Any
 
 import click
 
 from ..errors import EdgeError, InputError
+from ..system import console
 from . import signals
 from .chat.command import chat
 from .commands.batch import batch
@@ -68,16 +70,18 @@ for command in (
 def main() -> None:
     gc.set_threshold(50_000)  # importing numba makes so many objects that collections would take a sixth of its time
     show_notices()
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="replace")
+    console.prepare_output()
     try:
         with signals.ending_by_signal():
             signals.catch_ctrl_c()
-            commands(prog_name="edge-smcsd")
+            # Or on Windows click would put file names and variables into a prompt that has a ? or a $.
+            commands(prog_name="edge-smcsd", windows_expand_args=False)
     except EdgeError as error:
         note(f"edge-smcsd: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)
     except OSError as error:
+        if console.reader_has_gone(error):
+            os._exit(1)  # nothing more can be flushed
         subject = f"{error.filename}: " if error.filename else ""
         note(f"edge-smcsd: {subject}{error.strerror or error}")
         sys.exit(1)

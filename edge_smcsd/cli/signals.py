@@ -1,16 +1,17 @@
 """A signal lets a command keep what it has. The process then ends by that signal, or a shell's loop would go on."""
 
 import contextlib
-import os
 import signal
 import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
+from ..system import endings
+
 
 class Terminated(SystemExit):
-    """By SIGTERM or SIGHUP. Event loops let only its base class and Ctrl-C pass."""
+    """By SIGTERM, SIGHUP or Ctrl-Break. Event loops let only its base class and Ctrl-C pass."""
 
 
 def _terminate(number: int, _frame: FrameType | None) -> NoReturn:
@@ -38,8 +39,8 @@ def catch_ctrl_c() -> None:
 
 def catch_termination() -> None:
     """For the commands that have something to keep."""
-    _catch(signal.SIGTERM, _terminate)
-    _catch(signal.SIGHUP, _terminate)
+    for number in endings.TERMINATING:
+        _catch(number, _terminate)
 
 
 def _signal_behind(error: BaseException | None) -> int | None:
@@ -54,10 +55,10 @@ def _signal_behind(error: BaseException | None) -> int | None:
 
 
 def _end_by(number: int) -> None:
-    signal.signal(number, signal.SIG_DFL)
+    signal.signal(number, signal.SIG_DFL)  # a second one need not wait for the flush
     with contextlib.suppress(OSError):
         sys.stdout.flush()
-    os.kill(os.getpid(), number)
+    endings.end_by(number)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from ..errors import ModelError
+from ..system.waiting import result_of
 from .job import Job
 from .scheduler import Scheduler
 
@@ -65,7 +66,7 @@ class Engine:
     def call(self, task: Callable[[], Result]) -> Result:
         """Run a task between two rounds, and wait for it."""
         if self._thread and self._thread.is_alive():
-            return self.post(task).result()
+            return result_of(self.post(task))
         return task()
 
     def submit(self, scheduler: Scheduler, job: Job) -> None:

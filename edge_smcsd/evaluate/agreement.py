@@ -21,6 +21,7 @@ from ..smc.method import resolve
 from ..smc.node import Node
 from ..smc.round import Logits, Steps
 from ..smc.state import State
+from ..system.waiting import result_of
 
 TEXT = (
     "The ferry left the harbour at six, an hour before sunrise. On deck, a girl counted the lights along the shore "
@@ -84,7 +85,7 @@ def _after_forks(model: LlamaModel, profile: Profile, tokens: list[int]) -> floa
     scheduler.waiting.append(job)
     while scheduler.jobs:
         scheduler.step()
-    job.done.result()
+    result_of(job.done)
     fresh = [_read(model, [node.token for node in tip.since(0)])[-1] for tip in found]
     return _divergence(np.array(fresh), np.array(list(found.values())))
 

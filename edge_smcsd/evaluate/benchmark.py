@@ -3,8 +3,6 @@
 import dataclasses
 import itertools
 import re
-import resource
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -18,6 +16,7 @@ from ..errors import InputError
 from ..progress import progress_bar
 from ..settings import DEFAULT_MODEL, MODES, LoadOptions, Settings, pick
 from ..smc.method import resolve
+from ..system.processes import peak_memory
 from . import speed
 from .background import background
 from .peer import best_drafting, peer
@@ -235,8 +234,7 @@ def _compare_with_peer(rows: dict[str, dict[str, Any]], figure: str, ratio: str)
 
 
 def _race_report(samples: dict[str, list[Sample]], llm: LLM) -> dict[str, Any]:
-    unit = 1 if sys.platform == "darwin" else 1024  # bytes
-    peak = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = peak_memory()
     baseline = "plain" if "plain" in samples else next(iter(samples))
     modes = {}
     with progress_bar("Rescoring") as progress:

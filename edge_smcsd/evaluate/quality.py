@@ -18,6 +18,7 @@ from ..errors import InputError
 from ..progress import Progress
 from ..settings import DEFAULT_ERROR_BUDGET, Settings, Speculation, has_rules, pick
 from ..smc.method import resolve
+from ..system.waiting import SLICE_SECONDS
 from .samples import apart
 from .statistics import error_summary, paired_difference, ratio_of_sums
 from .tasks import Problem, Task
@@ -154,7 +155,7 @@ class Evaluation:
                         turn, *later = problems.popleft()
                         reply = self._start(turn)
                         running[waiters.submit(str, reply)] = _Running(turn, reply, later)  # its text, once it ends
-                    for waiter in wait(running, return_when=FIRST_COMPLETED).done:
+                    for waiter in wait(running, SLICE_SECONDS, FIRST_COMPLETED).done:
                         ended = running.pop(waiter)
                         yield ended
                         if ended.later:

@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import signal
 import subprocess
 import sys
 from collections.abc import Collection
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from .. import files, machine
 from ..errors import ModelError
+from ..system import endings, libraries, shell
 from .child import crash_of, run_module
 
 VERSION = 1  # of the saved lists of features
@@ -41,18 +41,18 @@ _WITHOUT_AMX = "-mno-amx-tile -mno-amx-int8 -mno-amx-bf16"
 def _libraries() -> list[Path]:
     """Found as the binding finds them, but without importing it, which runs their code."""
     if folder := os.environ.get("LLAMA_CPP_LIB_PATH"):
-        return sorted(Path(folder).glob("lib*"))
+        return libraries.all_in(Path(folder))
     binding = find_spec("llama_cpp")
     if binding is None or binding.origin is None:
         return []
-    return sorted(Path(binding.origin).with_name("lib").glob("lib*"))
+    return libraries.all_in(Path(binding.origin).with_name("lib"))
 
 
 @functools.cache
 def fingerprint() -> str:
     """Changes with the build or the CPU. A sound build and a broken one may describe themselves alike."""
-    libraries = [files.identity(path) for path in _libraries() if path.is_file()]
-    return files.digest((libraries, machine.cpu_name(), sorted(machine.cpu_features())))
+    identities = [files.identity(path) for path in _libraries() if path.is_file()]
+    return files.digest((identities, machine.cpu_name(), sorted(machine.cpu_features())))
 
 
 def features_in(system_info: str) -> list[str]:
@@ -70,18 +70,18 @@ def rebuild_command(*options: str, without: Collection[str] = ()) -> str:
     names = " ".join(path.name for path in _libraries())
     gpus = [option for backend, option in _GPU_OPTIONS.items() if f"ggml-{backend}" in names]
     left_out = [_OPTIONS_WITHOUT[name] for name in without if name in _OPTIONS_WITHOUT]
-    cmake = " ".join(dict.fromkeys([*gpus, *options, *left_out, "-DGGML_RPC=ON"]))
-    variables = f'CMAKE_ARGS="{cmake}"'
+    cmake = list(dict.fromkeys([*gpus, *options, *left_out, "-DGGML_RPC=ON"]))
     # Some GCCs miscompile llama.cpp's AMX kernels, and only scripts/run has the mend that keeps them.
-    if "AMX" in without or "amx_int8" in machine.cpu_features():
-        variables = f'CFLAGS="{_WITHOUT_AMX}" CXXFLAGS="{_WITHOUT_AMX}" {variables}'
-    pip = f"{sys.executable} -m pip install" if find_spec("pip") else f"uv pip install --python {sys.executable}"
+    has_amx = "AMX" in without or "amx_int8" in machine.cpu_features()
+    python = shell.program(sys.executable)
+    pip = f"{python} -m pip install" if find_spec("pip") else f"uv pip install --python {python}"
     afresh = "--force-reinstall --no-deps --no-cache-dir --no-binary llama-cpp-python"
-    return f"{variables} {pip} {afresh} llama-cpp-python=={version('llama-cpp-python')}"
+    install = f"{pip} {afresh} llama-cpp-python=={version('llama-cpp-python')}"
+    return shell.building(install, cmake, compiler_flags=_WITHOUT_AMX if has_amx else "")
 
 
 def _unusable(cause: str) -> ModelError:
-    return ModelError(f"llama.cpp {cause}; use scripts/run, or rebuild it with: {rebuild_command()}")
+    return ModelError(f"llama.cpp {cause}; use {shell.RUN_SCRIPT}, or rebuild it with: {rebuild_command()}")
 
 
 def _built_with() -> list[str]:
@@ -94,9 +94,10 @@ def _built_with() -> list[str]:
         done = run_module(__name__, timeout=START_SECONDS)
     except subprocess.TimeoutExpired:
         raise _unusable("hangs as it starts") from None
-    if done.returncode == -signal.SIGILL:
+    crash = crash_of(done)
+    if crash == endings.ILLEGAL_INSTRUCTION:
         raise _unusable("was built for another CPU, and uses instructions that this one lacks")
-    if crash := crash_of(done):
+    if crash:
         raise _unusable(f"crashes as it starts ({crash})")
     if done.returncode:
         return []  # importing it here will name the cause

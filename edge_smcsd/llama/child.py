@@ -1,15 +1,14 @@
 """Run one of our modules in a child process, where a crash in native code harms nobody."""
 
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
 from typing import NoReturn
 
-REFUSED = 3  # the status of a child that met an ordinary error, and printed it
-# Others send these, or the system does when memory runs out, so they say nothing about the code that ran.
-_SENT_SIGNALS = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
+from ..system import endings
+
+REFUSED = 65  # the status of a child that met an ordinary error, and printed it. An abort gives 3 on Windows
 
 Finished = subprocess.CompletedProcess[bytes]
 
@@ -19,6 +18,8 @@ def run_module(module: str, *arguments: str, timeout: float) -> Finished:
     search = os.pathsep.join(filter(None, [str(package.parent), os.environ.get("PYTHONPATH")]))
     # Not in the caller's folder, whose files would shadow modules. An abort prints no backtrace, which is slow.
     environment = {**os.environ, "PYTHONPATH": search, "GGML_NO_BACKTRACE": "1", "PYTHONFAULTHANDLER": ""}
+    environment["PYTHONIOENCODING"] = "utf-8"
+    endings.crash_quietly()
     command = [sys.executable, "-m", module, *arguments]
     return subprocess.run(
         command, capture_output=True, stdin=subprocess.DEVNULL, timeout=timeout, cwd=package.parent, env=environment
@@ -39,17 +40,16 @@ def last_words(done: Finished) -> str:
 
 def crash_of(done: Finished) -> str | None:
     """What went wrong, if the child's own code brought it down."""
-    number = -done.returncode
-    if number <= 0 or number in (getattr(signal, name, None) for name in _SENT_SIGNALS):
-        return None
-    if number == signal.SIGABRT and done.stderr.strip():
+    caught = last_words(done).startswith("OSError: ") and endings.status_behind(last_words(done))
+    crash = endings.crash_behind(caught or done.returncode)
+    if crash == endings.ABORTED and done.stderr.strip():
         return last_words(done).split(": ", 1)[-1]  # a failed assertion follows its place in the source
-    return signal.strsignal(number) or f"signal {number}"
+    return crash
 
 
 def failure_of(done: Finished) -> str:
     """For a child that neither succeeded nor crashed."""
-    if done.returncode < 0:
+    if endings.was_ended_from_outside(done.returncode):
         return "the child process was ended from outside, perhaps for lack of memory"
     return f"the child process ended with status {done.returncode} ({last_words(done)})"
 

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..errors import ModelError
+from ..system import last_words
 from . import runtime
 from .batch import Batch, floats
+from .contexts import free_context
 from .gguf.header import Header
 from .runtime import api
 from .weights import Placement, Weights
@@ -85,13 +87,13 @@ class Encoder:
         api.llama_memory_clear(api.llama_get_memory(self._context), False)
         runtime.forget_errors()
         inputs = self._types.vectors(batch, seconds) if self._types and seconds else None
-        if status := api.llama_decode(self._context, self._batch.of_texts(batch, inputs)):
+        if status := last_words.call(api.llama_decode, self._context, self._batch.of_texts(batch, inputs)):
             raise ModelError(f"llama.cpp failed on {self.header.path.name} ({status}): {runtime.first_error()}")
         vectors = [api.llama_get_embeddings_seq(self._context, sequence) for sequence in range(len(batch))]
         return np.vstack([floats(vector, 1, self.width) for vector in vectors])
 
     def close(self) -> None:
         if self._context:
-            api.llama_free(self._context)
+            free_context(self._context)
         self._context = None
         self._weights.close()

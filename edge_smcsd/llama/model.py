@@ -12,8 +12,10 @@ from ..caches.attention import AttentionView
 from ..caches.model import MAX_ROWS, SLOTS, CacheFull, Embedded, Meanwhile, Model, Row, nothing
 from ..caches.view import CacheView
 from ..errors import ModelError
+from ..system import last_words
 from . import runtime
 from .batch import Batch, address, floats
+from .contexts import free_context
 from .runtime import api
 from .weights import Placement, Weights
 
@@ -149,7 +151,7 @@ class LlamaModel(Model):
     def _call(self, process: Any, batch: Any) -> None:
         runtime.forget_errors()
         started = time.perf_counter()
-        status = process(self.context, batch)
+        status = last_words.call(process, self.context, batch)
         self.native_seconds += time.perf_counter() - started
         if status == _NO_ROOM:
             raise CacheFull
@@ -199,5 +201,5 @@ class LlamaModel(Model):
 
     def _close_context(self) -> None:
         if self.context:
-            api.llama_free(self.context)
+            free_context(self.context)
         self.context = None

@@ -14,6 +14,8 @@ from ..caches.model import Interrupted
 from ..errors import InputError, ModelError
 from ..media import tiling
 from ..media.medium import AUDIO, IMAGE, Medium
+from ..system import last_words
+from ..system.shell import RUN_SCRIPT
 from . import build, runtime
 from .batch import POSITION_PLANES, floats
 from .gguf.projector import FIXED_TOKENS, ProjectorFile
@@ -41,7 +43,7 @@ def _mtmd() -> Any:
     try:
         from llama_cpp import mtmd_cpp
     except (ImportError, OSError, RuntimeError, AttributeError):
-        remedy = f"use scripts/run, or rebuild it with: {build.rebuild_command()}"
+        remedy = f"use {RUN_SCRIPT}, or rebuild it with: {build.rebuild_command()}"
         raise ModelError(f"this llama.cpp lacks libmtmd, which reads pictures and sounds; {remedy}") from None
     mtmd_cpp.mtmd_helper_log_set(runtime.on_log, None)
     return mtmd_cpp
@@ -211,7 +213,7 @@ class Projector:
         self._after_layer = after_layer
         runtime.forget_errors()
         with self._on_our_kernels():  # its scratch is allocated as it is needed
-            failed = _mtmd().mtmd_encode_chunk(self._context, chunk.handle)
+            failed = last_words.call(_mtmd().mtmd_encode_chunk, self._context, chunk.handle)
         if not goes_on:
             raise Interrupted
         if failed:

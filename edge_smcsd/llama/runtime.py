@@ -3,16 +3,18 @@
 import ctypes
 import functools
 import logging
-import os
 import re
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import byref, c_bool, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..errors import ModelError
+from ..system import libraries
 from . import build
 
 build.check()
@@ -29,13 +31,12 @@ LIBRARY_FOLDER = _LIBRARY_PATH.parent
 # Loading reads process-wide switches.
 loading = threading.RLock()
 
-# Through libllama's handle: opening libggml by its own name would load a second copy with its own registry.
-_library = ctypes.CDLL(str(_LIBRARY_PATH))
+_libraries = libraries.with_dependencies(_LIBRARY_PATH, ("ggml", "ggml-base"))
 _ERROR_LEVEL = 4
 # ggml's types of device.
 _GPU = 1
 _INTEGRATED_GPU = 2
-_thread = threading.local()  # its `error`: llama.cpp logs on the thread that called it
+_thread = threading.local()  # its `error` and its `record`: llama.cpp logs on the thread that called it
 _verbose = False
 
 
@@ -43,6 +44,8 @@ _verbose = False
 def on_log(level: int, text: bytes, _: c_void_p) -> None:
     if _verbose:
         sys.stderr.write(text.decode(errors="replace"))
+    if hasattr(_thread, "record"):
+        _thread.record.append(text.decode(errors="replace"))
     if level == _ERROR_LEVEL:
         vars(_thread).setdefault("error", text.decode(errors="replace"))
 
@@ -53,7 +56,17 @@ def set_verbose(verbose: bool) -> None:
 
 
 def forget_errors() -> None:
-    vars(_thread).clear()
+    vars(_thread).pop("error", None)
+
+
+@contextmanager
+def recording() -> Iterator[list[str]]:
+    """All that llama.cpp logs on this thread meanwhile."""
+    _thread.record = []
+    try:
+        yield _thread.record
+    finally:
+        del _thread.record
 
 
 def first_error() -> str:
@@ -65,8 +78,10 @@ def first_error() -> str:
 @functools.cache
 def function(name: str, result: Any, *arguments: Any) -> Any:
     """A ggml function, which the binding leaves out."""
-    library = cpu_library() if name.startswith("ggml_backend_cpu_") else _library
-    return ctypes.CFUNCTYPE(result, *arguments)((name, library))
+    for library in [cpu_library(), *_libraries] if name.startswith("ggml_backend_cpu_") else _libraries:
+        if hasattr(library, name):
+            return ctypes.CFUNCTYPE(result, *arguments)((name, library))
+    raise AttributeError(f"llama.cpp has no {name}")
 
 
 def _start() -> None:
@@ -92,9 +107,7 @@ def offered(backend: str, name: str) -> int:
 @functools.cache
 def cpu_library() -> ctypes.CDLL:
     """The CPU backend's library: in a portable build, the variant that was chosen."""
-    found = (c_char_p * 4)()  # a Dl_info, which begins with the path
-    ctypes.CDLL(None).dladdr(c_void_p(offered("CPU", "ggml_backend_get_features")), found)
-    return ctypes.CDLL(os.fsdecode(found[0] or b""))
+    return libraries.holder_of(offered("CPU", "ggml_backend_get_features"))
 
 
 def system_info() -> str:

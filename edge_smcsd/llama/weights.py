@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ModelError
-from . import buffers, runtime
+from . import buffers, contexts, runtime
 from .gguf.header import EXPERTS, Header
 from .kernels.choose import Kernels, plugged_in
 from .runtime import api
 from .vocabulary import Vocabulary
+
+REPACKED = ("Q4_0", "Q4_K", "IQ4_NL", "MXFP4")  # the formats of which llama.cpp makes a copy for its own kernels
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,7 @@ class Weights:
         """With the adapters applied. It is null if llama.cpp refuses."""
         runtime.forget_errors()
         with runtime.loading, self.kernels.loading():
-            context = api.llama_init_from_model(self.handle, params)
+            context = contexts.new_context(self.handle, params)
         count = len(self._adapters)
         if context and count:
             adapters = (api.llama_adapter_lora_p_ctypes * count)(*self._adapters)
@@ -147,4 +149,4 @@ def kernels_for(placement: Placement) -> Kernels:
 
 
 def _repacked(header: Header) -> bool:
-    return buffers.REPACK in buffers.special() and header.quantization.startswith(("Q4_0", "Q4_K", "IQ4_NL", "MXFP4"))
+    return buffers.REPACK in buffers.special() and header.quantization.startswith(REPACKED)

@@ -16,6 +16,7 @@ from huggingface_hub.utils import hf_raise_for_status, http_stream_backoff
 
 from ..errors import ModelError
 from ..progress import Progress, progress_bar
+from ..system import storage
 
 PAUSES = (0, 1, 2, 4)  # seconds, after tries in a row that broke off and got no further
 
@@ -124,4 +125,4 @@ def download(remote: RemoteFile, destination: Path) -> None:
     if not _intact(remote, partial):
         partial.unlink()
         raise ModelError(f"{destination.name} arrived damaged; run it again")
-    partial.replace(destination)
+    storage.replace(partial, destination)

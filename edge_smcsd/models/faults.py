@@ -1,20 +1,15 @@
 """Every check that has failed on this machine, with what mends it."""
 
-import shlex
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from ..llama import build
 from ..llama.devices.diagnosis import Problem
 from ..llama.kernels import verdicts
-from ..llama.kernels.choose import Kernels
+from ..llama.kernels.choose import FOREIGN_BUILD, Kernels
 from ..llama.kernels.findings import Finding, broken_buffers, listed
 from ..llama.vetting import rehearsal
+from ..system import shell
 from . import setbacks
-
-
-def _deleting(folder: Path) -> str:
-    return f"rm -r {shlex.quote(str(folder))}"
 
 
 def _accounts(failures: Sequence[Finding]) -> str:
@@ -36,7 +31,8 @@ def _of_llama_cpp() -> Iterator[Problem]:
 
 
 def _of_ours(kernels: Kernels) -> Iterator[Problem]:
-    again = f"{_deleting(verdicts.folder())}  # they are then compiled again, by $CXX if it names another compiler"
+    why = "they are then compiled again, by $CXX if it names another compiler"
+    again = shell.remarked(shell.deleting(verdicts.folder()), why)
     if kernels.failed:
         yield Problem(f"Our kernels are off: {kernels.reason}.", again)
     if kernels.failures:
@@ -44,10 +40,22 @@ def _of_ours(kernels: Kernels) -> Iterator[Problem]:
 
 
 def _of_models() -> Iterator[Problem]:
-    again = f"{_deleting(rehearsal.folder())}  # to try again, as after a new driver. A new build or file is tried anew"
+    why = "to try again, as after a new driver. A new build or file is tried anew"
+    again = shell.remarked(shell.deleting(rehearsal.folder()), why)
     for setback in setbacks.current():
         command = build.rebuild_command(without=setback.buffers) if setback.buffers else again
         yield Problem(f"{setback.account}.", command)
+
+
+def missed_speed(kernels: Kernels) -> list[Problem]:
+    """No check has failed for this."""
+    if kernels.reason != FOREIGN_BUILD:
+        return []
+    text = (
+        "Our CPU kernels, which score several tokens in little more than the time of one, cannot run with this "
+        "llama.cpp. They come with our wheels, and with our script's builds but those for CUDA."
+    )
+    return [Problem(text, shell.RUN_SCRIPT)]
 
 
 def faults(kernels: Kernels) -> list[Problem]:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import platformdirs
 
-from .. import machine
+from ..system.hardware import read_system_file
 from .found import OURS, Found, store
 from .ollama import ollama_models
 
@@ -94,7 +94,7 @@ def _hub_cache(root: Path, owner: str) -> Iterator[Found]:
         return
     for repository in sorted(root.glob("models--*")):
         name = repository.name.removeprefix("models--").replace("--", "/")
-        current = machine.read_system_file(repository / "refs/main")
+        current = read_system_file(repository / "refs/main")
         current_first = sorted(_files(repository / "snapshots"), key=lambda path: current not in path.parts)
         for path in current_first:
             yield Found(f"{name}:{tag_of(path)}", path, owner)
@@ -105,7 +105,7 @@ def _setting(*names: str) -> Path | None:
 
 
 def _lm_studio_folders() -> list[Path]:
-    home = Path(machine.read_system_file(Path.home() / ".lmstudio-home-pointer") or Path.home() / ".lmstudio")
+    home = Path(read_system_file(Path.home() / ".lmstudio-home-pointer") or Path.home() / ".lmstudio")
     try:
         chosen = [Path(json.loads((home / "settings.json").read_bytes())["downloadsFolder"])]
     except (OSError, ValueError, LookupError, TypeError):
@@ -121,7 +121,7 @@ def _everything(skipped: list[str]) -> Iterator[Found]:
     caches = _setting("XDG_CACHE_HOME") or Path.home() / ".cache"
     hub_home = _setting("HF_HOME") or caches / "huggingface"
     yield from _hub_cache(_setting("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or hub_home / "hub", "Hugging Face")
-    llama_cache = _setting("LLAMA_CACHE") or platformdirs.user_cache_path("llama.cpp")
+    llama_cache = _setting("LLAMA_CACHE") or platformdirs.user_cache_path("llama.cpp", appauthor=False, opinion=False)
     yield from _hub_cache(llama_cache, "llama.cpp")
     yield from (Found(path.stem, path, "llama.cpp") for path in _files(llama_cache) if path.parent == llama_cache)
 

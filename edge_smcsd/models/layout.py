@@ -150,12 +150,17 @@ def _simulated(layout: Layout, placement: Placement) -> list[Memory]:
             vet_head(layout.target, layout.draft)
         else:
             vet(layout.draft.path)
-    with contextlib.ExitStack() as stack:
-        pair = open_pair(layout.target, layout.draft, placement)
-        target, *draft = (stack.enter_context(contextlib.closing(model)) for model in pair)
-        # A head inside the target's file has no weights of its own.
-        of_draft = [memory_of(one, with_weights=one.weights is not target.weights) for one in draft]
-        return [memory_of(target), *of_draft]
+    models: list[LlamaModel] = []
+    found = []
+    with contextlib.ExitStack() as stack, runtime.recording() as log:
+        for model in open_pair(layout.target, layout.draft, placement):
+            stack.callback(model.close)
+            # A head inside the target's file has no weights of its own.
+            has_weights = all(model.weights is not earlier.weights for earlier in models)
+            found.append(memory_of(model, "".join(log), has_weights))
+            models.append(model)
+            log.clear()
+    return found
 
 
 def needs(layout: Layout, gpus: Sequence[Device]) -> list[Memory]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import InputError, ModelError
+from ..system.storage import looks_like_a_path
 from . import hub
 from .finder import choose_by_tag, on_disk
 from .found import OURS, Found
@@ -68,7 +69,7 @@ def members(pair: NamedPair) -> list[str]:
 def unknown(text: str, disk: list[Found]) -> ModelError:
     if os.path.isdir(text):
         return ModelError(f"{text} is a folder; name a GGUF file")
-    if text.endswith(".gguf") or text.startswith(("/", ".", "~")):
+    if text.endswith(".gguf") or looks_like_a_path(text):
         return ModelError(f"there is no file {text}")
     names = [pair.name for pair in all_pairs().values()] + [model.name for model in disk]
     close = difflib.get_close_matches(text, names, n=3, cutoff=0.5)

@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ..errors import EdgeError
+from ..system.processes import LISTENING_OPTION
 from .dialects import DIALECTS, error_response
 from .gate import Access, Gate
 from .journal import Journal
@@ -62,7 +63,7 @@ def bind(host: str, port: int) -> tuple[socket.socket, bool]:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind, protocol)
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.setsockopt(socket.SOL_SOCKET, LISTENING_OPTION, 1)
         bound.bind(address)
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", error)

@@ -15,49 +15,60 @@ import tarfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import host
+from host import ROOT
 from steps import Step, run, say
 from toolchain import (
     RECIPE,
     REGISTRY_NAMES,
-    ROOT,
     build_environment,
     build_key,
     cmake_flags,
     detect_backend,
     pin,
+    uses_zig,
     with_mends,
+    zig_environment,
 )
 
-VENV = Path(os.environ.get("EDGE_SMCSD_VENV") or ROOT / ".venv")
-PYTHON = (str(VENV / "bin" / "python"), "-I")  # isolated, so that no module comes from the current directory
+VENV = Path(os.environ.get("EDGE_SMCSD_VENV") or ROOT / ".venv").absolute()
+PROGRAMS = host.program_in(VENV, "python").parent
+# Isolated, so that no module comes from the current directory.
+PYTHON = (str(host.program_in(VENV, "python")), "-I", "-X", "utf8")
 PIP = (*PYTHON, "-m", "pip", "--disable-pip-version-check")
+ZIG = "zig.exe" if host.IS_WINDOWS else "zig"
 EXTRAS = ("", "evaluate", "dev")  # each holds those before it
 LIST_BACKENDS = "from edge_smcsd.llama.runtime import backends; print(*backends())"
 
 
 def builds_folder() -> Path:
-    if home := os.environ.get("EDGE_SMCSD_HOME"):
-        return Path(home).expanduser().resolve() / "builds"
-    default = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
-    return Path(os.environ.get("XDG_CACHE_HOME") or default) / "edge-smcsd" / "builds"
+    return host.cache_folder() / "builds"
 
 
 def make_venv() -> None:
-    if not (VENV / "bin" / "pip").exists():
+    if not host.program_in(VENV, "pip").exists():
         what = "make a virtual environment (on Ubuntu: sudo apt install python3-venv)"
         run(what, sys.executable, "-Im", "venv", VENV)
 
 
+def installed_zig() -> str:
+    run("install zig", *PIP, "install", pin("ziglang"))
+    return run("find zig", *PYTHON, "-c", "import ziglang; print(*ziglang.__path__)") + os.sep + ZIG
+
+
 def _compile_binding(backend: str, flags: list[str], folder: Path) -> Step:
+    host.require_long_paths()
     # pip's own wheel cache ignores CMAKE_ARGS.
     options = ["-v", "--no-deps", "--no-cache-dir", "--no-binary", "llama-cpp-python", "--wheel-dir", str(folder)]
-    env = build_environment(backend, [f"-DCMAKE_PROJECT_llama_cpp_INCLUDE={RECIPE}", *flags], VENV / "bin")
+    env = build_environment(backend, [f"-DCMAKE_PROJECT_llama_cpp_INCLUDE={RECIPE.as_posix()}", *flags], PROGRAMS)
+    if uses_zig(flags):
+        env |= zig_environment(installed_zig())
     return Step("compile llama-cpp-python", *PIP, "wheel", *options, pin(), env=env)
 
 
 def _work_ahead(command: Sequence[str]) -> bool:
     """All but the binding can be installed while it compiles. What fails here is tried again afterwards."""
-    listed = re.findall(r"^dependencies = \[(.*?)^\]", (ROOT / "pyproject.toml").read_text(), re.S | re.M)[0]
+    listed = re.findall(r"^dependencies = \[(.*?)^\]", (ROOT / "pyproject.toml").read_text("utf-8"), re.S | re.M)[0]
     others = [name for name in re.findall(r'^ +"(.+)",', listed, re.M) if name != pin()]
     installed = (
         Step("install the Python packages", *PIP, "install", "--no-compile", *others).succeeds()
@@ -123,6 +134,8 @@ def _install_from_source(backend: str, flags: list[str], extras: str, command: S
         rest_is_installed = _work_ahead(command)
 
     binding = compiled_wheel(backend, flags, while_compiling)
+    if uses_zig(flags):
+        installed_zig()  # it compiles our kernels too
     if rest_is_installed and not extras:
         _install([binding], project=[binding])  # only for the binding's own dependencies
     else:
@@ -152,12 +165,14 @@ def install(extras: str = "", *command: str) -> None:
 
 
 def tool(target: str) -> None:
+    if host.IS_WINDOWS:
+        sys.exit(f"edge-smcsd: {target} is not built on Windows; take it from a release of llama.cpp")
     backend = detect_backend()
     flags = cmake_flags(backend)
     folder = builds_folder() / build_key(flags) / "tools"
     program = folder / "build" / "bin" / target
     if not program.exists():
-        env = build_environment(backend, flags, VENV / "bin")
+        env = build_environment(backend, flags, PROGRAMS)
         make_venv()
         say(f"compiling {target} for {backend}; this takes several minutes, once")
         if not shutil.which("cmake", path=env["PATH"]):

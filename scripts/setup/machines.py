@@ -1,6 +1,5 @@
 """What scripts/test-machines runs. Each trial keeps its builds in build/machines, so a second run is quick."""
 
-import argparse
 import os
 import re
 import shlex
@@ -13,8 +12,9 @@ from functools import cache, partial
 from pathlib import Path
 
 from environment import VENV, install
-from steps import run, say
-from toolchain import ROOT
+from host import ROOT
+from steps import run
+from trying import expect, try_named
 
 WORK = ROOT / "build" / "machines"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0"
@@ -51,11 +51,6 @@ OLD_CPUS = {
     "sandy-bridge": OldCpu("SandyBridge,-x2apic,-tsc-deadline"),
     "haswell": OldCpu("Haswell-noTSX,-x2apic,-tsc-deadline,-pcid,-invpcid", "avx2"),
 }
-
-
-def expect(holds: object, problem: str) -> None:
-    if not holds:
-        sys.exit(problem)
 
 
 def answers(command: list[str | Path], env: dict[str, str], kernels: str, *options: str) -> None:
@@ -136,28 +131,5 @@ TRIALS: dict[str, Callable[[], None]] = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/test-machines")
-    parser.add_argument("names", nargs="*", metavar="TRIAL", help="by default, all")
-    parser.add_argument("--list", action="store_true", help="show the trials' names")
-    arguments = parser.parse_args()
-    if arguments.list:
-        print(*TRIALS, sep="\n")
-        return
-    if unknown := [name for name in arguments.names if name not in TRIALS]:
-        parser.error(f"no trial is named {unknown[0]}; --list shows them")
-    failed = []
-    for name in arguments.names or TRIALS:
-        say(f"trying {name}")
-        try:
-            TRIALS[name]()
-        except (SystemExit, OSError) as problem:  # a step that fails ends its trial alone
-            failed.append(name)
-            print(f"{name}: FAILED\n{problem}", flush=True)
-        else:
-            print(f"{name}: passed", flush=True)
-    sys.exit(f"edge-smcsd: these failed: {', '.join(failed)}" if failed else 0)
-
-
 if __name__ == "__main__":
-    main()
+    try_named("scripts/test-machines", TRIALS)

@@ -13,7 +13,8 @@ from pathlib import Path
 LINE_SECONDS = 15  # between reports, where there is no terminal
 _BUILT = re.compile(r"\s*\[(?:(\d+)/(\d+)| *(\d+)%)\] ")  # by Ninja, or by make
 _OURS = re.compile(r"([\w.-]+): (\d+)%$")
-_CLEAR_LINE = "\r\x1b[K"
+_WIDTH = 79
+_CLEAR_LINE = f"\r{' ' * _WIDTH}\r"  # an older Windows console would print an escape
 
 _states: dict[str, str] = {}
 _showing = threading.Lock()
@@ -35,7 +36,7 @@ def _show(step: str, state: str | None) -> None:
             _states[step] = state
         line = "; ".join(_states.values())
         if sys.stderr.isatty():
-            print(_CLEAR_LINE + line[:79], end="", file=sys.stderr, flush=True)
+            print(_CLEAR_LINE + line[:_WIDTH], end="", file=sys.stderr, flush=True)
         elif line and time.monotonic() - _shown > LINE_SECONDS:
             _shown = time.monotonic()
             print(line, file=sys.stderr, flush=True)
@@ -57,7 +58,7 @@ class Step:
         self._what = what
         self._lines: deque[str] = deque(maxlen=40)
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        self._process = subprocess.Popen(command, env=env, text=True, errors="replace", **pipes)
+        self._process = subprocess.Popen(command, env=env, encoding="utf-8", errors="replace", **pipes)
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 

@@ -12,10 +12,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import host
+from host import ROOT
 from steps import say
 
 SETUP = Path(__file__).resolve().parent
-ROOT = SETUP.parents[1]
 RECIPE = SETUP / "binding.cmake"
 ACCOUNTING = SETUP / "accounting.cpp"
 AMX_RECIPE = SETUP / "amx.cmake"
@@ -25,12 +26,18 @@ JETSON_ARCHITECTURES = {"tegra194": "72", "tegra234": "87", "tegra264": "110"}
 USUAL_ARCHITECTURES = "75;86;89"  # the driver compiles for newer cards from these
 # The name under which each backend registers in ggml.
 REGISTRY_NAMES = {"cpu": "CPU", "cuda": "CUDA", "jetson": "CUDA", "metal": "MTL", "vulkan": "Vulkan"}
-VULKAN_VENDORS = ("0x1002", "0x8086")  # AMD and Intel
-VULKAN_PACKAGES = "sudo apt install glslc libvulkan-dev spirv-headers mesa-vulkan-drivers"
+WINDOWS_RECIPE = SETUP / "windows.cmake"
+WINDOWS_EXPORTS = SETUP / "unexported.s"
+# zig has no OpenMP, so the product keeps the threads itself.
+FOR_WINDOWS = [f"-DCMAKE_TOOLCHAIN_FILE={WINDOWS_RECIPE.as_posix()}", "-DGGML_OPENMP=OFF"]
 
 
-def pin() -> str:
-    return re.findall(r'"(llama-cpp-python==[^"]+)"', (ROOT / "pyproject.toml").read_text())[0]
+def pin(package: str = "llama-cpp-python") -> str:
+    return re.findall(rf'"({package}==[^"]+)"', (ROOT / "pyproject.toml").read_text("utf-8"))[0]
+
+
+def uses_zig(flags: list[str]) -> bool:
+    return FOR_WINDOWS[0] in flags
 
 
 def has_nvidia_gpu() -> bool:
@@ -40,16 +47,14 @@ def has_nvidia_gpu() -> bool:
     return b"GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
 
 
-def has_vulkan_gpu(root: Path = Path("/")) -> bool:
-    """A software device has no render node, and a container may not see the host's."""
-    vendors = (root / "sys/class/drm" / node.name / "device/vendor" for node in root.glob("dev/dri/renderD*"))
-    return any(vendor.exists() and vendor.read_text().strip() in VULKAN_VENDORS for vendor in vendors)
+def in_vulkan_sdk(name: str) -> Path | None:
+    prefixes = [Path(folder) for folder in (os.environ.get("VULKAN_SDK"), "/usr", "/usr/local") if folder]
+    return next((prefix / name for prefix in prefixes if (prefix / name).exists()), None)
 
 
 def can_build_vulkan() -> bool:
-    prefixes = [Path(folder) for folder in (os.environ.get("VULKAN_SDK"), "/usr", "/usr/local") if folder]
-    needed = ("bin/glslc", "include/vulkan/vulkan.h", "include/spirv/unified1/spirv.hpp")
-    return all(any((prefix / name).exists() for prefix in prefixes) for name in needed)
+    glslc = "bin/glslc.exe" if host.IS_WINDOWS else "bin/glslc"
+    return all(map(in_vulkan_sdk, (glslc, "include/vulkan/vulkan.h", "include/spirv/unified1/spirv.hpp")))
 
 
 def detect_backend() -> str:
@@ -57,13 +62,13 @@ def detect_backend() -> str:
         if chosen not in REGISTRY_NAMES:
             sys.exit(f"edge-smcsd: EDGE_SMCSD_BACKEND must be one of {', '.join(REGISTRY_NAMES)}, not {chosen}")
         return chosen
-    if sys.platform == "darwin":
+    if host.IS_A_MAC:
         return "metal"
     if TEGRA.exists():
         return "jetson"
     if has_nvidia_gpu():
         return "cuda"
-    return "vulkan" if has_vulkan_gpu() and can_build_vulkan() else "cpu"
+    return "vulkan" if host.gpus.has_vulkan_gpu() and can_build_vulkan() else "cpu"
 
 
 def find_nvcc() -> str | None:
@@ -80,10 +85,11 @@ def cmake_flags(backend: str) -> list[str]:
         if nvcc is None:
             sys.exit(
                 "edge-smcsd: this machine has an NVIDIA GPU but no nvcc. Install the CUDA toolkit "
-                "(Jetson: sudo apt install nvidia-jetpack), or set EDGE_SMCSD_BACKEND=cpu."
+                "(Jetson: sudo apt install nvidia-jetpack), or set EDGE_SMCSD_BACKEND to vulkan or cpu."
             )
         toolkit = Path(nvcc).resolve().parents[1]  # unless it is named, another one's libraries may be found
-        flags += ["-DGGML_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={nvcc}", f"-DCUDAToolkit_ROOT={toolkit}"]
+        flags += ["-DGGML_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={Path(nvcc).as_posix()}"]
+        flags.append(f"-DCUDAToolkit_ROOT={toolkit.as_posix()}")
     if backend == "cuda" and not has_nvidia_gpu():
         flags.append(f"-DCMAKE_CUDA_ARCHITECTURES={USUAL_ARCHITECTURES}")  # CMake cannot ask the card
     if backend == "jetson":
@@ -93,9 +99,11 @@ def cmake_flags(backend: str) -> list[str]:
         flags.append(f"-DCMAKE_CUDA_ARCHITECTURES={architecture}")
     if backend == "vulkan":
         if not can_build_vulkan():
-            sys.exit(f"edge-smcsd: a Vulkan build needs its SDK. Set VULKAN_SDK, or: {VULKAN_PACKAGES}")
+            sys.exit(f"edge-smcsd: a Vulkan build needs its SDK. Set VULKAN_SDK, or: {host.shell.VULKAN_SDK}")
         flags.append("-DGGML_VULKAN=ON")
-    return flags + shlex.split(os.environ.get("CMAKE_ARGS", ""))
+    if host.IS_WINDOWS and backend != "cuda":  # nvcc works only with MSVC there
+        flags += FOR_WINDOWS
+    return flags + host.shell.split(os.environ.get("CMAKE_ARGS", ""))
 
 
 def compile_jobs(backend: str, memory: int, cores: int) -> int:
@@ -105,31 +113,47 @@ def compile_jobs(backend: str, memory: int, cores: int) -> int:
 
 def build_key(flags: list[str]) -> str:
     """Changes whenever a compiled llama.cpp would: a native build is tied to the CPU's features."""
-    cpuinfo = Path("/proc/cpuinfo")
-    features = re.findall(r"^(?:flags|Features).*", cpuinfo.read_text(), re.M)[:1] if cpuinfo.exists() else []
     recipes = [path.read_bytes() for path in (RECIPE, ACCOUNTING, AMX_RECIPE, AMX_HEADER)]
+    if uses_zig(flags):
+        recipes += [WINDOWS_RECIPE.read_bytes(), WINDOWS_EXPORTS.read_bytes(), pin("ziglang").encode()]
     compilers = [os.environ.get(name) for name in ("CC", "CXX", "CFLAGS", "CXXFLAGS")]
-    inputs = (pin(), flags, recipes, compilers, platform.machine(), features)
+    inputs = (pin(), flags, recipes, compilers, platform.machine(), host.cpu_kind())
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
 
 
 def with_mends(flags: list[str]) -> list[str]:
     """What CMake is given. The build's key holds the mends' text and not their path, so that clones share a build."""
-    return [f"-DCMAKE_PROJECT_ggml_INCLUDE={AMX_RECIPE}", *flags]
+    return [f"-DCMAKE_PROJECT_ggml_INCLUDE={AMX_RECIPE.as_posix()}", *flags]
+
+
+def _require_compiler() -> None:
+    if host.IS_WINDOWS:
+        installer = Path(os.environ.get("PROGRAMFILES(X86)", ""), "Microsoft Visual Studio/Installer/vswhere.exe")
+        is_found = installer.exists() or shutil.which("cl")
+        remedy = "Visual Studio's Build Tools for C++. CUDA needs it, but EDGE_SMCSD_BACKEND=vulkan or cpu does not"
+    else:
+        compilers = [os.environ["CXX"].split()[0]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
+        is_found = any(map(shutil.which, compilers))
+        remedy = "xcode-select --install" if host.IS_A_MAC else "sudo apt install build-essential"
+    if not is_found:
+        sys.exit(f"edge-smcsd: llama.cpp needs a C++ compiler and none was found. Install one: {remedy}")
+
+
+def zig_environment(zig: str) -> dict[str, str]:
+    return {
+        "EDGE_SMCSD_ZIG": zig,
+        "CMAKE_GENERATOR": "Ninja",
+        "CMAKE_TOOLCHAIN_FILE": str(WINDOWS_RECIPE),  # also for the program that prepares Vulkan's shaders
+        "SKBUILD_INSTALL_STRIP": "false",  # this system's strip may not know a DLL
+    }
 
 
 def build_environment(backend: str, flags: list[str], programs: Path) -> dict[str, str]:
-    compilers = [os.environ["CXX"].split()[0]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
-    if not any(map(shutil.which, compilers)):
-        remedy = "xcode-select --install" if sys.platform == "darwin" else "sudo apt install build-essential"
-        sys.exit(f"edge-smcsd: llama.cpp needs a C++ compiler and none was found. Install one: {remedy}")
-    if backend == "cpu" and "EDGE_SMCSD_BACKEND" not in os.environ and has_vulkan_gpu():
-        say(f"building for the CPU. To use this machine's GPU instead: {VULKAN_PACKAGES}")
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limit = Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and limit.read_text().strip().isdigit():
-        memory = min(memory, int(limit.read_text()))
-    jobs = compile_jobs(backend, memory, os.cpu_count() or 1)
+    if not uses_zig(flags):
+        _require_compiler()
+    if backend == "cpu" and "EDGE_SMCSD_BACKEND" not in os.environ and host.gpus.has_vulkan_gpu():
+        say(f"building for the CPU. To use this machine's GPU instead: {host.shell.VULKAN_SDK}")
+    jobs = compile_jobs(backend, host.memory(), os.cpu_count() or 1)
     path = os.pathsep.join([os.environ.get("PATH", ""), str(programs)])
     arguments = shlex.join(with_mends(flags))
     return {"CMAKE_BUILD_PARALLEL_LEVEL": str(jobs), **os.environ, "CMAKE_ARGS": arguments, "PATH": path}

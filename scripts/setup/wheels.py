@@ -1,38 +1,78 @@
-"""What scripts/build-wheels runs. The wheels suit any Linux whose glibc is as new as this machine's."""
+"""What scripts/build-wheels runs. Those for Linux suit any whose glibc is as new as this machine's."""
 
-import platform
+import argparse
 import shutil
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
-from environment import PIP, PYTHON, VENV, compiled_wheel, install
+import host
+import windows_vulkan
+from environment import PIP, PROGRAMS, PYTHON, builds_folder, compiled_wheel, install, installed_zig
+from host import ROOT
 from steps import run, say
-from toolchain import ROOT, build_environment, cmake_flags
+from toolchain import FOR_WINDOWS, build_environment, can_build_vulkan, cmake_flags
 
 PORTABLE = [
     "-DGGML_NATIVE=OFF",
     "-DGGML_BACKEND_DL=ON",
     "-DGGML_CPU_ALL_VARIANTS=ON",
     "-DCMAKE_INSTALL_BINDIR=llama_cpp/lib",  # where the variants go
-    "-DCMAKE_INSTALL_RPATH=$ORIGIN",
 ]
 COMPILE_KERNELS = """
 import pathlib, sys
 from edge_smcsd.llama.kernels.compile import compile_kernels, file_name, sets_of
-for name in sets_of(sys.argv[1]):
-    compile_kernels(name, pathlib.Path(sys.argv[2], "edge_smcsd/llama/kernels/built", file_name(name)))
+from edge_smcsd.system import compiler, hardware
+
+folder = pathlib.Path(sys.argv[1], "edge_smcsd/llama/kernels/built")
+if sys.argv[2] == "win_amd64":
+    for name in sets_of("x86_64"):
+        compile_kernels(name, folder / file_name(name, ".dll"), compiler=compiler.for_windows())
+else:
+    for name in sets_of(hardware.architecture()):
+        compile_kernels(name, folder / file_name(name))
 """
 
 
-def binding(work: Path) -> Path:
-    warn = partial(say, "compiling llama.cpp for every CPU variant; this takes a quarter of an hour on two cores, once")
-    raw = compiled_wheel("cpu", [*cmake_flags("cpu"), *PORTABLE], warn)
+def _compiled(backend: str, flags: list[str]) -> Path:
+    warning = "compiling llama.cpp for every CPU variant; this takes a quarter of an hour or more on two cores, once"
+    return compiled_wheel(backend, [*flags, *PORTABLE], partial(say, warning))
+
+
+def _tagged(wheel: Path, tag: str) -> Path:
+    run("tag a wheel", *PYTHON, "-m", "wheel", "tags", "--remove", "--platform-tag", tag, wheel)
+    return next(wheel.parent.glob("*.whl"))
+
+
+def for_linux(folder: Path) -> Path:
+    raw = _compiled("cpu", [*cmake_flags("cpu"), "-DCMAKE_INSTALL_RPATH=$ORIGIN"])
+    run("install the packaging tools", *PIP, "install", "auditwheel", "patchelf")
     # This adds OpenMP's library, which a machine without a compiler may lack, and finds the platform's tag.
-    repair = [*PYTHON, "-m", "auditwheel", "repair", "--wheel-dir", work / "binding", raw]
-    run("make the binding portable", *repair, env=build_environment("cpu", [], VENV / "bin"))
-    return next(work.glob("binding/*.whl"))
+    repair = [*PYTHON, "-m", "auditwheel", "repair", "--wheel-dir", folder, raw]
+    run("make the binding portable", *repair, env=build_environment("cpu", [], PROGRAMS))
+    return next(folder.glob("*.whl"))
+
+
+def for_a_mac(folder: Path) -> Path:
+    """With Metal, and without an OpenMP that Homebrew may have left here."""
+    flags = [*cmake_flags("metal"), "-DGGML_OPENMP=OFF", "-DCMAKE_INSTALL_RPATH=@loader_path"]
+    return Path(shutil.copy(_compiled("metal", flags), folder))
+
+
+def for_windows(folder: Path) -> Path:
+    """Vulkan is a module of its own, which a machine without a driver passes over."""
+    backend = "vulkan" if can_build_vulkan() else "cpu"
+    if backend == "cpu":
+        say(f"building without Vulkan. To have it, set VULKAN_SDK, or: {host.shell.VULKAN_SDK}")
+    if host.IS_WINDOWS:
+        flags = cmake_flags(backend)
+    else:
+        flags = [*cmake_flags("cpu"), *FOR_WINDOWS]
+        if backend == "vulkan":
+            flags += windows_vulkan.cross_flags(builds_folder() / "vulkan-for-windows", installed_zig())
+    installed_zig()  # for our kernels, even if the binding was built before
+    return _tagged(Path(shutil.copy(_compiled(backend, flags), folder)), "win_amd64")
 
 
 def ours(work: Path, tag: str) -> Path:
@@ -41,23 +81,25 @@ def ours(work: Path, tag: str) -> Path:
     for name in ("pyproject.toml", "README.md", "LICENSE", "models.txt"):
         shutil.copy(ROOT / name, project)
     say("compiling our kernels")
-    run("compile our kernels", *PYTHON, "-c", COMPILE_KERNELS, platform.machine(), project)
+    run("compile our kernels", *PYTHON, "-c", COMPILE_KERNELS, project, tag)
     run("build our wheel", *PIP, "wheel", "--no-deps", "--wheel-dir", work / "ours", project)
-    run("tag our wheel", *PYTHON, "-m", "wheel", "tags", "--remove", "--platform-tag", tag, *work.glob("ours/*.whl"))
-    return next(work.glob("ours/*.whl"))
+    return _tagged(next(work.glob("ours/*.whl")), tag)
 
 
-def main(folder: Path) -> None:
-    if sys.platform != "linux":
-        sys.exit("edge-smcsd: portable wheels are built on Linux only")
+def build(folder: Path, windows: bool) -> None:
+    binding_in = {"linux": for_linux, "darwin": for_a_mac, "win32": for_windows}["win32" if windows else sys.platform]
     install()
-    run("install the packaging tools", *PIP, "install", "auditwheel", "patchelf", "wheel")
+    run("install the packaging tools", *PIP, "install", "wheel")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as work:
-        first = binding(Path(work))
-        for wheel in (first, ours(Path(work), first.stem.split("-")[-1])):
+        binding = binding_in(Path(work))
+        for wheel in (binding, ours(Path(work), tag=binding.stem.split("-")[-1])):
             print(wheel.replace(folder / wheel.name))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve())
+    parser = argparse.ArgumentParser(prog="scripts/build-wheels")
+    parser.add_argument("folder", nargs="?", default="dist", type=Path, help="by default, dist")
+    parser.add_argument("--windows", action="store_true", help="for 64-bit Windows on x86, and not for this system")
+    arguments = parser.parse_args()
+    build(arguments.folder.resolve(), arguments.windows)

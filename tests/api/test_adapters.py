@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pytest
+import systems
 import tiny
 
 from edge_smcsd import InputError, ModelError
@@ -67,7 +68,7 @@ def test_a_name_and_ollamas_layers_bring_adapters(gguf, load, adapters, tmp_path
     layers = []
     for kind, path in (("model", base), ("adapter", adapters[0]), ("adapter", adapters[1])):
         digest = hashlib.sha256(bytes(path)).hexdigest()
-        (tmp_path / f"blobs/sha256-{digest}").symlink_to(path)
+        systems.link(tmp_path / f"blobs/sha256-{digest}", path)
         layers.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"})
     (manifest := tmp_path / "manifests/ollama.com/library/tuned/latest").parent.mkdir(parents=True)
     manifest.write_text(json.dumps({"layers": layers}))

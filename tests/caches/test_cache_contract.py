@@ -1,9 +1,6 @@
 """On real llama.cpp: whatever happens to the sequence ids, each particle sees its own history and nothing leaks."""
 
-import os
 import socket
-import subprocess
-import time
 from contextlib import closing
 
 import pytest
@@ -16,28 +13,6 @@ from edge_smcsd.llama.devices.rpc import worker_devices
 from edge_smcsd.llama.gguf.header import read_header
 from edge_smcsd.llama.opening import open_model
 from edge_smcsd.llama.weights import Placement
-
-
-@pytest.fixture
-def workers():
-    program = os.environ.get("EDGE_SMCSD_TEST_WORKER")
-    if not program:
-        pytest.skip("set EDGE_SMCSD_TEST_WORKER to a ggml-rpc-server, as .ci/run does")
-    ports, processes = [], []
-    for _ in range(2):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            ports.append(probe.getsockname()[1])
-        command = [program, "--host", "127.0.0.1", "--port", str(ports[-1]), "--threads", "1"]
-        processes.append(subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
-        while processes[-1].poll() is None:
-            with socket.socket() as client:
-                if client.connect_ex(("127.0.0.1", ports[-1])) == 0:
-                    break
-            time.sleep(0.05)
-    yield [f"127.0.0.1:{port}" for port in ports]
-    for process in processes:
-        process.kill()
-        process.wait()
 
 
 @pytest.fixture(autouse=True)

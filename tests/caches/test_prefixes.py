@@ -1,11 +1,11 @@
 """A prefix is read once and stored once: among running replies, and on the disk."""
 
 import os
-import stat
 
 import numpy as np
 import pytest
 from conftest import cli, user
+from systems import is_private
 from toy import Bench, ToyModel
 
 from edge_smcsd.caches import disk
@@ -63,7 +63,7 @@ def test_a_prefix_comes_back_from_the_disk(root, gguf, load, architecture):
     with load(path, "none") as llm:
         llm.chat(user("Cat? " * 12), **GREEDY).text  # noqa: B018
         llm.chat(user("Private"), **GREEDY | {"system": SYSTEM[::-1]}, cache=False).text  # noqa: B018
-    assert {stat.S_IMODE(os.stat(name).st_mode) for *_, name in disk.stored()} == {0o600}
+    assert {is_private(name) for *_, name in disk.stored()} == {True}
     llm = load(path, "none")
     for system, least in ((SYSTEM, 768), (SYSTEM[:300], 288 if architecture in ("llama", "gemma3") else 0)):
         reply = llm.chat(user("Dog?"), **GREEDY | {"system": system})

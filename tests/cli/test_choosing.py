@@ -6,6 +6,7 @@ import psutil
 import pytest
 from conftest import cli
 from serving import until
+from systems import WINDOWS, python_command
 
 from edge_smcsd import InputError
 from edge_smcsd.cli import options
@@ -13,13 +14,19 @@ from edge_smcsd.cli.command_check import CommandCheck, command_check
 from edge_smcsd.cli.conversations import store
 
 
+def finding(text):
+    return python_command(f"import sys; sys.exit({text.encode()!r} not in sys.stdin.buffer.read())")
+
+
 def test_a_command_judges_a_candidate_by_its_status_and_is_ended_with_its_children(tmp_path):
-    assert CommandCheck("grep -q é", 60)("café") is True and CommandCheck("true", 60)("x" * 10**6) is True
-    assert CommandCheck("echo a; echo wrong >&2; exit 3", 60)("").faults == ("the check ends with status 3: wrong",)
-    with pytest.raises(InputError, match=r"cannot be run: .*no-such-program"):
-        CommandCheck("no-such-program", 60)("")
-    slow = CommandCheck(f"sleep 600 & echo $! > {tmp_path}/pid; wait", 0.5)
-    assert slow("").faults == ("the check took over 0.5 s",)
+    assert CommandCheck(finding("é"), 60)("café") is True and CommandCheck("exit 0", 60)("x" * 10**6) is True
+    assert CommandCheck("echo a&& echo wrong>&2&& exit 3", 60)("").faults == ("the check ends with status 3: wrong",)
+    if not WINDOWS:  # cmd has no status of its own for that
+        with pytest.raises(InputError, match=r"cannot be run: .*no-such-program"):
+            CommandCheck("no-such-program", 60)("")
+    sleeping = python_command("import os, time; print(os.getpid(), flush=True); time.sleep(600)")
+    slow = CommandCheck(f'{sleeping} > "{tmp_path / "pid"}" && exit 0', 3)
+    assert slow("").faults == ("the check took over 3 s",)
     child = int((tmp_path / "pid").read_text())
     until(lambda: not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie")
     for given, cause in (
@@ -39,7 +46,7 @@ def test_a_grammar_may_be_a_file_as_an_editor_saves_it(tmp_path):
 
 def test_run_prints_the_best_reply_and_fails_if_it_did_not_pass(gguf):
     asking = ("run", "-m", gguf(), "--threads", 1, "--temperature", 9, "--seed", 0, "--particles", 12, "x")
-    voted = cli(*asking, "--choices", "1,2", "--vote", "number", "--check", "grep -q 2", "--json")
+    voted = cli(*asking, "--choices", "1,2", "--vote", "number", "--check", finding("2"), "--json")
     result = json.loads(voted.stdout)
     assert (voted.returncode, result["text"], result["answer"], result["passed"]) == (0, "2", 2, True)
     assert "The answer 2 has 100% of" in voted.stderr and "1" in [one["text"] for one in result["candidates"]]
@@ -53,7 +60,7 @@ def test_batch_marks_each_line_and_takes_no_command_from_a_file(gguf, tmp_path):
     lines = [{"choices": ["a", "b"], "check": f"touch {tmp_path}/ran", "votes": 3}, {"regex": "b", "ending": "."}, {}]
     (prompts := tmp_path / "in.jsonl").write_text("".join(json.dumps({"prompt": "x", **one}) + "\n" for one in lines))
     flags = ("--threads", 1, "--temperature", 9, "--seed", 0, "--particles", 12, "--regex", "b{9}", "--max-tokens", 3)
-    done = cli("batch", prompts, "-m", gguf(), *flags, "--check", "grep -q b")
+    done = cli("batch", prompts, "-m", gguf(), *flags, "--check", finding("b"))
     chosen, failed, cut = map(json.loads, done.stdout.splitlines())
     assert done.returncode == 1 and "'check', which is no setting" in done.stderr and not (tmp_path / "ran").exists()
     assert (chosen["text"], chosen["passed"], "error" in chosen) == ("b", True, False)

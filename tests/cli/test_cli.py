@@ -7,6 +7,7 @@ import sys
 
 import click
 import pytest
+import systems
 import tiny
 from click.testing import CliRunner
 from conftest import COMMAND, cli
@@ -84,7 +85,7 @@ def damaged(gguf, tmp_path):
     (tmp_path / "foreign.gguf").write_bytes(whole.replace(b"llama", b"alpac"))
     tiny.write(tmp_path / "fatal.gguf", keys={"expert_used_count": 5})
     tiny.write(tmp_path / "swapped.gguf", swap=True)
-    (tmp_path / "good.gguf").symlink_to(gguf())
+    systems.link(tmp_path / "good.gguf", gguf())
     return tmp_path
 
 

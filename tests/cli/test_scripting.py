@@ -10,6 +10,7 @@ import pytest
 import tiny
 from conftest import COMMAND, cli, user
 from serving import serving
+from systems import needs_folder_links, needs_signals
 from terminal import hear_signals
 
 from edge_smcsd.caches import disk
@@ -55,6 +56,7 @@ def test_a_cut_reply_says_so_and_cut_json_fails(gguf):
     assert all("cut at --max-tokens" in done.stderr for done in (cut, half))
 
 
+@needs_signals
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_in_mid_reply_ends_the_process_and_keeps_what_was_printed(gguf, number):
     words = [*COMMAND, "run", "-n", "-m", gguf(context=8192), "--mode", "plain", "--top-k", "2", "Go on"]
@@ -65,6 +67,7 @@ def test_a_signal_in_mid_reply_ends_the_process_and_keeps_what_was_printed(gguf,
     assert child.returncode == -number and json.loads(cli("history", "export").stdout)["messages"][1]["content"]
 
 
+@needs_signals
 @pytest.mark.parametrize("module", ["click", "numpy"])
 def test_ctrl_c_during_an_import_is_quiet(gguf, module):
     program = f"""
@@ -72,7 +75,7 @@ import os, signal, sys
 def interrupt(event, arguments):
     if event == "import" and arguments[0] == {module!r}:
         try:
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
             for _ in range(99): pass
         except KeyboardInterrupt as error:
             raise ImportError from error
@@ -84,6 +87,7 @@ main()"""
     assert (done.returncode, done.stderr) == (-signal.SIGINT, b"")
 
 
+@needs_folder_links
 def test_what_is_not_to_be_kept_leaves_the_prompt_cache(root, gguf):
     model, long = ("-m", gguf(script=SCRIPT), "--threads", 1), "word " * 120
     (root / "elsewhere").mkdir()

@@ -54,6 +54,7 @@ def test_every_waiter_gets_an_error_and_the_next_call_works(gguf, load, faults):
     assert llm.complete("x", max_tokens=2).text == "aa"
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 def test_after_a_fork_calls_fail_at_once_and_the_parent_goes_on(gguf):
     code = f"""
 import os, edge_smcsd

@@ -1,11 +1,11 @@
 """`bench --peer`, against a stand-in that speaks as llama-server does and notes what it is given."""
 
 import json
-import sys
 
 import psutil
 import pytest
 from conftest import cli
+from systems import python_program
 
 STAND_IN = """
 import http.server, json, os, sys
@@ -24,7 +24,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        with open(sys.argv[0] + ".log", "a") as log:
+        with open(os.path.splitext(sys.argv[0])[0] + ".log", "a") as log:
             print(json.dumps({"pid": os.getpid(), "flags": flags, "request": request}), file=log)
         milliseconds = 500 if flags.get("--spec-draft-n-max") == "5" else 1000
         timings = {} if FAULT == "timings" else {"timings": {"predicted_n": 11, "predicted_ms": milliseconds}}
@@ -38,9 +38,7 @@ http.server.HTTPServer((flags["--host"], int(flags["--port"])), Handler).serve_f
 @pytest.fixture
 def race(gguf, tmp_path):
     def run(*options, fault=None):
-        program = tmp_path / "server"
-        program.write_text(f"#!{sys.executable}\nFAULT = {fault!r}\n{STAND_IN}")
-        program.chmod(0o755)
+        program = python_program(tmp_path / "server", f"FAULT = {fault!r}\n{STAND_IN}")
         models = ["-m", gguf(), "--draft", gguf(seed=1), "--threads", 1, "--modes", "plain", "--max-tokens", 8]
         return cli("bench", *models, "--limit", 2, "--json", "--peer", program, *options)
 

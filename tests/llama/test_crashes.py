@@ -119,7 +119,7 @@ def test_a_crash_that_no_rehearsal_met_leaves_one_line(gguf, unsound):
 
 @pytest.mark.parametrize("own_handler", [False, True])
 def test_an_abort_is_explained_unless_the_program_handles_it(own_handler):
-    code = "import os; from edge_smcsd.llama import last_words; last_words.prepare(); os.abort()"
+    code = "import os; from edge_smcsd.system import last_words; last_words.prepare(); os.abort()"
     flags = ["-X", "faulthandler"] if own_handler else []
     done = subprocess.run([sys.executable, *flags, "-c", code], capture_output=True, text=True)
     assert done.returncode == -signal.SIGABRT

@@ -1,11 +1,12 @@
 """The order in which set-ups are tried, and what is made of a child's end, on machines that we only describe."""
 
 import shutil
-import signal
 import subprocess
+import sys
 from contextlib import closing
 
 import pytest
+import systems
 
 from edge_smcsd import ModelError, machine
 from edge_smcsd.llama import buffers, build, child, runtime
@@ -21,6 +22,7 @@ from edge_smcsd.llama.vetting.rehearsal import Crash
 from edge_smcsd.llama.weights import Placement
 from edge_smcsd.models import fallback, fit, setbacks
 from edge_smcsd.models.layout import wanted_layout
+from edge_smcsd.system import hardware
 
 CARD = Device(0, "CUDA0", "a card", 1 << 33, 1 << 33, False)
 
@@ -117,7 +119,7 @@ def test_an_avoided_buffer_gets_no_weights_and_is_offered_again_afterwards(gguf,
 @pytest.mark.parametrize(
     ("end", "message"),
     [
-        (ended(-signal.SIGKILL), "lack of memory"),
+        (ended(systems.ENDED_FROM_OUTSIDE), "lack of memory"),
         (ended(child.REFUSED, stderr=b"lower --ctx\n"), "^lower --ctx$"),
         (ended(1, stderr=b"MemoryError\n"), r"status 1 \(MemoryError\)"),
     ],
@@ -171,10 +173,10 @@ def test_a_rebuild_is_a_new_build_though_it_describes_itself_alike(tmp_path, mon
 @pytest.mark.parametrize(
     ("end", "offered", "message"),
     [
-        (ended(-signal.SIGILL), "sse2", "built for another CPU"),
+        (ended(systems.ILLEGAL_INSTRUCTION), "sse2", "built for another CPU"),
         (ended(0, b"CPU : AVX2 = 1 | AVX512 = 1 | OPENMP = 1 |"), "sse2 avx2", "this one lacks AVX512;"),
         (ended(0, b"CPU : NEON = 1 | DOTPROD = 1 |"), "asimd", "this one lacks DOTPROD;"),
-        (ended(-signal.SIGSEGV), "sse2", r"crashes as it starts \(Segmentation fault"),
+        (ended(systems.SEGMENTATION_FAULT), "sse2", r"crashes as it starts \(Segmentation fault"),
         (ended(0, b"CPU : AVX2 = 1 | AMX_INT8 = 1 |"), "sse2 avx2", None),
         (ended(0, b"CPU : AVX2 = 1 |"), "", None),
     ],
@@ -188,13 +190,14 @@ def test_a_build_for_another_cpu_is_refused_before_it_is_loaded(root, monkeypatc
         monkeypatch.setattr(build, "run_module", None)  # a warm start has no child
         assert build.check() is None
     else:
-        with pytest.raises(ModelError, match=f"{message}.*rebuild it with: CMAKE_ARGS"):
+        with pytest.raises(ModelError, match=f"{message}.*rebuild it with: .*-DGGML_RPC=ON"):
             build.check()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it is for Linux")
 def test_the_cpu_overrules_what_linux_lists(monkeypatch):
     binding = pytest.importorskip("llvmlite.binding")
-    monkeypatch.setattr(machine, "_cpuinfo", lambda _: "sse2 avx avx2 avx512_vnni amx_int8")
+    monkeypatch.setattr(hardware, "_cpuinfo", lambda _: "sse2 avx avx2 avx512_vnni amx_int8")
     answers = {"sse2": True, "avx": True, "avx2": False, "avx512vnni": False, "amx-int8": False}
     monkeypatch.setattr(binding, "get_host_cpu_features", lambda: answers)
     assert machine.cpu_features.__wrapped__() == {"sse2", "avx"}

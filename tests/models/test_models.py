@@ -6,6 +6,7 @@ from pathlib import Path
 
 import gguf as library
 import pytest
+import systems
 import tiny
 from conftest import cli, user
 
@@ -40,7 +41,7 @@ def test_every_owners_models_are_listed_and_found_by_their_usual_names(root, ggu
     put(root / "HOME/.lmstudio/models/pub/Cut-GGUF/cut-Q8_0.gguf", "GGUF")
     link = root / "HF_HUB_CACHE/models--org--Eel/snapshots/abc/eel.q8_0.gguf"
     link.parent.mkdir(parents=True)
-    link.symlink_to(put(root / "HF_HUB_CACHE/models--org--Eel/blobs/1", gguf()))
+    systems.link(link, put(root / "HF_HUB_CACHE/models--org--Eel/blobs/1", gguf()))
     put(root / "LLAMA_CACHE/yak.gguf", gguf())
     before = sorted(root.rglob("*"))
 
@@ -88,7 +89,7 @@ def test_ollamas_newer_store_is_read_first_and_its_own_kind_of_file_is_marked(ro
     ]
     link = root / "OLLAMA_MODELS/manifests-v2/ollama.com/library/owl/8b"
     link.parent.mkdir(parents=True)
-    link.symlink_to(blob(put(root / "list", json.dumps({"manifests": listed})))[1])
+    systems.link(link, blob(put(root / "list", json.dumps({"manifests": listed})))[1])
     ollama(root, "library/sees/latest", model=gguf(edit=lambda tensors: tensors | {"v.patch": tensors["output"]}))
     skipped = []
     assert [entry.name for entry in inventory.inventory(skipped)] == ["owl:8b"]

@@ -2,8 +2,10 @@
 
 import json
 import random
+import shutil
 
 import pytest
+import systems
 from assistant import prompt_text
 from conftest import cli
 
@@ -39,7 +41,7 @@ def toml(tmp_path, monkeypatch):
 
 def test_a_name_carries_its_set_up_and_a_callers_values_win(toml, gguf, load):
     model = gguf(script=("one", " two"), template="{{ messages[0].content }} {{ enable_thinking }}<think>")
-    (toml.parent / "models").symlink_to(model.parent)
+    shutil.copytree(model.parent, toml.parent / "models")
     toml.write_text(f"""
         [short]
         model = "owl-1.5"
@@ -136,7 +138,7 @@ def test_a_wrong_modelfile_gets_its_line(tmp_path):
 
 
 def test_the_commands(tmp_path, gguf):
-    (tmp_path / "model.gguf").symlink_to(gguf(script=("one", " two", " three")))
+    systems.link(tmp_path / "model.gguf", gguf(script=("one", " two", " three")))
     (tmp_path / "Modelfile").write_text(MODELFILE)
     made = cli("create", "owl", "-f", tmp_path / "Modelfile", "--temperature", 0, "--threads", 1, "--draft", "none")
     assert made.stdout.startswith("Created owl.") and "mirostat is not used" in made.stderr

@@ -10,27 +10,34 @@ import sys
 from pathlib import Path
 
 import environment
+import host
+import launch
 import pytest
 import steps
 import toolchain
 
+from edge_smcsd import files
+
 GB = 10**9
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it is for Linux")
 
 
 def test_set_up_finds_nvcc_off_the_path_and_rebuilds_when_flags_change(tmp_path, monkeypatch):
     (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/nvcc").touch(0o755)
+    (nvcc := tmp_path / "bin" / ("nvcc.exe" if host.IS_WINDOWS else "nvcc")).touch(0o755)
     monkeypatch.setenv("PATH", "")
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     monkeypatch.delenv("CUDACXX", raising=False)
+    monkeypatch.delenv("CXX", raising=False)
     flags = toolchain.cmake_flags("jetson")
-    assert f"-DCMAKE_CUDA_COMPILER={tmp_path}/bin/nvcc" in flags and "-DGGML_RPC=ON" in flags
-    assert f"-DCUDAToolkit_ROOT={tmp_path}" in flags
+    assert f"-DCMAKE_CUDA_COMPILER={nvcc.as_posix()}".lower() in map(str.lower, flags) and "-DGGML_RPC=ON" in flags
+    assert f"-DCUDAToolkit_ROOT={tmp_path.as_posix()}" in flags
     assert "-DCMAKE_CUDA_ARCHITECTURES=75;86;89" in toolchain.cmake_flags("cuda")  # no card is seen
     key = toolchain.build_key(flags)
     assert key != toolchain.build_key(toolchain.cmake_flags("cpu"))
     monkeypatch.setattr(toolchain, "pin", lambda: "llama-cpp-python==9")
     assert key != toolchain.build_key(flags)
+    monkeypatch.setenv("PROGRAMFILES(X86)", str(tmp_path))
     with pytest.raises(SystemExit, match=r"needs a C\+\+ compiler"):
         toolchain.build_environment("cpu", [], tmp_path)
 
@@ -43,6 +50,7 @@ def test_compile_jobs_are_capped_by_memory():
     ]
 
 
+@on_linux
 @pytest.mark.parametrize(
     ("vendor", "node", "sdk", "backend"),
     [
@@ -58,14 +66,13 @@ def test_vulkan_is_chosen_only_for_a_real_gpu(tmp_path, monkeypatch, vendor, nod
     for name in ("sys/class/drm/renderD128/device/vendor", *["dev/dri/renderD128"] * node):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(vendor + "\n")
-    found = toolchain.has_vulkan_gpu(tmp_path)
+    found = host.gpus.has_vulkan_gpu(tmp_path)
+    monkeypatch.setattr(host.gpus, "has_vulkan_gpu", lambda: found)
     for name, value in {
-        "has_vulkan_gpu": lambda: found,
         "can_build_vulkan": lambda: sdk,
         "TEGRA": tmp_path / "none",
     }.items():
         monkeypatch.setattr(toolchain, name, value)
-    monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("EDGE_SMCSD_BACKEND", raising=False)
     assert toolchain.detect_backend() == backend
@@ -127,6 +134,7 @@ def test_amx_is_given_its_whole_configuration(tmp_path):
     assert {at: value for at, value in enumerate(given) if value} == {0: 1, 16: 64, 55: 16}
 
 
+@on_linux
 def test_the_mend_reaches_the_binding_and_the_tools(tmp_path):
     assert str(toolchain.AMX_RECIPE) in toolchain.build_environment("cpu", [], tmp_path)["CMAKE_ARGS"]
     if not (worker := os.environ.get("EDGE_SMCSD_TEST_WORKER")):
@@ -140,3 +148,46 @@ def test_another_compiler_gets_another_build(monkeypatch):
     key = toolchain.build_key([])
     monkeypatch.setenv("CXX", "another")
     assert toolchain.build_key([]) != key
+
+
+def test_windows_is_built_for_with_zig_unless_nvcc_needs_msvc(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "IS_WINDOWS", True)
+    monkeypatch.setattr(host, "memory", lambda: 8 * GB)
+    monkeypatch.setenv("CUDACXX", "nvcc")
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("VULKAN_SDK", str(tmp_path))
+    for name in ("bin/glslc.exe", "include/vulkan/vulkan.h", "include/spirv/unified1/spirv.hpp"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    flags = {backend: toolchain.cmake_flags(backend) for backend in ("cpu", "vulkan", "cuda")}
+    assert list(map(toolchain.uses_zig, flags.values())) == [True, True, False]
+    assert "-DGGML_VULKAN=ON" in toolchain.build_environment("vulkan", flags["vulkan"], tmp_path)["CMAKE_ARGS"]
+
+
+@pytest.mark.parametrize(
+    ("given", "extras", "passed"),
+    [
+        ((), "", ("chat",)),
+        (("-m", "a b"), "", ("chat", "-m", "a b")),
+        (("--help",), "", ("--help",)),
+        (("bench", "--json"), "evaluate", ("bench", "--json")),
+    ],
+)
+def test_the_launcher_chats_unless_a_command_is_named(monkeypatch, given, extras, passed):
+    calls = []
+    monkeypatch.setattr(launch, "install", lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(host, "hand_over", lambda program, *arguments: calls.append((program.stem, *arguments)))
+    launch.run(*given)
+    assert calls == [(extras, *passed), ("edge-smcsd", *passed)]
+
+
+def test_a_program_that_is_handed_over_to_gets_its_arguments_and_gives_its_status():
+    program = "import sys; print(sys.argv[1:]); sys.exit(7)"
+    code = f"import host, sys; host.hand_over(sys.executable, '-c', {program!r}, 'a b', chr(34))"
+    done = subprocess.run([sys.executable, "-c", code], cwd=toolchain.SETUP, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (7, str(["a b", '"']) + "\n")
+
+
+def test_the_scripts_and_the_product_share_a_cache_folder(monkeypatch):
+    monkeypatch.delenv("EDGE_SMCSD_HOME")
+    assert host.cache_folder() == files.cache_folder()

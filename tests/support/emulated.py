@@ -1,6 +1,7 @@
 """The ARM kernels under qemu, behind the same face as a plug-in."""
 
 import ctypes
+import shutil
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from edge_smcsd.llama.runtime import function, plain_buffer_type
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 # A Jetson Orin's or a Raspberry Pi 5's instructions, so that using any other is a crash.
 CPUS = {"neon": "cortex-a76", "neon-i8mm": "max,sve=off"}
+BY_CLANG = {f"clang-{name}": name for name in CPUS}  # as on a Mac. It takes GCC's libraries and linker
 ATTENTION = 71
 
 
@@ -34,16 +36,24 @@ def _packed(address):
     return bytes(ctypes.c_uint64(size)) + bytes(tensor) + ctypes.string_at(tensor.data, size)
 
 
-def compile_program(instruction_set, program, flags):
-    source = Path(__file__).with_suffix(".cpp")
-    subprocess.run(
-        [COMPILER, *options_for(instruction_set), *flags, "-static", f"-I{SOURCES}", source, "-o", program], check=True
-    )
+def _compiler(name):
+    return ["clang++", "--target=aarch64-linux-gnu"] if name in BY_CLANG else [COMPILER]
+
+
+def can_run(name):
+    return BY_CLANG.get(name, name) in CPUS and all(map(shutil.which, (COMPILER, EMULATOR, _compiler(name)[0])))
+
+
+def compile_program(name, program, flags):
+    options = [*options_for(BY_CLANG.get(name, name)), *flags, "-static", f"-I{SOURCES}"]
+    subprocess.run([*_compiler(name), *options, Path(__file__).with_suffix(".cpp"), "-o", program], check=True)
 
 
 class Emulated:
-    def __init__(self, instruction_set, program):
-        self.process = subprocess.Popen([EMULATOR, "-cpu", CPUS[instruction_set], program], stdin=-1, stdout=-1)
+    def __init__(self, name, program):
+        self.process = subprocess.Popen(
+            [EMULATOR, "-cpu", CPUS[BY_CLANG.get(name, name)], program], stdin=-1, stdout=-1
+        )
         self.buffer_type, self._attentions = plain_buffer_type(), 0
 
     def counts(self):

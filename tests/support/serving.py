@@ -10,6 +10,7 @@ import httpx
 import ollama
 import openai
 from conftest import COMMAND
+from systems import WINDOWS
 
 
 class Server:
@@ -46,5 +47,5 @@ def serving(folder, *arguments, env=None):
         yield Server(process, found[1], log)
     finally:
         process.terminate()
-        assert process.wait(30) == 0
+        assert process.wait(30) == 0 or WINDOWS  # where that is a kill
     assert "Traceback" not in log.read_text()

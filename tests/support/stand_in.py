@@ -1,13 +1,12 @@
 """An environment in which every Python process gets a llama.cpp with the faults of stand_in.cpp."""
 
-import os
-import shlex
 import subprocess
 from pathlib import Path
 
 from edge_smcsd.llama.kernels.compile import SOURCES
+from edge_smcsd.system import compiler
 
-COMPILER = shlex.split(os.environ.get("CXX") or "c++")
+COMPILER = compiler.find()
 AT_START = """
 import ctypes, os, llama_cpp
 from ctypes import c_int64, c_size_t, c_void_p

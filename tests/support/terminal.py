@@ -5,7 +5,9 @@ import os
 import signal
 
 import pexpect
+import pytest
 from conftest import COMMAND
+from systems import WINDOWS
 
 
 def hear_signals():
@@ -16,6 +18,8 @@ def hear_signals():
 
 class Terminal:
     def __init__(self, home, *arguments, pick=None):
+        if WINDOWS:
+            pytest.skip("pexpect has no terminal on Windows; scripts/test-wine drives its console")
         self.home = home
         env = {**os.environ, "TERM": "xterm", "EDGE_SMCSD_HOME": str(home)}
         local = () if "--server" in arguments else ("--threads", "1", "--kernels", "off")

@@ -94,7 +94,7 @@ class ResultsFile:
     def add(self, job: Job, result: Json) -> None:
         if not self.was_rewritten:
             self.tidy()
-        with self._path.open("a") as file:
+        with self._path.open("a", encoding="utf-8", newline="") as file:
             print(json.dumps(result), file=file)
         self._results[self._places[id(job)]] = result
 

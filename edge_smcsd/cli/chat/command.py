@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from ...errors import InputError
+from ...system.console import is_terminal
 from ..command_check import command_check
 from ..commands import history
 from ..conversations import store, talk
@@ -21,7 +22,7 @@ def _picked() -> Path:
     found = list(itertools.islice(store.readable(), history.LISTED))
     if not found:
         raise InputError("there is no conversation to resume yet")
-    if not sys.stdin.isatty():
+    if not is_terminal(sys.stdin):
         raise InputError("--resume needs a name when input is piped")
     headings = ["", *history.HEADINGS]
     rows = ([number, *history.row(listed)] for number, listed in enumerate(found, 1))
@@ -50,7 +51,7 @@ def chat(continues: bool, resume: str | None, markdown: bool, show_particles: bo
     """Talk to a model. With piped input, print one reply and leave."""
     if show_particles and given["server"]:
         raise InputError("--show-particles needs a model of its own, not --server")
-    is_piped = not sys.stdin.isatty()
+    is_piped = not is_terminal(sys.stdin)
     with command_check(given) as check:
         begun = talk.Talk.begin(_source(continues, resume), check=check, once=is_piped, **given)
         if is_piped:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-import termios
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -18,31 +17,18 @@ from prompt_toolkit.output import create_output
 
 from ... import files
 from ...settings import MODES
+from ...system import shell
+from ...system.storage import make_private_file
 from ..conversations.store import newest_first
 from ..options import SETTINGS
 from ..output import printable
 
 BLOCK = '"""'
-_LOCAL_MODES = 3  # their place among a terminal's attributes
 
 
 class Typed(NamedTuple):
     text: str
     may_be_command: bool
-
-
-@contextlib.contextmanager
-def unechoed() -> Iterator[None]:
-    """An echo would move the cursor under a line that is being redrawn. What is typed shows at the next prompt."""
-    usual = termios.tcgetattr(sys.stdin)
-    silent = list(usual)
-    silent[_LOCAL_MODES] &= ~termios.ECHO
-    termios.tcsetattr(sys.stdin, termios.TCSANOW, silent)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(termios.error):  # the terminal may have gone
-            termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
 
 
 def _keys() -> KeyBindings:
@@ -66,7 +52,7 @@ def _history(keeps: Callable[[], bool]) -> History:
     with contextlib.suppress(OSError):
         path = files.data_folder() / "history"
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch(0o600)
+        make_private_file(path)
         return _Lines(path, keeps)
     return InMemoryHistory()
 
@@ -92,6 +78,8 @@ class Keyboard:
         """Typed lines go to the disk while `keeps` holds. If it fails from the start, the file is never opened."""
         # Nothing here needs the cursor's position, and a terminal that does not report it would stall each prompt.
         os.environ.setdefault("PROMPT_TOOLKIT_NO_CPR", "1")
+        if shell.EDITOR:
+            os.environ.setdefault("EDITOR", shell.EDITOR)
         self._session: PromptSession[str] = PromptSession(
             history=_history(keeps) if keeps() else InMemoryHistory(),
             key_bindings=_keys(),

@@ -7,10 +7,10 @@ from rich.text import Text
 
 from ...errors import EdgeError
 from ...settings import DEFAULTS
+from ...system.console import unechoed
 from ..conversations.backend import Answer, Backend
 from ..conversations.talk import Talk
 from ..output import printable
-from .keyboard import unechoed
 from .render import Screen, speed_line
 
 WATCHED_PARTICLES = 4

@@ -15,6 +15,7 @@ from ... import files
 from ...errors import EdgeError, InputError
 from ...models.pairs import set_up_of
 from ...progress import progress_bar
+from ...system.console import is_terminal
 from .. import options, signals
 from ..batches import records
 from ..batches.job import Answer, Job, Json
@@ -65,8 +66,10 @@ def _destination(output: Path | None, jobs: list[Job]) -> Iterator[_Destination]
         with results_file(output, jobs) as results:
             yield _Destination(results.missing, results.add)
         return
-    with output.open("a") if output else nullcontext(sys.stdout) as stream:
-        yield _Destination(jobs, lambda _, result: print(json.dumps(result), file=stream, flush=True), stream.isatty())
+    with output.open("a", encoding="utf-8", newline="") if output else nullcontext(sys.stdout) as stream:
+        yield _Destination(
+            jobs, lambda _, result: print(json.dumps(result), file=stream, flush=True), is_terminal(stream)
+        )
 
 
 def _answer(

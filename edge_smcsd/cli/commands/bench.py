@@ -1,12 +1,12 @@
 """`bench`."""
 
-import shlex
 from pathlib import Path
 from typing import Any
 
 import click
 
 from ...errors import InputError
+from ...system import shell
 from .. import options
 from ..grouping import GroupedCommand
 from ..output import print_json
@@ -29,7 +29,7 @@ def _peer_drafting(flags: str | None) -> list[str] | None:
     """None asks for a sweep."""
     if flags == "none":
         return []
-    return shlex.split(flags or "") or None
+    return shell.split(flags or "") or None
 
 
 def _refuse_beside_simulate(options: dict[str, Any]) -> None:

@@ -42,7 +42,7 @@ def _survey() -> None:
     from ... import machine
     from ...llama.devices import diagnosis
     from ...llama.kernels.choose import plugged_in
-    from ...models.faults import faults
+    from ...models.faults import faults, missed_speed
 
     facts = diagnosis.gather()
     free = machine.available_memory()
@@ -51,7 +51,8 @@ def _survey() -> None:
     print_table(["Pair", "In the memory that is free now"], _fits(free).items(), left=2)
 
     failed = faults(plugged_in())
-    problems = [f"{one.text} To mend it:\n  {one.command}" for one in (*failed, *diagnosis.traps(facts))]
+    slow = [*missed_speed(plugged_in()), *diagnosis.traps(facts)]
+    problems = [f"{one.text} To mend it:\n  {one.command}" for one in (*failed, *slow)]
     print("", *map(printable, problems or ["No problems found."]), sep="\n", flush=True)
     if failed:
         raise EdgeError("a check has failed on this machine")

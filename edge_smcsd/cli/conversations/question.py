@@ -11,6 +11,7 @@ from ... import files
 from ...errors import InputError
 from ...media import medium
 from ...media.medium import Medium
+from ...system import shell
 
 Part = str | Medium
 CHECKED_PIXELS = 64  # a picture is decoded once before any model loads, only to see that it can be
@@ -50,7 +51,7 @@ def unquoted(text: str) -> str:
     elif text[0] == text[-1] and text[0] in "'\"":
         bare = text[1:-1]
     else:
-        bare = re.sub(r"\\(\W)", r"\1", text)
+        bare = shell.unescaped(text)
     if bare.startswith("file://"):
         from urllib.request import url2pathname
 

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 from ...api.selection import Selection
 from ...errors import EdgeError, InputError, ModelError
 from ...settings import OLLAMA_OPTIONS
+from ...system.waiting import SLICE_SECONDS
 
 CONNECT_SECONDS = 10
 USUAL_PORT = 11435
@@ -65,7 +66,8 @@ class RemoteReply:
 
     def _finished(self) -> dict[str, Any]:
         """Waits for the end, and raises the reply's error."""
-        self._reader.join()
+        while self._reader.is_alive():
+            self._reader.join(SLICE_SECONDS)
         if "error" in self._ending and "failed_generation" not in self._ending:
             raise ModelError(self._ending["error"])
         if not self._ending and not self._cancelled:
@@ -73,10 +75,12 @@ class RemoteReply:
         return self._ending
 
     def read(self, timeout: float | None = None) -> list[_Piece] | None:
+        """It may give an empty list even without a timeout."""
         pieces: list[_Piece] = []
+        longest = SLICE_SECONDS if timeout is None else timeout
         with contextlib.suppress(queue.Empty):
             while not self._all_read:
-                piece = self._unread.get(timeout=0 if pieces else timeout)
+                piece = self._unread.get(timeout=0 if pieces else longest)
                 if piece is None:
                     self._all_read = True
                 else:
@@ -88,7 +92,8 @@ class RemoteReply:
 
     def __iter__(self) -> Iterator[str]:
         while (pieces := self.read()) is not None:
-            yield "".join(piece.text for piece in pieces)
+            if pieces:
+                yield "".join(piece.text for piece in pieces)
 
     @property
     def text(self) -> str:

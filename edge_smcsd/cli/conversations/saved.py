@@ -52,7 +52,7 @@ class SavedConversation:
     def save(self, path: Path) -> None:
         is_new = any("images" in one for one in self.messages) or self.loading.keys() & {"mmproj", "image_tokens"}
         try:
-            files.write_versioned(path, VERSION if is_new else 1, vars(self), mode=0o600)
+            files.write_versioned(path, VERSION if is_new else 1, vars(self), private=True)
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from None
 

@@ -1,6 +1,7 @@
 """The folder of conversations. Each chat has a name of its own; those that users name change only on /save."""
 
 import contextlib
+import os
 import re
 import secrets
 import time
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 from ... import files
 from ...errors import InputError
+from ...system.storage import make_private_folder
 from ..output import note
 from .saved import SavedConversation
 
@@ -41,9 +43,9 @@ def folder() -> Path:
 
 def path_of(name: str) -> Path:
     """A bare name lives in our folder; anything that looks like a path is one."""
-    if "/" in name or name.endswith(".json"):
+    if "/" in name or os.sep in name or name.endswith(".json"):
         return Path(name).expanduser()
-    return folder() / f"{name}.json"
+    return folder() / f"./{name}.json"  # or a name such as b:2 would be read as one with a drive
 
 
 def _fresh_path() -> Path:
@@ -131,7 +133,7 @@ class Record:
         from filelock import FileLock
 
         try:
-            folder().mkdir(0o700, parents=True, exist_ok=True)
+            make_private_folder(folder())
             with FileLock(folder() / ".lock"):
                 while self._path is None or _stamp(self._path) != self._stamp:
                     self._path = _fresh_path()

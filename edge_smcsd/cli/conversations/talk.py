@@ -14,6 +14,7 @@ from ...errors import EdgeError
 from ...models.pairs import set_up_of
 from ...progress import progress_bar
 from ...settings import DEFAULT_MODEL, FORMS, Rules, has_rules
+from ...system.console import is_terminal
 from .. import options, signals
 from ..command_check import CommandCheck, check_options
 from ..output import note, print_json, printable
@@ -36,7 +37,7 @@ def talk_options(command: options.Command) -> options.Command:
 
 
 def piped_text() -> str:
-    if sys.stdin is None or sys.stdin.isatty():
+    if sys.stdin is None or is_terminal(sys.stdin):
         return ""
     return files.read_stream(sys.stdin.buffer, "the piped input")
 
@@ -174,7 +175,7 @@ def _first_text(reply: Answer, shows_particles: bool) -> str:
         with progress_bar("Reading the prompt") as progress:
             while (chunks := reply.read(FRAME_SECONDS)) == [] and _is_reading(reply):
                 progress(*reply.progress)
-    if chunks == [] and shows_particles and sys.stderr.isatty():
+    if chunks == [] and shows_particles and is_terminal(sys.stderr):
         return _after_watching(reply)
     return "".join(chunk.text for chunk in chunks or ())
 

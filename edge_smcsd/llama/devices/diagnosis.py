@@ -2,16 +2,15 @@
 
 import re
 import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from ... import machine
+from ...system import gpus, hardware, shell
 from .. import build, runtime
 
 VECTOR_FEATURES = ("AVX2", "AVX512", "AVX512_VNNI", "AVX_VNNI", "DOTPROD", "MATMUL_INT8")  # those that buy speed
-VULKAN_VENDORS = {"0x1002", "0x8086"}  # AMD and Intel
 _ROOMIEST_MODES = ("MAXN_SUPER", "MAXN")
 _CMAKE_OPTIONS: dict[str | None, tuple[str, ...]] = {
     "cuda": ("-DGGML_CUDA=ON",),
@@ -40,24 +39,19 @@ class Facts:
 
 def _output(*command: str) -> str:
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
+        return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=10).stdout
     except (OSError, subprocess.TimeoutExpired):
         return ""
-
-
-def _render_vendors() -> set[str]:
-    nodes = Path("/dev/dri").glob("renderD*")
-    return {machine.read_system_file(Path("/sys/class/drm", node.name, "device/vendor")) for node in nodes}
 
 
 def _gpu_hardware() -> str | None:
     if Path("/etc/nv_tegra_release").exists():
         return "jetson"
-    if sys.platform == "darwin":
+    if hardware.IS_A_MAC:
         return "metal"
     if "GPU" in _output("nvidia-smi", "-L"):
         return "cuda"
-    if VULKAN_VENDORS & _render_vendors():
+    if gpus.has_vulkan_gpu():
         return "vulkan"
     return None
 
@@ -70,7 +64,7 @@ def gather() -> Facts:
         gpu_hardware=_gpu_hardware(),
         sees_gpu=bool(runtime.gpus()),
         power_mode=_output("nvpmodel", "-q"),
-        power_modes=machine.read_system_file(Path("/etc/nvpmodel.conf")),
+        power_modes=hardware.read_system_file(Path("/etc/nvpmodel.conf")),
     )
 
 
@@ -84,13 +78,13 @@ def _unused_gpu(facts: Facts) -> Problem | None:
         return None
     if "CUDA" in facts.backends:
         text = "llama.cpp has CUDA but sees no GPU: it is hidden, or the driver is too old."
-        return Problem(text, "unset CUDA_VISIBLE_DEVICES; nvidia-smi")
+        return Problem(text, shell.CUDA_CHECK)
     if "Vulkan" in facts.backends:
         text = "llama.cpp has Vulkan but sees no GPU: its driver is missing, or you may not use the device."
-        return Problem(text, "sudo apt install mesa-vulkan-drivers; sudo usermod -aG render $USER")
+        return Problem(text, shell.VULKAN_DRIVER)
     command = build.rebuild_command(*_CMAKE_OPTIONS[facts.gpu_hardware])
     if facts.gpu_hardware == "vulkan":
-        command = f"sudo apt install glslc libvulkan-dev spirv-headers && {command}"
+        command = f"{shell.VULKAN_SDK}\n  {command}"
     return Problem("This machine has a GPU, but llama.cpp was built for the CPU only.", command)
 
 

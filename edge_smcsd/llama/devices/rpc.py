@@ -7,6 +7,7 @@ import sys
 from ctypes import c_char_p, c_size_t, c_void_p
 
 from ...errors import InputError, ModelError
+from ...system.shell import RUN_SCRIPT
 from .. import runtime
 from ..child import survives
 from ..runtime import function
@@ -46,7 +47,7 @@ def _devices_at(endpoint: str, address: tuple[str, int]) -> list[runtime.Device]
 def worker_devices(endpoints: list[str]) -> list[runtime.Device]:
     addresses = list(map(_address, endpoints))
     if "RPC" not in runtime.backends():
-        raise ModelError("this llama.cpp was built without RPC; scripts/run builds it with -DGGML_RPC=ON")
+        raise ModelError(f"this llama.cpp was built without RPC; {RUN_SCRIPT} builds it with -DGGML_RPC=ON")
     return [device for endpoint, address in zip(endpoints, addresses) for device in _devices_at(endpoint, address)]
 
 

@@ -257,15 +257,24 @@ class TensorPlace(NamedTuple):
     kind: int  # ggml's type
 
 
-def tensor_place(header: Header, name: str) -> TensorPlace:
+def tensor_places(header: Header) -> dict[str, TensorPlace]:
+    places = {}
     for part in parts_of(header.path):
         with _opened(part) as handle:
-            index = function("gguf_find_tensor", c_int64, c_void_p, c_char_p)(handle, name.encode())
-            if index >= 0:
-                return TensorPlace(
+            data_start = _get("data_offset", c_size_t, handle)
+            for i in range(_get("n_tensors", c_int64, handle)):
+                name = _get("tensor_name", c_char_p, handle, i).decode(errors="replace")
+                places[name] = TensorPlace(
                     path=part,
-                    offset=_get("data_offset", c_size_t, handle) + _get("tensor_offset", c_size_t, handle, index),
-                    size=_get("tensor_size", c_size_t, handle, index),
-                    kind=_get("tensor_type", c_int, handle, index),
+                    offset=data_start + _get("tensor_offset", c_size_t, handle, i),
+                    size=_get("tensor_size", c_size_t, handle, i),
+                    kind=_get("tensor_type", c_int, handle, i),
                 )
-    raise ModelError(f"{header.path} has no tensor {name}")
+    return places
+
+
+def tensor_place(header: Header, name: str) -> TensorPlace:
+    place = tensor_places(header).get(name)
+    if place is None:
+        raise ModelError(f"{header.path} has no tensor {name}")
+    return place

@@ -10,7 +10,8 @@ import numpy as np
 from ... import machine
 from ...errors import ModelError
 from ...files import replacing
-from .. import last_words, runtime
+from ...system import last_words, storage
+from .. import runtime
 from ..runtime import api
 
 
@@ -32,6 +33,6 @@ def quantize(source: Path, destination: Path, quantization: str, importances: Ma
     if importances:
         params.imatrix = _listed(importances)
     runtime.forget_errors()
-    with replacing(destination) as unfinished:
+    with replacing(destination) as unfinished, storage.names_in_utf_8():
         if api.llama_model_quantize(bytes(source), bytes(unfinished), byref(params)):
             raise ModelError(f"cannot quantize {destination.name}: {runtime.first_error()}")

@@ -1,19 +1,10 @@
 // Intel's matrix registers: eight of them, each 16 rows of 64 bytes. Only assembly can name one by a template's argument.
 #pragma once
-#include <sys/syscall.h>
-#include <unistd.h>
-
+#include "system.h"
 #include "vector.h"
 
 constexpr int MATRIX_ROWS = 16;
 constexpr int64_t MATRIX_ROW_BYTES = 64;
-
-// Linux lets a process use them once it has asked.
-inline bool matrices_allowed() {
-    constexpr int REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
-    static const bool allowed = !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
-    return allowed;
-}
 
 // Gives this thread's registers their full size for a while. llama.cpp shapes them once, and counts on that afterwards.
 class WholeMatrices {

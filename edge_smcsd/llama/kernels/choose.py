@@ -10,10 +10,11 @@ from .. import runtime
 from . import verdicts
 from .compile import Failed, Unavailable, best_available, source_digest, supported_sets
 from .findings import Finding, listed
-from .plugin import Plugin
+from .plugin import Plugin, can_plug_in
 
 WRITTEN_FOR = "0.3.38"
 LEAST_GAIN = 1.05
+FOREIGN_BUILD = "ours need a llama.cpp that GCC or clang built, and MSVC built this one"
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ def choose_instruction_set() -> str:
     supported = supported_sets(machine.cpu_features())
     if not supported:
         raise Unavailable("ours need x86-64 with AVX2, or ARM with dot products")
+    if not can_plug_in():
+        raise Unavailable(FOREIGN_BUILD)
     forced = _forced_set()
     if forced and forced not in supported:
         raise Unavailable(f"EDGE_SMCSD_ISA is {forced}, and this CPU offers {', '.join(supported)}")

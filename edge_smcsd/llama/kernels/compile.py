@@ -2,14 +2,15 @@
 
 import hashlib
 import logging
-import os
-import shlex
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from ...files import cache_folder, replacing
+from ...system import compiler as compilers
+from ...system import libraries
 
 SOURCES = Path(__file__).parent
 _AVX2 = ("avx2", "fma", "f16c")
@@ -40,8 +41,8 @@ def supported_sets(features: frozenset[str]) -> list[str]:
 
 
 def sets_of(architecture: str) -> list[str]:
-    """Those that a compiler for this `platform.machine()` can build."""
-    names = {"x86_64": INSTRUCTION_SETS.keys() - _ARM_TARGETS, "aarch64": {*_ARM_TARGETS}, "arm64": {*_ARM_TARGETS}}
+    """Those that a compiler for x86_64 or for aarch64 can build."""
+    names = {"x86_64": INSTRUCTION_SETS.keys() - _ARM_TARGETS, "aarch64": {*_ARM_TARGETS}}
     return [name for name in INSTRUCTION_SETS if name in names.get(architecture, ())]
 
 
@@ -50,8 +51,8 @@ def source_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-def file_name(instruction_set: str) -> str:
-    return f"{instruction_set}-{source_digest()[:16]}.so"
+def file_name(instruction_set: str, suffix: str = libraries.SUFFIX) -> str:
+    return f"{instruction_set}-{source_digest()[:16]}{suffix}"
 
 
 def _library(instruction_set: str) -> Path:
@@ -82,28 +83,35 @@ def options_for(instruction_set: str) -> list[str]:
     return ["-std=c++17", "-O2", "-ffp-contract=off", "-pthread", *targets]
 
 
-def _compiler() -> list[str] | None:
-    candidates = [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["c++"], ["g++"], ["clang++"]]
-    return next((command for command in candidates if shutil.which(command[0])), None)
-
-
 def compiler_knows(instruction_set: str) -> bool:
-    compiler = _compiler()
+    compiler = compilers.find()
     if compiler is None:
         return False
-    command = [*compiler, *options_for(instruction_set), "-fsyntax-only", "-x", "c++", "-"]
+    command = [*compiler, *options_for(instruction_set), "-E", "-x", "c++", "-"]
     return subprocess.run(command, input=b"", capture_output=True).returncode == 0
 
 
-def compile_kernels(instruction_set: str, library: Path, extra_flags: Sequence[str] = ()) -> None:
-    compiler = _compiler()
+def _run(compiler: list[str], *arguments: str | Path) -> None:
+    command = [*compiler, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    if done.returncode:
+        errors = [line for line in done.stderr.splitlines() if "error" in line] or [f"status {done.returncode}"]
+        raise Failed(f"{compiler[0]} could not compile them ({errors[0]})")
+
+
+def compile_kernels(
+    instruction_set: str, library: Path, extra_flags: Sequence[str] = (), compiler: list[str] | None = None
+) -> None:
+    compiler = compiler or compilers.find()
     if compiler is None:
         raise Unavailable("no C++ compiler was found")
     logging.getLogger("edge_smcsd").info("Compiling the CPU kernels for this machine (once).")
-    options = [*options_for(instruction_set), "-shared", "-fPIC", "-fvisibility=hidden", *extra_flags]
-    with replacing(library) as unfinished:
-        command = [*compiler, *options, str(SOURCES / "plugin.cpp"), "-o", str(unfinished)]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
-        if done.returncode:
-            errors = [line for line in done.stderr.splitlines() if "error" in line] or [f"status {done.returncode}"]
-            raise Failed(f"{compiler[0]} could not compile them ({errors[0]})")
+    options = [*options_for(instruction_set), "-fPIC", "-fvisibility=hidden", *extra_flags]
+    # A linker for Windows leaves other files beside the library.
+    with replacing(library) as unfinished, tempfile.TemporaryDirectory() as folder:
+        code = Path(folder, "plugin.o")
+        linked = Path(folder, library.name)
+        _run(compiler, *options, "-c", SOURCES / "plugin.cpp", "-o", code)
+        # Without the CPU's features, for which zig would first spend minutes on a C++ library of their own.
+        _run(compiler, "-O2", "-pthread", "-shared", *extra_flags, code, "-o", linked)
+        shutil.copy(linked, unfinished)

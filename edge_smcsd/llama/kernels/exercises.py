@@ -1,6 +1,5 @@
 """Small problems for each operation that our kernels know, with the answers that NumPy gives."""
 
-import platform
 from collections.abc import Callable, Iterator
 from ctypes import c_int64
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from functools import partial
 import gguf
 import numpy as np
 
+from ...system.hardware import architecture
 from ..runtime import plain_buffer_type
 from .attention import Attention, random_chain, random_patches
 from .graph import F32, I32, Graph, Result
@@ -111,7 +111,7 @@ def _recurrences(_kind: str, rng: np.random.Generator) -> Iterator[Exercise]:
     yield Exercise(run, answer)
 
 
-_IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
+_IS_ARM = architecture() == "aarch64"
 _WEIGHTS = tuple(kind for kind in FORMATS if not (_IS_ARM and kind in X86_ONLY))
 FORMATS_OF = {
     Operation.PRODUCTS: _WEIGHTS,

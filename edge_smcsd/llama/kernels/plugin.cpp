@@ -1,8 +1,5 @@
 // A buffer type for llama.cpp's CPU backend: it takes the matrices that the kernels know, and runs their products
 // and their models' attention and recurrence.
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <atomic>
 #include <thread>
 
@@ -11,6 +8,7 @@
 #include "limits.h"
 #include "multiply.h"
 #include "recurrence.h"
+#include "system.h"
 
 namespace {
 
@@ -175,21 +173,6 @@ struct FewRows final : Provider {
     }
 } few_rows;
 
-struct Pages {
-    uint8_t * begin, * end;  // the whole ones in a range
-
-    Pages(const void * from, size_t size) {
-        const uintptr_t page = getpagesize(), first = (uintptr_t(from) + page - 1) / page * page;
-        begin = reinterpret_cast<uint8_t *>(first);
-        end = reinterpret_cast<uint8_t *>(std::max(first, (uintptr_t(from) + size) / page * page));
-    }
-    bool advise(int advice) const { return begin < end && !madvise(begin, end - begin, advice); }
-};
-
-#ifndef MADV_HUGEPAGE
-#define MADV_HUGEPAGE MADV_NORMAL
-#endif
-
 // llama.cpp writes each weight of an extra buffer type whole. Experts go one by one, so that few are resident twice.
 void write_weight(Buffer *, Tensor * w, const void * data, size_t, size_t) {
     const int64_t threads = std::clamp<int64_t>(w->stride[2] >> 20, 1, repacking_threads);
@@ -200,15 +183,15 @@ void write_weight(Buffer *, Tensor * w, const void * data, size_t, size_t) {
         for (int64_t i = 1; i < threads; i++) team.emplace_back(share, i);
         share(0);
         for (auto & thread : team) thread.join();
-        if (release_sources) Pages(data, (expert + 1) * w->stride[2]).advise(MADV_DONTNEED);
+        if (release_sources) Pages(data, (expert + 1) * w->stride[2]).release();
     }
 }
 
 // Linux zeroes a dropped page when it is next used, so a cache takes neither time nor memory until it fills.
-[[maybe_unused]] void clear_lazily(Buffer * buffer, uint8_t value) {
+void clear_lazily(Buffer * buffer, uint8_t value) {
     uint8_t * const base = buffer->base(buffer);
     const Pages pages(base, buffer->size);
-    if (value || !pages.advise(MADV_DONTNEED)) memset(base, value, buffer->size);
+    if (value || !pages.release()) memset(base, value, buffer->size);
     else std::fill(base, pages.begin, 0), std::fill(pages.end, base + buffer->size, 0);
 }
 
@@ -217,7 +200,7 @@ Buffer * (*allocate_in_cpu)(BufferType *, size_t);
 Buffer * allocate_weights(BufferType *, size_t size) {
     Buffer * buffer = allocate_in_cpu(host.plain_buffer_type, size);
     if (!buffer) return nullptr;
-    Pages(buffer->base(buffer), size).advise(MADV_HUGEPAGE);
+    Pages(buffer->base(buffer), size).make_huge();
     buffer->type = &buffer_type;
     buffer->write = write_weight;
     buffer->read = buffer->write_2d = buffer->read_2d = buffer->copy = nullptr;
@@ -230,10 +213,8 @@ Buffer * allocate_plain(BufferType * type, size_t size) {
     Buffer * buffer = allocate_in_cpu(type, size);
     if (buffer && accepting) {
         buffer->reset = served;
-#ifdef __linux__
-        buffer->clear = clear_lazily;
-#endif
-        Pages(buffer->base(buffer), size).advise(MADV_HUGEPAGE);
+        if (Pages::RELEASING_ZEROES) buffer->clear = clear_lazily;
+        Pages(buffer->base(buffer), size).make_huge();
     }
     return buffer;
 }
@@ -251,8 +232,6 @@ void * find(Registry * registry, const char * function) {
 }
 
 }  // namespace
-
-#define EXPORT extern "C" __attribute__((visibility("default")))
 
 EXPORT BufferType * few_rows_install(const Host * given) {
     host = *given;

@@ -11,12 +11,20 @@ import numpy as np
 
 from .. import runtime
 
+# Our classes stand in for llama.cpp's, which takes the C++ ABI of GCC and clang. This name is of that ABI.
+_EXTRA_BUFFER_TYPES = "_Z39ggml_backend_cpu_get_extra_buffer_typesv"
+
+
+def can_plug_in() -> bool:
+    """Not into a llama.cpp that MSVC built."""
+    return all(hasattr(runtime.cpu_library(), name) for name in (_EXTRA_BUFFER_TYPES, "ggml_barrier"))
+
 
 def _host() -> ctypes.Array[ctypes.c_void_p]:
     """As `Host` in interface.h."""
     library = runtime.cpu_library()
     barrier = ctypes.cast(library.ggml_barrier, ctypes.c_void_p)
-    extra_buffer_types = ctypes.cast(library._Z39ggml_backend_cpu_get_extra_buffer_typesv, ctypes.c_void_p)
+    extra_buffer_types = ctypes.cast(library[_EXTRA_BUFFER_TYPES], ctypes.c_void_p)
     registry = runtime.registry("CPU")
     device_at = runtime.function("ggml_backend_reg_dev_get", ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
     device = device_at(registry, 0)

@@ -13,7 +13,8 @@ from ...smc.node import Crossroads
 from ..tokenizer import Tokenizer, continued, hidden_controls
 from .schema import unusable
 
-STACK_BYTES = 256 << 20  # the compiler recurses through a schema, and an overflow would end the process
+# The compiler recurses through a schema, and an overflow would end the process. Python on Windows allows no more.
+STACK_BYTES = 255 << 20
 MOST_ITEMS = 50_000  # of the parser's, at one place. Each optional property that may come next takes four
 _SPECIAL = b"\xff"  # how llguidance marks a token that is no text
 _stack_size = threading.Lock()

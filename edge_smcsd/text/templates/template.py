@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
@@ -10,6 +9,7 @@ import jinja2.ext
 import jinja2.sandbox
 
 from ...errors import InputError
+from ...system import clock
 from ..messages import Message, alternating
 
 CHATML = (
@@ -46,7 +46,7 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _refuse
-        environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+        environment.globals["strftime_now"] = clock.now
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateError as error:

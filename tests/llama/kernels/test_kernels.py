@@ -12,6 +12,7 @@ import gguf as gguf_library
 import numpy as np
 import pytest
 import stand_in
+import systems
 from conftest import cli
 from emulated import Emulated
 
@@ -29,6 +30,7 @@ from edge_smcsd.llama.opening import open_model
 from edge_smcsd.llama.runtime import function, plain_buffer_type
 from edge_smcsd.llama.weights import Placement
 from edge_smcsd.models.faults import faults
+from edge_smcsd.system import libraries
 
 pytestmark = pytest.mark.skipif(
     not compiling.supported_sets(machine.cpu_features()), reason="the kernels are not for this CPU"
@@ -255,11 +257,14 @@ def attempt(tmp_path, monkeypatch):
     return choose.plugged_in.__wrapped__
 
 
+FAILING = systems.python_command("raise SystemExit(1)")
+
+
 @pytest.mark.parametrize(
     ("variable", "value", "reason"),
     [
         ("CXX", "no-such-compiler", "no C++ compiler"),
-        ("CXX", "false", "could not compile"),
+        ("CXX", FAILING, "could not compile"),
         ("EDGE_SMCSD_ISA", "mmx", "this CPU offers"),
         ("LLAMA_CPP_LIB_PATH", "elsewhere", "need the llama.cpp of"),
     ],
@@ -268,15 +273,15 @@ def test_without_the_means_llama_cpps_kernels_run(attempt, monkeypatch, variable
     monkeypatch.setenv(variable, value)
     kernels = attempt()
     assert kernels.plugin is None and reason in kernels.reason
-    assert kernels.failed == (value == "false")
+    assert kernels.failed == (value == FAILING)
 
 
 def test_a_compiler_that_is_older_than_the_cpu_gets_an_older_instruction_set(attempt, monkeypatch, tmp_path):
-    (old := tmp_path / "old-compiler").write_text('#!/bin/sh\ncase "$*" in *-mavxvnni*) exit 1;; esac\n')
-    old.chmod(0o755)
+    old = systems.python_program(tmp_path / "old", "import sys; sys.exit('-mavxvnni' in sys.argv)")
+    new = systems.python_program(tmp_path / "new", "")
     monkeypatch.setattr(machine, "cpu_features", lambda: frozenset(compiling.INSTRUCTION_SETS["avx-vnni"]))
-    for compiler, chosen in ((old, "avx2"), ("true", "avx-vnni")):
-        monkeypatch.setenv("CXX", str(compiler))
+    for compiler, chosen in ((old, "avx2"), (new, "avx-vnni")):
+        monkeypatch.setenv("CXX", f'"{compiler}"')
         assert choose.choose_instruction_set() == chosen
 
 
@@ -313,6 +318,7 @@ print(json.dumps([str(kernels), [problem.text for problem in faults(kernels)], c
 """
 
 
+@systems.needs_a_compiler
 def test_a_wrong_or_crashing_kernel_is_switched_off_and_the_others_run(gguf, tmp_path):
     for source in (*compiling.SOURCES.glob("*.h"), *compiling.SOURCES.glob("*.cpp")):
         text = source.read_text()
@@ -330,6 +336,7 @@ def test_a_wrong_or_crashing_kernel_is_switched_off_and_the_others_run(gguf, tmp
     assert counts == [[0, 0, 0, 0], [14, 0, 0, 0], [14, 0, 0, 0]]
 
 
+@systems.needs_a_compiler
 def test_a_library_that_crashes_as_it_loads_is_off_altogether(attempt, monkeypatch):
     def compile_crashing(_, library):
         source = "int crash = (__builtin_trap(), 0);"
@@ -374,7 +381,7 @@ def test_kernels_that_gain_nothing_are_not_used_and_the_verdict_is_kept(attempt,
     monkeypatch.setattr(verdicts, "run_check", gaining(0.9))
     assert "gain nothing" in attempt().reason and "gain nothing" in attempt().reason
     assert len(built) == 1
-    next(tmp_path.rglob("*.so")).write_text("damaged")
+    next(tmp_path.rglob(f"*{libraries.SUFFIX}")).write_text("damaged")
     attempt()
     assert len(built) == 2
     monkeypatch.setattr(choose, "Plugin", lambda library: "plugged in")

@@ -9,6 +9,7 @@ import gguf as gguf_library
 import pytest
 import stand_in
 from conftest import cli
+from systems import needs_a_compiler
 
 from edge_smcsd import machine
 from edge_smcsd.llama.gguf.header import read_header
@@ -38,6 +39,7 @@ def test_tune_gives_a_bound_for_each_cost(gguf):
         assert bounds == sorted(bounds) and bounds[0] > 0
 
 
+@needs_a_compiler
 def test_a_slow_thread_keeps_only_its_first_claim(tmp_path):
     source = Path(emulated.__file__).with_name("slow_thread.cpp")
     options = options_for(best_available(supported_sets(machine.cpu_features())))

@@ -1,16 +1,13 @@
-"""A line on standard error if native code brings the process down.
+"""Handlers that write a line as a fatal signal ends the process.
 
-Python cannot run safely in a signal handler, and there may be no compiler, so LLVM makes the handler, as for numba.
+Python cannot run safely in a signal handler, and there may be no compiler, so LLVM makes them, as for numba.
 """
 
 import ctypes
-import functools
-import os
 import signal
+from collections.abc import Mapping
 from typing import Any
 
-FATAL_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT")
-MESSAGE = "\nedge-smcsd: the process crashed ({}); `edge-smcsd doctor --check` looks for the cause.\n"
 _STANDARD_ERROR = 2
 
 
@@ -45,25 +42,26 @@ def _add_handler(module: Any, name: str, message: bytes) -> None:
     builder.ret_void()
 
 
-@functools.cache
-def prepare() -> None:
-    """The process still ends by its signal. One that the program already handles is left alone."""
+def is_handled(number: int) -> bool:
+    """The signal module does not know of handlers that native code has set."""
+    return bool(ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))(number))
+
+
+def set_handler(number: int, address: int | None) -> None:
+    ctypes.PYFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))(number, address)
+
+
+def install(messages: Mapping[signal.Signals, str]) -> None:
     from llvmlite import binding, ir
 
-    os.environ.setdefault("GGML_NO_BACKTRACE", "1")  # or an abort would start a debugger, and print pages
-    # The signal module does not know of handlers that native code has set.
-    get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-    set_handler = ctypes.PYFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p)(("PyOS_setsig", ctypes.pythonapi))
-    unhandled = [signal.Signals[name] for name in FATAL_SIGNALS if not get_handler(signal.Signals[name])]
-
     module = ir.Module()
-    for fatal in unhandled:
-        _add_handler(module, fatal.name, MESSAGE.format(signal.strsignal(fatal)).encode())
+    for fatal, message in messages.items():
+        _add_handler(module, fatal.name, message.encode())
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     target = binding.Target.from_default_triple().create_target_machine(opt=0, jit=True)
     compiled = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), target)
     compiled.finalize_object()
-    for fatal in unhandled:
+    for fatal in messages:
         set_handler(fatal, compiled.get_function_address(fatal.name))
     compiled.detach()  # its code must last as long as the process
