@@ -35,7 +35,7 @@ def test_set_up_finds_nvcc_off_the_path_and_rebuilds_when_flags_change(tmp_path,
     assert "-DCMAKE_CUDA_ARCHITECTURES=75;86;89" in toolchain.cmake_flags("cuda")  # no card is seen
     key = toolchain.build_key(flags)
     assert key != toolchain.build_key(toolchain.cmake_flags("cpu"))
-    monkeypatch.setattr(toolchain, "pin", lambda: "llama-cpp-python==9")
+    monkeypatch.setattr(toolchain, "pin", lambda *_: "llama-cpp-python==9")
     assert key != toolchain.build_key(flags)
     monkeypatch.setenv("PROGRAMFILES(X86)", str(tmp_path))
     with pytest.raises(SystemExit, match=r"needs a C\+\+ compiler"):
