@@ -39,6 +39,7 @@ def environment() -> dict[str, str]:
         "WINEDEBUG": "-all",
         # No .NET, browser or debugger is started, and numpy needs Microsoft's own C runtime.
         "WINEDLLOVERRIDES": "mscoree=;mshtml=;winedbg.exe=;ucrtbase=n,b",
+        "HF_HUB_ETAG_TIMEOUT": "3600",  # a much longer one, which Linux takes, is too long for Windows' sockets
         "LC_ALL": "C.UTF-8",
         "PYTHON": named(DRIVE / "Python/python.exe"),
         "EDGE_SMCSD_HOME": named(FOLDER / "home"),

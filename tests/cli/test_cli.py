@@ -71,8 +71,9 @@ def test_a_closed_pipe_ends_quietly(gguf):
         stderr=subprocess.PIPE,
     )
     child.stdout.close()
-    assert b"Error" not in child.communicate()[1]
-    assert child.returncode in (0, 1)
+    with child.stderr:
+        assert not re.search(b"Error|edge-smcsd:", child.stderr.read())
+    assert child.wait() in (0, 1)
 
 
 @pytest.fixture

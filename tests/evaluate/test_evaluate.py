@@ -5,11 +5,13 @@ import gzip
 import hashlib
 import json
 import os
+import sys
 from pathlib import Path
 
 import httpx
 import pytest
 from conftest import cli
+from systems import WINE
 
 from edge_smcsd.engine.scheduler import Scheduler
 from edge_smcsd.errors import ModelError
@@ -103,7 +105,11 @@ DOUBLE = {
         ("Here:\n```python\ndef double(x):\n    return math.prod([2, x])\n```\nUse:\n```\ndouble(\n```", True),
         ("    return x", False),
         ("import os; os._exit(0)", False),
-        ("    big = bytearray(1 << 32); return 4", False),
+        pytest.param(
+            "    big = bytearray(1 << 32); return 4",
+            False,
+            marks=pytest.mark.skipif(WINE or sys.platform == "darwin", reason="no limit on memory holds here"),
+        ),
     ],
 )
 def test_code_passes_only_if_its_tests_run_to_the_end(reply, right):

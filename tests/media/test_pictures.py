@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from PIL import Image
+from systems import WINDOWS
 from tiny_projectors import picture, saved, sound
 
 from edge_smcsd import InputError
@@ -118,7 +119,7 @@ def test_a_text_is_not_taken_for_a_medium(tmp_path):
 def test_paths_are_found_in_what_is_typed(tmp_path):
     (path := tmp_path / "my café (1).PNG").touch()
     escaped = str(path).replace(" ", "\\ ").replace("(", "\\(").replace(")", "\\)")
-    for typed in (path, f"'{path}'", f'"{path}"', escaped, path.as_uri()):
+    for typed in (path, f"'{path}'", f'"{path}"', path if WINDOWS else escaped, path.as_uri()):
         assert named_media(f"{typed} ") == ([path], "")
         assert named_media(f"What's in {typed}? Be brief") == ([path], f"What's in {path.name}? Be brief")
         assert named_media(f"{typed} {typed} Compare") == ([path, path], "Compare")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import runpy
 import subprocess
 import sys
 from contextlib import closing
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import systems
 import tiny
 
 from edge_smcsd import ModelError, machine
@@ -23,10 +25,12 @@ from edge_smcsd.llama.runtime import Device
 from edge_smcsd.llama.weights import Placement, Weights
 from edge_smcsd.models import fit
 from edge_smcsd.models.layout import layout_of, needs, wanted_layout
+from edge_smcsd.system import hardware, shell
 
 GB = 10**9
 
 
+@systems.only_on_linux
 @pytest.mark.parametrize(
     ("limits", "threads"),
     [
@@ -134,7 +138,9 @@ def test_only_layers_with_a_cache_of_their_own_are_counted(gguf, options, cachin
 def test_the_need_is_what_loading_takes_and_is_asked_once(gguf, load, monkeypatch):
     models = load(gguf(layers=3), gguf(seed=1), kernels="off").pair.models
     monkeypatch.setattr("edge_smcsd.models.layout.open_pair", None)
-    assert np.allclose(needs(layout_of(models), runtime.gpus()), list(map(memory_of, models)), rtol=0.02)
+    assert np.allclose(
+        needs(layout_of(models), runtime.gpus()), [memory_of(model, log="") for model in models], rtol=0.02
+    )
 
 
 def test_loading_says_what_it_gave_up(gguf, load, monkeypatch):
@@ -176,9 +182,16 @@ print("end")
 
 
 def test_a_mac_names_its_features_as_linux_does(monkeypatch):
-    monkeypatch.setattr(machine, "_cpuinfo", lambda _: "")
-    monkeypatch.setattr(machine, "_sysctl", {"hw.optional.arm.FEAT_DotProd": "1", "hw.optional.arm.FEAT_I8MM": "0"}.get)
-    assert supported_sets(machine.cpu_features.__wrapped__()) == ["neon"]
+    answers = {
+        "hw.optional.arm.FEAT_DotProd": "1\n",
+        "hw.optional.arm.FEAT_I8MM": "0\n",
+        "hw.perflevel0.physicalcpu": "6\n",
+    }
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "darwin")
+        on_a_mac = runpy.run_path(hardware.__file__)
+    monkeypatch.setattr(subprocess, "run", lambda command, **_: SimpleNamespace(stdout=answers[command[-1]]))
+    assert supported_sets(on_a_mac["cpu_features"]()) == ["neon"] and on_a_mac["physical_cores"](None) == 6
 
 
 HEALTHY = diagnosis.Facts(["CPU"], "CPU : AVX2 = 1 | FMA = 1 |", frozenset({"avx2"}), None, False)
@@ -192,7 +205,7 @@ MODES = "< POWER_MODEL ID=0 NAME=15W >\n< POWER_MODEL ID=1 NAME=7W >\n"
         ({"gpu_hardware": "cuda"}, "-DGGML_CUDA=ON"),
         ({"gpu_hardware": "cuda", "backends": ["CUDA", "CPU"]}, "nvidia-smi"),
         ({"gpu_hardware": "vulkan"}, "-DGGML_VULKAN=ON"),
-        ({"gpu_hardware": "vulkan", "backends": ["Vulkan", "CPU"]}, "mesa-vulkan-drivers"),
+        ({"gpu_hardware": "vulkan", "backends": ["Vulkan", "CPU"]}, shell.VULKAN_DRIVER),
         ({"build": "CPU : SSE3 = 1 |"}, "-DGGML_NATIVE=ON"),
         ({"power_mode": "NV Power Mode: 7W\n1", "power_modes": MODES}, "nvpmodel -m 0"),
         ({"power_mode": "NV Power Mode: 15W\n0", "power_modes": MODES}, None),
@@ -219,7 +232,7 @@ def test_contention_counts_what_others_take_from_our_threads(monkeypatch, thread
     times = lambda percpu: [cpu(user=now[0] * user / 8, nice=0, system=0, steal=now[0] * steal / 8)] * 8 + [cpu()]  # noqa: E731
     monkeypatch.setattr(machine.psutil, "cpu_times", times)
     monkeypatch.setattr(machine.psutil, "cpu_count", lambda logical=True: 16 if logical else 8)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setattr(hardware, "allowed_cpus", lambda: set(range(8)))
     monkeypatch.setattr(
         machine, "time", SimpleNamespace(perf_counter=lambda: 2 * now[0], process_time=lambda: 8 * now[0])
     )

@@ -60,6 +60,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def hub(root, gguf, monkeypatch, request):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         if secure := hasattr(request, "param"):
+            if not shutil.which("openssl"):
+                pytest.skip("it needs openssl")
             key, certificate = root / "key.pem", root / "company.pem"
             command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=proxy -addext subjectAltName=IP:127.0.0.1"
             subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)

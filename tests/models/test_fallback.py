@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-import sys
 from contextlib import closing
 
 import pytest
@@ -194,7 +193,7 @@ def test_a_build_for_another_cpu_is_refused_before_it_is_loaded(root, monkeypatc
             build.check()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it is for Linux")
+@systems.only_on_linux
 def test_the_cpu_overrules_what_linux_lists(monkeypatch):
     binding = pytest.importorskip("llvmlite.binding")
     monkeypatch.setattr(hardware, "_cpuinfo", lambda _: "sse2 avx avx2 avx512_vnni amx_int8")

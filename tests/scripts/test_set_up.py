@@ -15,11 +15,11 @@ import launch
 import pytest
 import steps
 import toolchain
+from systems import only_on_linux
 
 from edge_smcsd import files
 
 GB = 10**9
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it is for Linux")
 
 
 def test_set_up_finds_nvcc_off_the_path_and_rebuilds_when_flags_change(tmp_path, monkeypatch):
@@ -50,7 +50,7 @@ def test_compile_jobs_are_capped_by_memory():
     ]
 
 
-@on_linux
+@only_on_linux
 @pytest.mark.parametrize(
     ("vendor", "node", "sdk", "backend"),
     [
@@ -134,7 +134,7 @@ def test_amx_is_given_its_whole_configuration(tmp_path):
     assert {at: value for at, value in enumerate(given) if value} == {0: 1, 16: 64, 55: 16}
 
 
-@on_linux
+@only_on_linux
 def test_the_mend_reaches_the_binding_and_the_tools(tmp_path):
     assert str(toolchain.AMX_RECIPE) in toolchain.build_environment("cpu", [], tmp_path)["CMAKE_ARGS"]
     if not (worker := os.environ.get("EDGE_SMCSD_TEST_WORKER")):

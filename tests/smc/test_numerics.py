@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numba.core.dispatcher import Dispatcher
+from systems import only_on_linux
 
 import edge_smcsd
 from edge_smcsd.api.warm_up import warm_up
@@ -132,6 +133,7 @@ def test_systematic_resampling_gives_each_particle_its_share(uniform):
     assert weights.effective_size(log_weights) == pytest.approx(1 / (0.55**2 + 0.2**2 + 0.25**2))
 
 
+@only_on_linux  # elsewhere the variables do not move the user's cache
 @pytest.mark.parametrize("has_cache", [True, False])
 def test_kernels_compile_where_the_package_folder_cannot_be_written(tmp_path, has_cache):
     package = shutil.copytree(

@@ -1,5 +1,6 @@
 """What the tests must do otherwise on Windows, or cannot do there."""
 
+import ctypes
 import os
 import shutil
 import signal
@@ -12,12 +13,14 @@ import pytest
 from edge_smcsd.system import compiler, shell
 
 WINDOWS = sys.platform == "win32"
+WINE = WINDOWS and hasattr(ctypes.WinDLL("ntdll"), "wine_get_version")
 HOME = "USERPROFILE" if WINDOWS else "HOME"
 needs_signals = pytest.mark.skipif(
     WINDOWS, reason="Windows sends no signal to one process; scripts/test-wine types Ctrl-C"
 )
 needs_a_compiler = pytest.mark.skipif(not compiler.find(), reason="there is no C++ compiler")
 needs_folder_links = pytest.mark.skipif(WINDOWS, reason="links need a privilege on Windows")
+only_on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it is for Linux")
 only_on_windows = pytest.mark.skipif(not WINDOWS, reason="it is for Windows")
 
 # The statuses of a process that ended so.
@@ -52,8 +55,6 @@ def python_program(path, code):
 def is_private(path):
     if not WINDOWS:
         return stat.S_IMODE(os.stat(path).st_mode) & 0o077 == 0
-    import ctypes
-
     security, descriptor, text = ctypes.WinDLL("advapi32"), ctypes.create_string_buffer(4096), ctypes.c_wchar_p()
     assert security.GetFileSecurityW(str(path), 4, descriptor, len(descriptor), ctypes.byref(ctypes.c_ulong()))
     assert security.ConvertSecurityDescriptorToStringSecurityDescriptorW(descriptor, 1, 4, ctypes.byref(text), None)

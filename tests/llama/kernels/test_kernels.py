@@ -254,6 +254,7 @@ def test_the_delta_rule_on_arm_gives_llama_cpps_results(any_plugin, tokens, snap
 @pytest.fixture
 def attempt(tmp_path, monkeypatch):
     monkeypatch.setenv("EDGE_SMCSD_HOME", str(tmp_path))
+    monkeypatch.setattr(compiling, "file_name", lambda name: f"{name}{libraries.SUFFIX}")  # none that a wheel has
     return choose.plugged_in.__wrapped__
 
 
@@ -399,6 +400,7 @@ def test_kernels_that_came_compiled_need_no_compiler(attempt, monkeypatch, tmp_p
     assert attempt().plugin == "compiled"
 
 
+@pytest.mark.skipif((compiling.SOURCES / "built").exists(), reason="the kernels came compiled")
 def test_the_product_runs_without_a_compiler_and_says_why(gguf, tmp_path):
     env = {**os.environ, "EDGE_SMCSD_HOME": str(tmp_path), "CXX": "no-such-compiler"}
     assert "no C++ compiler" in json.loads(cli("tune", "-m", gguf(), "--json", env=env).stdout)["kernels"]
