@@ -11,6 +11,7 @@ from collections import deque
 from pathlib import Path
 
 LINE_SECONDS = 15  # between reports, where there is no terminal
+LAST_LINES_SECONDS = 3
 _BUILT = re.compile(r"\s*\[(?:(\d+)/(\d+)| *(\d+)%)\] ")  # by Ninja, or by make
 _OURS = re.compile(r"([\w.-]+): (\d+)%$")
 _WIDTH = 79
@@ -72,8 +73,9 @@ class Step:
         _show(self._what, None)
 
     def succeeds(self) -> bool:
-        self._reader.join()
-        return self._process.wait() == 0
+        status = self._process.wait()
+        self._reader.join(LAST_LINES_SECONDS)  # a helper that stays, as MSBuild's do, keeps the pipe open
+        return status == 0
 
     def output(self) -> str:
         """Its last lines. If it failed, the program ends with them."""

@@ -41,6 +41,7 @@ def environment() -> dict[str, str]:
         "WINEDLLOVERRIDES": "mscoree=;mshtml=;winedbg.exe=;ucrtbase=n,b",
         "HF_HUB_ETAG_TIMEOUT": "3600",  # a much longer one, which Linux takes, is too long for Windows' sockets
         "LC_ALL": "C.UTF-8",
+        "CXX": "none",  # zig does not run there: Wine lacks the locks that it takes on files
         "PYTHON": named(DRIVE / "Python/python.exe"),
         "EDGE_SMCSD_HOME": named(FOLDER / "home"),
         "EDGE_SMCSD_WHEELS": named(WORK / "wheels"),

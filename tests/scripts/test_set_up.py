@@ -12,6 +12,7 @@ from pathlib import Path
 import environment
 import host
 import launch
+import psutil
 import pytest
 import steps
 import toolchain
@@ -85,6 +86,14 @@ def test_a_step_shows_its_progress_and_its_last_words(capsys, monkeypatch):
         steps.run("build", sys.executable, "-c", f"print(*{lines}, sep='\\n'); exit(1)")
     shown = ["compiling 25%", "compiling 50%", "m-Q4_0.gguf 7%", "edge-smcsd: Downloading a/b:Q4_0 (1 MB)."]
     assert capsys.readouterr().err.splitlines() == shown
+
+
+def test_a_step_ends_with_its_program_though_a_helper_stays(monkeypatch):
+    monkeypatch.setattr(steps, "LAST_LINES_SECONDS", 0.5)
+    program = "import subprocess, sys; print(subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(900)'], stdout=sys.stdout).pid)"
+    helper = psutil.Process(int(steps.run("build", sys._base_executable, "-c", program)))
+    assert helper.is_running()
+    helper.kill()
 
 
 def test_a_folder_of_wheels_must_hold_both(tmp_path, monkeypatch):

@@ -45,7 +45,7 @@ def can_run(name):
 
 
 def compile_program(name, program, flags):
-    options = [*options_for(BY_CLANG.get(name, name)), *flags, "-static", f"-I{SOURCES}"]
+    options = [*options_for(BY_CLANG.get(name, name)), *flags, "-static", f"-iquote{SOURCES}"]
     subprocess.run([*_compiler(name), *options, Path(__file__).with_suffix(".cpp"), "-o", program], check=True)
 
 

@@ -27,7 +27,7 @@ ctypes.CDLL(os.path.join(os.path.dirname(__file__), "stand_in.so")).install(
 
 def environment(folder):
     source = Path(__file__).with_suffix(".cpp")
-    options = ["-std=c++17", "-shared", "-fPIC", f"-I{SOURCES}"]
+    options = ["-std=c++17", "-shared", "-fPIC", f"-iquote{SOURCES}"]
     subprocess.run([*COMPILER, *options, source, "-o", folder / "stand_in.so"], check=True)
     (folder / "sitecustomize.py").write_text(AT_START)
     return {"PYTHONPATH": str(folder)}

@@ -11,10 +11,12 @@ extern "C" __declspec(dllimport) int VirtualUnlock(void * address, size_t size);
 inline uintptr_t page_size() { return 4096; }
 #else
 #include <sys/mman.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 #define EXPORT extern "C" __attribute__((visibility("default")))
 inline uintptr_t page_size() { return getpagesize(); }
+#endif
+#ifdef __linux__
+#include <sys/syscall.h>
 #endif
 
 struct Pages {

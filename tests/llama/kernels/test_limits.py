@@ -43,5 +43,5 @@ def test_tune_gives_a_bound_for_each_cost(gguf):
 def test_a_slow_thread_keeps_only_its_first_claim(tmp_path):
     source = Path(emulated.__file__).with_name("slow_thread.cpp")
     options = options_for(best_available(supported_sets(machine.cpu_features())))
-    subprocess.run([*stand_in.COMPILER, *options, f"-I{SOURCES}", source, "-o", tmp_path / "program"], check=True)
+    subprocess.run([*stand_in.COMPILER, *options, f"-iquote{SOURCES}", source, "-o", tmp_path / "program"], check=True)
     assert subprocess.check_output(tmp_path / "program", text=True, timeout=60).splitlines() == ["256 768 0"] * 2

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 
 import pytest
+from systems import WINE
 
 from edge_smcsd import machine
 from edge_smcsd.llama.kernels import verdicts
@@ -15,7 +16,7 @@ STRICT = ["-Wall", "-Wextra", "-Werror"]
 SMALL_FRAMES = "-Wframe-larger-than=131072"
 MACH_O_FOR_ARM = bytes.fromhex("cffaedfe0c000001")
 COFF_FOR_X86_64 = bytes.fromhex("6486")
-needs_zig = pytest.mark.skipif(not compiler.zig(), reason="the ziglang package is not installed")
+needs_zig = pytest.mark.skipif(WINE or not compiler.zig(), reason="it needs zig, which Wine cannot run")
 
 
 @needs_zig
@@ -42,7 +43,9 @@ def test_what_the_kernels_ask_of_the_system_compiles_for_windows(tmp_path):
     source.write_text(
         '#include "system.h"\nEXPORT bool f(void * at) { return Pages(at, 1).release() && matrices_allowed(); }'
     )
-    subprocess.run([*compiler.for_windows(), *STRICT, f"-I{SOURCES}", "-c", source, "-o", tmp_path / "a.o"], check=True)
+    subprocess.run(
+        [*compiler.for_windows(), *STRICT, f"-iquote{SOURCES}", "-c", source, "-o", tmp_path / "a.o"], check=True
+    )
     assert (tmp_path / "a.o").read_bytes().startswith(COFF_FOR_X86_64)
 
 
