@@ -19,11 +19,11 @@ def run_module(module: str, *arguments: str, timeout: float) -> Finished:
     # Not in the caller's folder, whose files would shadow modules. An abort prints no backtrace, which is slow.
     environment = {**os.environ, "PYTHONPATH": search, "GGML_NO_BACKTRACE": "1", "PYTHONFAULTHANDLER": ""}
     environment["PYTHONIOENCODING"] = "utf-8"
-    endings.crash_quietly()
     command = [sys.executable, "-m", module, *arguments]
-    return subprocess.run(
-        command, capture_output=True, stdin=subprocess.DEVNULL, timeout=timeout, cwd=package.parent, env=environment
-    )
+    with endings.crashing_quietly():
+        return subprocess.run(
+            command, capture_output=True, stdin=subprocess.DEVNULL, timeout=timeout, cwd=package.parent, env=environment
+        )
 
 
 def survives(module: str, *arguments: str, timeout: float) -> bool:

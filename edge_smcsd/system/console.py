@@ -59,5 +59,9 @@ def prepare_output() -> None:
 
 
 def reader_has_gone(error: OSError) -> bool:
-    """As after `| head`."""
-    return error.errno in _READER_HAS_GONE and error.filename is None
+    """Of standard output, as after `| head`. Other things fail with the same number, so it is tried once more."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        return error.errno in _READER_HAS_GONE
+    return False

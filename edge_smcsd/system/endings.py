@@ -1,10 +1,12 @@
 """How a process ends: by a crash, by a signal, or at the wish of another."""
 
+import contextlib
 import ctypes
 import os
 import re
 import signal
 import sys
+from collections.abc import Iterator
 
 SEGMENTATION_FAULT = "Segmentation fault"
 ILLEGAL_INSTRUCTION = "Illegal instruction"
@@ -51,10 +53,15 @@ if sys.platform == "win32":
         """With the status by which a shell knows of Ctrl-C."""
         end_at_once(_CONTROL_C)
 
-    def crash_quietly() -> None:
-        """Or a dialog would hold a crashed process until somebody closed it. Child processes inherit this."""
+    @contextlib.contextmanager
+    def crashing_quietly() -> Iterator[None]:
+        """Children that start meanwhile inherit this. Otherwise a dialog would hold one that has crashed."""
         kernel = ctypes.WinDLL("kernel32")
-        kernel.SetErrorMode(kernel.GetErrorMode() | _NO_DIALOGS)
+        usual = kernel.SetErrorMode(kernel.GetErrorMode() | _NO_DIALOGS)
+        try:
+            yield
+        finally:
+            kernel.SetErrorMode(usual)
 
 else:
     TERMINATING = (signal.SIGTERM, signal.SIGHUP)
@@ -84,5 +91,6 @@ else:
         """It must have no handler."""
         os.kill(os.getpid(), number)
 
-    def crash_quietly() -> None:
-        """It does."""
+    @contextlib.contextmanager
+    def crashing_quietly() -> Iterator[None]:
+        yield

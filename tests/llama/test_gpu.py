@@ -163,7 +163,7 @@ def test_what_stays_on_the_cpu_runs_on_our_kernels(gguf, architecture, moved, pr
 def test_the_need_is_what_llama_cpp_then_allocates(gguf, load, options):
     models = load(gguf(layers=4, width=512, context=8192), gguf(architecture="qwen35"), **options).pair.models
     for estimated, model in zip(needs(layout_of(models), GPUS), models):
-        assert 0 < memory_of(model).gpu == pytest.approx(estimated.gpu, rel=0.02)
+        assert 0 < memory_of(model, log="").gpu == pytest.approx(estimated.gpu, rel=0.02)
 
 
 def test_a_software_devices_need_is_what_the_process_takes(gguf, load):
