@@ -20,7 +20,8 @@ Layers = dict[str, list[Path]]  # their files, by their kind
 def _roots() -> list[Path]:
     if chosen := os.environ.get("OLLAMA_MODELS"):
         return [Path(chosen).expanduser()]
-    return [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]
+    usual = (Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models"))
+    return [root for root in usual if root.is_absolute()]  # on Windows the second is not, and anybody could make it
 
 
 def _name(parts: tuple[str, ...]) -> str:

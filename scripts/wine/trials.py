@@ -23,7 +23,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q4_0"
 TIMED_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0"
 QUESTION = "What is the capital of France?"
 GREEDY = ("-m", MODEL, "--draft", "none", "--temperature", "0")
-TURNS = 12
+PROMPTS = windows.ROOT / "edge_smcsd/evaluate/prompts.jsonl"  # bench's own
 LEAST_SHARE = 0.9  # of Linux's speed
 # What a llama.cpp that MSVC built does not export, by its library.
 NOT_FROM_MSVC = {
@@ -141,17 +141,19 @@ def speed() -> None:
         racer = racers[name] = subprocess.Popen([*command, TIMED_MODEL, MODEL], env=env, **pipes)
         print(f"{name}: {racer.stdout.readline().strip() or sys.exit(racer.stderr.read())}")
 
-    def timed(name: str, mode: str) -> float:
-        print(mode, file=racers[name].stdin, flush=True)
+    def timed(name: str, mode: str, prompt: str) -> float:
+        print(json.dumps({"mode": mode, "prompt": prompt}), file=racers[name].stdin, flush=True)
         return float(racers[name].stdout.readline())
 
+    prompts = [QUESTION, *(json.loads(line)["prompt"] for line in PROMPTS.read_text("utf-8").splitlines())]
     shares = {}
-    for mode in ("plain", "exact"):
-        orders = [sorted(racers, reverse=turn % 2 == 1) for turn in range(TURNS + 1)]
-        _, *turns = [{name: timed(name, mode) for name in order} for order in orders]  # the first warms up
+    for mode in ("exact", "plain"):  # in this order, since speculation would guess a reply that it has seen
+        orders = [sorted(racers, reverse=turn % 2 == 1) for turn in range(len(prompts))]
+        turns = [{name: timed(name, mode, prompt) for name in order} for order, prompt in zip(orders, prompts)]
+        del turns[0]  # it warmed them up
         ratios = [turn["Wine"] / turn["Linux"] for turn in turns]
         shares[mode] = statistics.mean(ratios)
-        error = statistics.stdev(ratios) / math.sqrt(TURNS)
+        error = statistics.stdev(ratios) / math.sqrt(len(turns))
         linux = statistics.mean(turn["Linux"] for turn in turns)
         print(f"{mode}: {shares[mode]:.3f} ± {error:.3f} of Linux's {linux:.1f} tokens/s")
     for racer in racers.values():
