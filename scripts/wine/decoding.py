@@ -8,7 +8,7 @@ import edge_smcsd
 TOKENS = 64
 
 if __name__ == "__main__":
-    with edge_smcsd.load(sys.argv[1], sys.argv[2]) as llm:
+    with edge_smcsd.load(sys.argv[1], sys.argv[2], remeasure=True) as llm:
         print(llm.info.kernels, flush=True)
         for request in map(json.loads, sys.stdin):
             reply = llm.chat(request["prompt"], mode=request["mode"], temperature=0, max_tokens=TOKENS)

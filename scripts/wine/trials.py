@@ -162,8 +162,13 @@ def speed() -> None:
 
 
 def suite() -> None:
-    report = output("cmd", "/c", r"scripts\test", "-q", "-n", "2", "--dist", "loadfile", "--tb=short")
-    print(report.strip().splitlines()[-1])
+    """It takes long, so its lines are shown as they come."""
+    command = ["wine", "cmd", "/c", r"scripts\test", "-q", "-n", "2", "--dist", "loadfile", "--tb=short"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, cwd=windows.CLONE, env=windows.environment(), **pipes) as tests:
+        for line in tests.stdout:
+            print(line.decode(errors="replace").rstrip(), flush=True)
+    expect(tests.returncode == 0, "some tests failed")
 
 
 TRIALS: dict[str, Callable[[], None]] = {

@@ -45,8 +45,11 @@ def can_run(name):
 
 
 def compile_program(name, program, flags):
-    options = [*options_for(BY_CLANG.get(name, name)), *flags, "-static", f"-iquote{SOURCES}"]
-    subprocess.run([*_compiler(name), *options, Path(__file__).with_suffix(".cpp"), "-o", program], check=True)
+    """In two steps, so that ccache can keep the first."""
+    options = [*options_for(BY_CLANG.get(name, name)), *flags, f"-iquote{SOURCES}"]
+    code = f"{program}.o"
+    subprocess.run([*_compiler(name), *options, "-c", Path(__file__).with_suffix(".cpp"), "-o", code], check=True)
+    subprocess.run([*_compiler(name), "-pthread", "-static", code, "-o", program], check=True)
 
 
 class Emulated:
