@@ -48,7 +48,8 @@ def python_program(path, code):
     if not WINDOWS:
         return script
     launcher = path.with_suffix(".cmd")
-    launcher.write_text(f'@"{sys.executable}" "%~dpn0.py" %*\n', "utf-8")
+    os.environ["EDGE_SMCSD_TEST_PYTHON"] = sys.executable  # cmd would read its path in an old code page
+    launcher.write_text('@"%EDGE_SMCSD_TEST_PYTHON%" "%~dpn0.py" %*\n')
     return launcher
 
 
