@@ -68,7 +68,9 @@ def test_the_token_limit_is_met_exactly(gguf, load, mode):
 
 
 def test_different_vocabularies_are_refused_with_the_difference(gguf, load):
-    with pytest.raises(ModelError, match=f"{gguf(swap=True)} cannot draft for {gguf()}: token 77 is 'F' .* 'G'"):
+    with pytest.raises(
+        ModelError, match=re.escape(f"{gguf(swap=True)} cannot draft for {gguf()}: token 77 is 'F' ") + ".* 'G'"
+    ):
         load(gguf(), gguf(swap=True))
     with pytest.raises(ModelError, match="264 and 464 tokens"):
         load(gguf(), gguf(padding=200))
@@ -291,7 +293,7 @@ def test_a_damaged_or_stale_profile_is_measured_again(gguf, load, home, damage, 
     path = gguf(seed=5)
     first = load(path).profile
     assert load(path).profile == first
-    (stored,) = (file for file in home.glob("profiles/*.json") if str(path) in file.read_text())
+    (stored,) = (file for file in home.glob("profiles/*.json") if json.dumps(str(path))[1:-1] in file.read_text())
     stored.write_text(json.dumps(json.loads(stored.read_text()) | damage) if damage else "{")
     assert load(path).profile != first
     assert json.loads(stored.read_text())["version"] == profiles.VERSION

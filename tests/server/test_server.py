@@ -14,6 +14,7 @@ import tiny
 from assistant import ONE_CALL
 from conftest import cli, user
 from serving import serving, until
+from systems import WINDOWS
 
 from edge_smcsd import ModelError
 from edge_smcsd.models import fit
@@ -349,6 +350,8 @@ def test_the_api_key_idle_unloading_a_taken_port_and_sigterm(pairs, tmp_path):
         until(lambda: server.metric("loaded_models") == 0)
         taken = cli("serve", "-m", "random", "--port", server.url.rsplit(":", 1)[1])
         assert taken.returncode == 1 and taken.stderr.count("\n") == 1 and "cannot listen" in taken.stderr
+        if WINDOWS:
+            return  # it has no SIGTERM; scripts/test-wine ends a server by Ctrl-C
         with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True, "n": 16}) as stream:
             lines = stream.iter_lines()
             next(lines)
