@@ -10,6 +10,7 @@ import pytest
 import tiny
 from conftest import cli, user
 from serving import serving
+from systems import HOME
 from terminal import Terminal
 from tiny_projectors import picture, saved, sound, write_projector, write_seeing
 
@@ -174,7 +175,7 @@ def test_projectors_are_found_in_every_store(root, seeing):
         layers.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"})
     (root / "manifest").write_text(json.dumps({"layers": layers}))
     put(root / "manifest", "OLLAMA_MODELS/manifests/registry.ollama.ai/library/owl/8b")
-    studio = "HOME/.lmstudio/models/pub"
+    studio = f"{HOME}/.lmstudio/models/pub"
     for model, beside in {"Dog/dog-Q4_0": "Dog/mmproj-model-f16", "Eel/Q8_0/eel-Q8_0": "Eel/mmproj-F16", "Cat/cat-Q4_0": "Cat/mmproj-yak-F16"}.items():  # fmt: skip
         put(seeing, f"{studio}/{model}.gguf")
         put(projector, f"{studio}/{beside}.gguf")

@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import json
+import os
 import shutil
 import ssl
 import subprocess
@@ -205,7 +206,7 @@ def test_a_pull_explains_what_stops_it(root, hub):
 
 def test_a_head_on_the_hub_comes_and_goes_with_its_target_and_is_never_taken_for_it(root, hub):
     hub.others = ["imatrix-Q8_0.gguf", "dflash-m-Q4_0.gguf", "MTP/mtp-m-BF16.gguf", "MTP/mtp-m-Q8_0.gguf"]
-    assert cli("pull", "a/b:Q8_0").stdout.endswith("/m-Q8_0.gguf\n")
+    assert cli("pull", "a/b:Q8_0").stdout.endswith(f"{os.sep}m-Q8_0.gguf\n")
     assert sorted(model.name for model in on_disk()) == ["a/b:Q8_0", "a/b:mtp-m-Q8_0"]
     assert resolve.pair("a/b", None, download=False)[0].path.name == "m-Q8_0.gguf"
     assert removal.remove("a/b:Q8_0") == ["Removed a/b:Q8_0.", "Removed a/b:mtp-m-Q8_0."]

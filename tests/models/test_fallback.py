@@ -161,7 +161,7 @@ def test_a_hang_counts_as_a_crash_at_its_stage(gguf, root, monkeypatch):
 
 def test_a_rebuild_is_a_new_build_though_it_describes_itself_alike(tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMA_CPP_LIB_PATH", str(tmp_path))
-    library = next(runtime.LIBRARY_FOLDER.glob("libggml-base*"))
+    library = next(runtime.LIBRARY_FOLDER.glob("ggml-base.dll" if systems.WINDOWS else "libggml-base*"))
     shutil.copy2(library, tmp_path)
     first = build.fingerprint.__wrapped__()
     assert build.fingerprint.__wrapped__() == first

@@ -36,9 +36,9 @@ def test_every_owners_models_are_listed_and_found_by_their_usual_names(root, ggu
     ollama(root, "ann/cat/latest", model=gguf())
     ollama(root, "library/lora/latest", model=gguf(), adapter="x")
     ollama(root, "library/broken/latest", model=gguf()).write_text("{")
-    put(root / "HOME/.lmstudio/models/pub/Dog-GGUF/dog-Q4_K_M.gguf", gguf())
-    put(root / "HOME/.lmstudio/models/pub/Dog-GGUF/mmproj-F16.gguf", gguf())
-    put(root / "HOME/.lmstudio/models/pub/Cut-GGUF/cut-Q8_0.gguf", "GGUF")
+    put(Path.home() / ".lmstudio/models/pub/Dog-GGUF/dog-Q4_K_M.gguf", gguf())
+    put(Path.home() / ".lmstudio/models/pub/Dog-GGUF/mmproj-F16.gguf", gguf())
+    put(Path.home() / ".lmstudio/models/pub/Cut-GGUF/cut-Q8_0.gguf", "GGUF")
     link = root / "HF_HUB_CACHE/models--org--Eel/snapshots/abc/eel.q8_0.gguf"
     link.parent.mkdir(parents=True)
     systems.link(link, put(root / "HF_HUB_CACHE/models--org--Eel/blobs/1", gguf()))
@@ -119,7 +119,7 @@ def test_a_missing_pre_tokenizer_is_supplied_for_llama_3_and_otherwise_named(ggu
 
 
 def test_a_split_model_is_listed_once_and_runs(root, gguf, load):
-    reader, folder = library.GGUFReader(gguf(script=("split",))), root / "HOME/.lmstudio/models/a/b"
+    reader, folder = library.GGUFReader(gguf(script=("split",))), Path.home() / ".lmstudio/models/a/b"
     folder.mkdir(parents=True)
     writer = library.GGUFWriter(folder / "m-F32.gguf", "llama", split_max_tensors=8)
     for field in reader.fields.values():
