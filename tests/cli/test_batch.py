@@ -31,7 +31,9 @@ def jobs_of(rows, **shared):
 def test_it_keeps_its_order_and_does_only_what_is_left(gguf, tmp_path):
     rows = [{"prompt": f"Question {i}", "max_tokens": 30 - i} for i in range(20)]
     rows += ["bare", {"id": "long", "prompt": "x" * 600}, {"messages": user("x"), "schema": {"const": 7}}]
-    (prompts := tmp_path / "in.jsonl").write_text("\r\n".join(map(json.dumps, rows)) + "\r\n\r\n", "utf-8-sig")
+    (prompts := tmp_path / "in.jsonl").write_text(
+        "\r\n".join(map(json.dumps, rows)) + "\r\n\r\n", "utf-8-sig", newline=""
+    )
     words = ("batch", prompts, "-o", out := tmp_path / "out.jsonl", "-m", gguf(), "--temperature", 0, "--max-tokens", 5)
     assert "1 of 23 prompts were refused" in cli(*words, "--ctx", 512).stderr
     lines = out.read_text().splitlines(keepends=True)
