@@ -10,7 +10,7 @@ import pytest
 import tiny
 from conftest import COMMAND, cli, user
 from serving import serving
-from systems import needs_folder_links, needs_signals
+from systems import WINDOWS, needs_folder_links, needs_signals
 from terminal import hear_signals
 
 from edge_smcsd.caches import disk
@@ -143,6 +143,8 @@ def test_a_running_server_is_used_with_nothing_heavy_imported_and_notices_a_chan
             (["x" * 2000], "maximum context"),
         ):
             assert cause in cli("run", *words, "x", env=env).stderr
+        if WINDOWS:
+            return  # it lets nobody change a file that is mapped
         path.write_bytes(tiny.write(tmp_path / "other.gguf", script=("New",), layers=1, width=32).read_bytes())
         assert cli("run", "x", env=env).stdout == "New\n"
         tiny.write(tmp_path / "moved.gguf", script=("[1, 1]",), layers=3).replace(path)
