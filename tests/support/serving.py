@@ -1,5 +1,6 @@
 """The real server, as a child process on loopback."""
 
+import importlib
 import re
 import subprocess
 import time
@@ -10,7 +11,7 @@ import httpx
 import ollama
 import openai
 from conftest import COMMAND
-from systems import WINDOWS
+from systems import WINDOWS, WINE
 
 
 class Server:
@@ -18,7 +19,9 @@ class Server:
         self.process, self.url, self.log = process, url, log
         self.http = httpx.Client(base_url=url, timeout=60, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="dummy", max_retries=0)
-        self.anthropic = anthropic.Anthropic(base_url=url, api_key="dummy", max_retries=0)
+        # The SDK's own client sets an option of sockets that Wine lacks.
+        client = {"http_client": importlib.import_module("httpx2").Client()} if WINE else {}
+        self.anthropic = anthropic.Anthropic(base_url=url, api_key="dummy", max_retries=0, **client)
         self.ollama = ollama.Client(url)
 
     def metric(self, name):
