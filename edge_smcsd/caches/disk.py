@@ -71,20 +71,24 @@ class Quota:
             return False
         if size > self._room:
             self._room = self._make_room(size)
+        if size > self._room:
+            return False
         self._room -= size
         return True
 
     def _make_room(self, size: int) -> int:
         """A tenth more than is needed is freed, so that the folder is seldom listed."""
-        newest_first = sorted(stored(self.root), reverse=True)
-        room = self.limit - sum(file.size for file in newest_first)
+        oldest_first = sorted(stored(self.root))
+        room = self.limit - sum(file.size for file in oldest_first)
         if room >= size:
             return room
-        while room < min(self.limit, size + self.limit // 10):
-            oldest = newest_first.pop()
-            with contextlib.suppress(FileNotFoundError, PermissionError):  # Windows keeps a file that is being read
-                os.unlink(oldest.path)
-            room += oldest.size
+        wanted = min(self.limit, size + self.limit // 10)
+        for file in oldest_first:
+            if room >= wanted:
+                break
+            with contextlib.suppress(PermissionError):  # Windows keeps a file that is being read
+                Path(file.path).unlink(missing_ok=True)
+                room += file.size
         return room
 
 

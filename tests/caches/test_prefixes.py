@@ -1,6 +1,7 @@
 """A prefix is read once and stored once: among running replies, and on the disk."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -101,6 +102,23 @@ def test_scoring_a_private_reply_keeps_it_private(root, gguf, load):
         assert llm.surprise(reply).tokens == 5
         assert llm.kv_cells == 0
     assert not list(disk.stored())
+
+
+@pytest.mark.parametrize(("held", "is_granted", "left"), [("", True, "cd"), ("a", True, "ad"), ("abcd", False, "abcd")])
+def test_a_file_that_cannot_be_deleted_still_counts(tmp_path, monkeypatch, held, is_granted, left):
+    for age, name in enumerate("abcd", start=1):
+        (tmp_path / name).write_bytes(bytes(25))
+        os.utime(tmp_path / name, (age, age))
+    unlink = Path.unlink
+
+    def refusing(path, **options):
+        if path.name in held:
+            raise PermissionError
+        unlink(path, **options)
+
+    monkeypatch.setattr(Path, "unlink", refusing)
+    assert disk.Quota(tmp_path, limit=100).reserve(30) == is_granted
+    assert sorted(os.listdir(tmp_path)) == list(left)
 
 
 def test_the_limit_holds_and_a_command_empties_the_folder(root, gguf, load):
