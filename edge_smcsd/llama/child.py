@@ -1,6 +1,7 @@
 """Run one of our modules in a child process, where a crash in native code harms nobody."""
 
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -19,11 +20,10 @@ def run_module(module: str, *arguments: str, timeout: float) -> Finished:
     # Not in the caller's folder, whose files would shadow modules. An abort prints no backtrace, which is slow.
     environment = {**os.environ, "PYTHONPATH": search, "GGML_NO_BACKTRACE": "1", "PYTHONFAULTHANDLER": ""}
     environment["PYTHONIOENCODING"] = "utf-8"
-    command = [sys.executable, "-m", module, *arguments]
-    with endings.crashing_quietly():
-        return subprocess.run(
-            command, capture_output=True, stdin=subprocess.DEVNULL, timeout=timeout, cwd=package.parent, env=environment
-        )
+    command = [sys.executable, "-m", __name__, module, *arguments]
+    return subprocess.run(
+        command, capture_output=True, stdin=subprocess.DEVNULL, timeout=timeout, cwd=package.parent, env=environment
+    )
 
 
 def survives(module: str, *arguments: str, timeout: float) -> bool:
@@ -40,10 +40,11 @@ def last_words(done: Finished) -> str:
 
 def crash_of(done: Finished) -> str | None:
     """What went wrong, if the child's own code brought it down."""
-    caught = last_words(done).startswith("OSError: ") and endings.status_behind(last_words(done))
+    words = last_words(done)
+    caught = words.startswith("OSError: ") and endings.status_behind(words)
     crash = endings.crash_behind(caught or done.returncode)
     if crash == endings.ABORTED and done.stderr.strip():
-        return last_words(done).split(": ", 1)[-1]  # a failed assertion follows its place in the source
+        return words.split(": ", 1)[-1]  # a failed assertion follows its place in the source
     return crash
 
 
@@ -58,3 +59,9 @@ def refuse(reason: object) -> NoReturn:
     """For the child to call."""
     print(reason, file=sys.stderr, flush=True)
     os._exit(REFUSED)
+
+
+if __name__ == "__main__":
+    endings.crash_quietly()
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

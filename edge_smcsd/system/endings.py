@@ -1,12 +1,10 @@
 """How a process ends: by a crash, by a signal, or at the wish of another."""
 
-import contextlib
 import ctypes
 import os
 import re
 import signal
 import sys
-from collections.abc import Iterator
 
 SEGMENTATION_FAULT = "Segmentation fault"
 ILLEGAL_INSTRUCTION = "Illegal instruction"
@@ -53,15 +51,10 @@ if sys.platform == "win32":
         """With the status by which a shell knows of Ctrl-C."""
         end_at_once(_CONTROL_C)
 
-    @contextlib.contextmanager
-    def crashing_quietly() -> Iterator[None]:
-        """Children that start meanwhile inherit this. Otherwise a dialog would hold one that has crashed."""
+    def crash_quietly() -> None:
+        """Otherwise a dialog would hold this process once it has crashed."""
         kernel = ctypes.WinDLL("kernel32")
-        usual = kernel.SetErrorMode(kernel.GetErrorMode() | _NO_DIALOGS)
-        try:
-            yield
-        finally:
-            kernel.SetErrorMode(usual)
+        kernel.SetErrorMode(kernel.GetErrorMode() | _NO_DIALOGS)
 
 else:
     TERMINATING = (signal.SIGTERM, signal.SIGHUP)
@@ -91,6 +84,5 @@ else:
         """It must have no handler."""
         os.kill(os.getpid(), number)
 
-    @contextlib.contextmanager
-    def crashing_quietly() -> Iterator[None]:
-        yield
+    def crash_quietly() -> None:
+        """Nothing holds a process that has crashed here."""
