@@ -92,7 +92,6 @@ def _start() -> None:
     if "CPU" not in backends():
         raise ModelError(f"llama.cpp has no backend for this CPU in {LIBRARY_FOLDER}; reinstall llama-cpp-python")
     api.llama_backend_init()
-    forget_errors()  # such as that of a backend without a driver, which is not the cause of any later failure
 
 
 def registry(name: str) -> int:

@@ -197,26 +197,35 @@ def _count_tokens(handle: int) -> int:
     return int(_get("arr_n", c_size_t, handle, index))
 
 
-def _count_parameters(handle: int, path: Path) -> int:
+class TensorPlace(NamedTuple):
+    path: Path
+    offset: int  # in bytes, as is the size
+    size: int
+    kind: int  # ggml's type
+
+
+def _places(handle: int, path: Path) -> dict[str, TensorPlace]:
     """Raises if a tensor reaches past the file's end."""
-    parameters = 0
-    end = 0
+    places = {}
     data_start = _get("data_offset", c_size_t, handle)
     for i in range(_get("n_tensors", c_int64, handle)):
-        size = _get("tensor_size", c_size_t, handle, i)
-        kind = _get("tensor_type", c_int, handle, i)
-        end = max(end, data_start + _get("tensor_offset", c_size_t, handle, i) + size)
-        blocks = size // function("ggml_type_size", c_size_t, c_int)(kind)
-        parameters += blocks * function("ggml_blck_size", c_int64, c_int)(kind)
+        name = _get("tensor_name", c_char_p, handle, i).decode(errors="replace")
+        places[name] = TensorPlace(
+            path=path,
+            offset=data_start + _get("tensor_offset", c_size_t, handle, i),
+            size=_get("tensor_size", c_size_t, handle, i),
+            kind=_get("tensor_type", c_int, handle, i),
+        )
+    end = max((place.offset + place.size for place in places.values()), default=0)
     file_size = path.stat().st_size
     if file_size < end:
         raise ModelError(f"{path} is truncated: {size_text(file_size)} of {size_text(end)}; download it again")
-    return parameters
+    return places
 
 
-def _tensor_names(handle: int) -> set[str]:
-    names = (_get("tensor_name", c_char_p, handle, i) for i in range(_get("n_tensors", c_int64, handle)))
-    return {name.decode(errors="replace") for name in names}
+def _count_parameters(place: TensorPlace) -> int:
+    blocks = place.size // function("ggml_type_size", c_size_t, c_int)(place.kind)
+    return int(blocks * function("ggml_blck_size", c_int64, c_int)(place.kind))
 
 
 def read_header(path: Path) -> Header:
@@ -227,19 +236,17 @@ def read_header(path: Path) -> Header:
     with _opened(parts[0]) as handle:
         metadata = dict(_metadata(handle))
         vocabulary_size = _count_tokens(handle)
-        parameters = _count_parameters(handle, parts[0])
-        tensors = _tensor_names(handle)
+        places = _places(handle, parts[0])
     for part in parts[1:]:
         with _opened(part) as handle:
-            parameters += _count_parameters(handle, part)
-            tensors |= _tensor_names(handle)
+            places |= _places(handle, part)
     return Header(
         path=parts[0],
         metadata=metadata,
         size=sum(part.stat().st_size for part in parts),
-        parameters=parameters,
+        parameters=sum(map(_count_parameters, places.values())),
         vocabulary_size=vocabulary_size,
-        tensors=frozenset(tensors),
+        tensors=frozenset(places),
     )
 
 
@@ -250,26 +257,11 @@ def token_texts(header: Header) -> list[bytes]:
         return [text(handle, index, token) for token in range(_count_tokens(handle))]
 
 
-class TensorPlace(NamedTuple):
-    path: Path
-    offset: int  # in bytes, as is the size
-    size: int
-    kind: int  # ggml's type
-
-
 def tensor_places(header: Header) -> dict[str, TensorPlace]:
-    places = {}
+    places: dict[str, TensorPlace] = {}
     for part in parts_of(header.path):
         with _opened(part) as handle:
-            data_start = _get("data_offset", c_size_t, handle)
-            for i in range(_get("n_tensors", c_int64, handle)):
-                name = _get("tensor_name", c_char_p, handle, i).decode(errors="replace")
-                places[name] = TensorPlace(
-                    path=part,
-                    offset=data_start + _get("tensor_offset", c_size_t, handle, i),
-                    size=_get("tensor_size", c_size_t, handle, i),
-                    kind=_get("tensor_type", c_int, handle, i),
-                )
+            places |= _places(handle, part)
     return places
 
 

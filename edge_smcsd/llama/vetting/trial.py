@@ -45,7 +45,7 @@ def _open_without_weights(path: str) -> None:
     params.load_mode = api.LLAMA_LOAD_MODE_NONE
     no_devices = (ctypes.c_void_p * 1)()  # or a driver's crash would be blamed on the file
     params.devices = ctypes.cast(no_devices, ctypes.c_void_p)
-    runtime.forget_errors()
+    runtime.forget_errors()  # such as that of a backend without a driver
     model = api.llama_model_load_from_file(os.fsencode(path), params)
     if not model:
         child.refuse(runtime.first_error())
