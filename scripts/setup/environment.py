@@ -6,6 +6,7 @@ environment.py tool TARGET                     build a program from the vendored
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import re
@@ -36,8 +37,9 @@ PROGRAMS = host.program_in(VENV, "python").parent
 # Isolated, so that no module comes from the current directory.
 PYTHON = (str(host.program_in(VENV, "python")), "-I", "-X", "utf8")
 PIP = (*PYTHON, "-m", "pip", "--disable-pip-version-check")
-ZIG = "zig.exe" if host.IS_WINDOWS else "zig"
 EXTRAS = ("", "evaluate", "dev")  # each holds those before it
+# The product may not be installed yet, so it is taken from the clone.
+FIND_ZIG = "import sys; sys.path[:0] = sys.argv[1:]; from edge_smcsd.system.compiler import zig; print(zig())"
 LIST_BACKENDS = "from edge_smcsd.llama.runtime import backends; print(*backends())"
 
 
@@ -51,9 +53,10 @@ def make_venv() -> None:
         run(what, sys.executable, "-Im", "venv", VENV)
 
 
+@functools.cache
 def installed_zig() -> str:
     run("install zig", *PIP, "install", pin("ziglang"))
-    return run("find zig", *PYTHON, "-c", "import ziglang; print(*ziglang.__path__)") + os.sep + ZIG
+    return run("find zig", *PYTHON, "-c", FIND_ZIG, ROOT)
 
 
 def _compile_binding(backend: str, flags: list[str], folder: Path) -> Step:
@@ -191,6 +194,4 @@ def tool(target: str) -> None:
 
 
 if __name__ == "__main__":
-    if sys.version_info < (3, 10):  # noqa: UP036 (this script runs on whatever python3 is)
-        sys.exit("edge-smcsd: Python 3.10 or later is needed; name one in $PYTHON")
     {"install": install, "tool": tool}[sys.argv[1]](*sys.argv[2:])

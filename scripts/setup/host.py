@@ -12,12 +12,15 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+if sys.version_info < (3, 10):  # noqa: UP036 (these scripts run on whatever Python is found)
+    sys.exit("edge-smcsd: Python 3.10 or later is needed; name one in the variable PYTHON")
+
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))  # the product knows some of it, and is not installed yet
 
-from edge_smcsd.system import gpus, shell  # noqa: E402
+from edge_smcsd.system import compiler, gpus, shell  # noqa: E402
 
-__all__ = ["gpus", "shell"]
+__all__ = ["compiler", "gpus", "shell"]
 IS_WINDOWS = sys.platform == "win32"
 IS_A_MAC = sys.platform == "darwin"
 

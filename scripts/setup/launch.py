@@ -5,9 +5,6 @@ from __future__ import annotations
 import os
 import sys
 
-if sys.version_info < (3, 10):  # noqa: UP036 (this script runs on whatever Python is found)
-    sys.exit("edge-smcsd: Python 3.10 or later is needed; name one in the variable PYTHON")
-
 import host
 from environment import VENV, install
 

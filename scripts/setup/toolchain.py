@@ -132,8 +132,7 @@ def _require_compiler() -> None:
         is_found = installer.exists() or shutil.which("cl")
         remedy = "Visual Studio's Build Tools for C++. CUDA needs it, but EDGE_SMCSD_BACKEND=vulkan or cpu does not"
     else:
-        compilers = [os.environ["CXX"].split()[0]] if os.environ.get("CXX") else ["c++", "g++", "clang++"]
-        is_found = any(map(shutil.which, compilers))
+        is_found = host.compiler.find()
         remedy = "xcode-select --install" if host.IS_A_MAC else "sudo apt install build-essential"
     if not is_found:
         sys.exit(f"edge-smcsd: llama.cpp needs a C++ compiler and none was found. Install one: {remedy}")

@@ -7,9 +7,10 @@ import zipfile
 from functools import cache
 from pathlib import Path
 
+from host import ROOT
+
 from edge_smcsd.system import compiler
 
-ROOT = Path(__file__).resolve().parents[2]
 WORK = ROOT / "build" / "wine"
 PREFIX = WORK / "prefix"
 DRIVE = PREFIX / "drive_c"
