@@ -43,6 +43,16 @@ struct Ahead {
     int step;
 };
 
+// AVX2 has 16 registers. clang fills them with weights that it could read again, and then moves each sum through the stack
+// several times in a part. Past a fence it reads memory anew, so the sums can stay there. GCC needs none, and loses by them.
+#if defined(__clang__) && defined(__x86_64__)
+template <int R> constexpr bool IS_FENCED = TILES > 1 && R <= PAIRED_ROWS;
+#else
+template <int R> constexpr bool IS_FENCED = false;
+#endif
+INLINE void fence() { asm volatile("" : : : "memory"); }
+INLINE void keep_in_memory(void * object) { asm volatile("" : : "r"(object) : "memory"); }
+
 // One part of T tiles, times R rows. Each row's arithmetic is the same for every T and R.
 template <class F, int T, int R>
 INLINE void add_part(const uint8_t * tiles, int part, const Input<F::STEPS> * x, Floats (*sum)[R]) {
@@ -56,6 +66,7 @@ INLINE void add_part(const uint8_t * tiles, int part, const Input<F::STEPS> * x,
         Words weights[2][T];  // of an even step and an odd one
 #pragma GCC unroll 16
         for (int i = 0; i < QUADS; i++) {
+            if constexpr (IS_FENCED<R>) fence();
             const int first = which * QUADS;
 #pragma GCC unroll 2
             for (int t = 0; t < T; t++) weights[i % 2][t] = F::quad(tiles + t * TILE_BYTES, part, first + i);
@@ -68,6 +79,7 @@ INLINE void add_part(const uint8_t * tiles, int part, const Input<F::STEPS> * x,
                     dot[t][r].add_with(dot[t][r + 1], weights[0][t], weights[1][t], x[r].quads + at, x[r + 1].quads + at, i == QUADS - 1);
                 }
         }
+        if constexpr (IS_FENCED<R>) fence();
         Floats scales[T];
 #pragma GCC unroll 2
         for (int t = 0; t < T; t++) scales[t] = F::scale(tiles + t * TILE_BYTES, part, which);
@@ -99,6 +111,7 @@ void strip(const uint8_t * tiles, int64_t blocks, const Input<F::STEPS> * x, flo
     const uint8_t * ahead = later.next;
     const int step = later.step;
     Floats sum[TILES][R] = {};
+    if constexpr (IS_FENCED<R> && R > 2) keep_in_memory(sum);  // two rows' still fit the registers
     for (int64_t b = 0; b < blocks; b++, tiles += STRIP * F::BYTES)
 #pragma GCC unroll 1
         for (unsigned run = 0; run < F::PARTS / RUN; run++)
