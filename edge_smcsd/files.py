@@ -3,6 +3,7 @@
 import codecs
 import errno
 import hashlib
+import io
 import json
 import os
 import re
@@ -19,6 +20,7 @@ from .system import storage
 
 APPLICATION = "edge-smcsd"
 LONGEST_TEXT = 256_000_000  # bytes
+_BLOCK = 2**16  # bytes that are read at a time
 
 
 def _folder(default: Path) -> Path:
@@ -124,8 +126,16 @@ def read_text(path: Path, errors: str = "strict") -> str:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
+def read_at_most(file: BinaryIO, most: int) -> bytes:
+    """file.read(most) would take that much memory for the smallest file, and Windows does not lend it lazily."""
+    data = io.BytesIO()
+    while block := file.read(min(_BLOCK, most - data.tell())):
+        data.write(block)
+    return data.getvalue()
+
+
 def read_stream(file: BinaryIO, source: object, errors: str = "strict") -> str:
-    data = file.read(LONGEST_TEXT + 1)
+    data = read_at_most(file, LONGEST_TEXT + 1)
     if len(data) > LONGEST_TEXT:
         raise InputError(f"{source} is over the limit of {size_text(LONGEST_TEXT)}")
     return decode_text(data, source, errors)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..errors import InputError
+from ..files import read_at_most
 
 IMAGE = "image"
 AUDIO = "audio"
@@ -66,7 +67,7 @@ def is_medium(path: Path) -> bool:
 def _read(path: Path, most: int) -> bytes:
     try:
         with path.open("rb") as file:
-            return file.read(most)
+            return read_at_most(file, most)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path!s:.200}: {getattr(error, 'strerror', error)}") from None
 
