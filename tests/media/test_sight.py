@@ -161,7 +161,8 @@ def test_encoding_shows_progress_lets_others_go_on_and_stops_when_cancelled(seei
     llm.prompt_length("What?", images=picture())  # it loads the projector
     with monkeypatch.context() as patch:
         patch.setattr(Projector, "encode", watched)
-        talking = llm.complete("Go on", mode="plain", max_tokens=1500, logit_bias={0: -100, 2: -100})
+        # Only letters, since a token that begins a longer character is held back.
+        talking = llm.complete("Go on", mode="plain", max_tokens=1500, logit_bias={"a": 100})
         looking = ask()
         started.set()
         assert looking.finish_reason == "cancelled"
