@@ -10,6 +10,7 @@ from typing import IO, TYPE_CHECKING, Any
 import click
 
 from ..errors import InputError
+from ..system.processes import kill_with_descendants
 from . import options
 from .grouping import GroupedOption
 
@@ -66,7 +67,7 @@ class CommandCheck:
         try:
             return process.wait(self._seconds)
         except subprocess.TimeoutExpired:
-            _kill(process)
+            kill_with_descendants(process)
             process.wait()
             return None
         finally:
@@ -75,7 +76,7 @@ class CommandCheck:
     def stop(self) -> None:
         """End whatever it is running now."""
         for process in list(self._running):
-            _kill(process)
+            kill_with_descendants(process)
 
 
 def _last_line(output: IO[bytes]) -> str:
@@ -83,17 +84,6 @@ def _last_line(output: IO[bytes]) -> str:
     output.seek(max(0, size - LAST_BYTES))
     lines = output.read(LAST_BYTES).decode(errors="replace").strip().splitlines()
     return lines[-1].strip()[:200] if lines else ""
-
-
-def _kill(process: "subprocess.Popen[bytes]") -> None:
-    """With all that the shell has started."""
-    import psutil
-
-    with contextlib.suppress(psutil.Error):
-        shell = psutil.Process(process.pid)
-        for member in (shell, *shell.children(recursive=True)):
-            with contextlib.suppress(psutil.Error):
-                member.kill()
 
 
 @contextlib.contextmanager

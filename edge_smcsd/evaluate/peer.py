@@ -16,6 +16,7 @@ from ..api.loaded import Info
 from ..errors import ModelError
 from ..llama.gguf.header import ASSISTANT
 from ..settings import Sampling, Settings, pick
+from ..system.processes import kill_with_descendants
 from .samples import Contender, Request, Sample, asking, rate
 
 START_SECONDS = 600
@@ -129,7 +130,7 @@ def peer(
                 time.sleep(0.2)
             yield answer
         finally:
-            server.kill()
+            kill_with_descendants(server)
             server.wait()
 
 

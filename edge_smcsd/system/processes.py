@@ -44,3 +44,16 @@ else:
         """glibc keeps what is freed for the thread that had it, and the next load may run on another."""
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
+
+
+def kill_with_descendants(process: "subprocess.Popen[bytes]") -> None:
+    """A shell or a script only starts what does the work. On Windows it cannot even hand its place over."""
+    import psutil
+
+    if process.returncode is not None:  # its id may be another's by now
+        return
+    with contextlib.suppress(psutil.Error):
+        parent = psutil.Process(process.pid)
+        for member in (parent, *parent.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                member.kill()

@@ -2,11 +2,10 @@
 
 import json
 
-import psutil
 import pytest
 from conftest import cli
 from serving import until
-from systems import WINDOWS, python_command
+from systems import WINDOWS, has_ended, python_command
 
 from edge_smcsd import InputError
 from edge_smcsd.cli import options
@@ -28,7 +27,7 @@ def test_a_command_judges_a_candidate_by_its_status_and_is_ended_with_its_childr
     slow = CommandCheck(f'{sleeping} > "{tmp_path / "pid"}" && exit 0', 3)
     assert slow("").faults == ("the check took over 3 s",)
     child = int((tmp_path / "pid").read_text())
-    until(lambda: not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie")
+    until(lambda: has_ended(child))
     for given, cause in (
         ({"check": "true", "server": "x"}, "cannot go with --server"),
         ({"check_timeout": 1}, "needs"),

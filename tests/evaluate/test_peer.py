@@ -2,11 +2,16 @@
 
 import json
 
-import psutil
 import pytest
 from conftest import cli
-from systems import python_program
+from serving import until
+from systems import has_ended, python_program
 
+# As a user's script may be, which starts the server and waits for it.
+WRAPPER = """
+import os, subprocess, sys
+sys.exit(subprocess.call([sys.executable, os.path.splitext(sys.argv[0])[0] + ".txt", *sys.argv[1:]]))
+"""
 STAND_IN = """
 import http.server, json, os, sys
 flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
@@ -38,7 +43,8 @@ http.server.HTTPServer((flags["--host"], int(flags["--port"])), Handler).serve_f
 @pytest.fixture
 def race(gguf, tmp_path):
     def run(*options, fault=None):
-        program = python_program(tmp_path / "server", f"FAULT = {fault!r}\n{STAND_IN}")
+        (tmp_path / "server.txt").write_text(f"FAULT = {fault!r}\n{STAND_IN}")
+        program = python_program(tmp_path / "server", WRAPPER)
         models = ["-m", gguf(), "--draft", gguf(seed=1), "--threads", 1, "--modes", "plain", "--max-tokens", 8]
         return cli("bench", *models, "--limit", 2, "--json", "--peer", program, *options)
 
@@ -56,7 +62,7 @@ def test_the_peer_runs_at_its_best_draft_setting_under_our_files_and_sampler(rac
     assert {one["flags"].get("-md") for one in seen} == {None, str(gguf(seed=1))}
     sampler = {"top_k": 7, "temperature": 0.7, "min_p": 0, "max_tokens": 8, "cache_prompt": False}
     assert all(one["request"].items() >= sampler.items() for one in seen)
-    assert not any(psutil.pid_exists(one["pid"]) for one in seen)
+    until(lambda: all(has_ended(one["pid"]) for one in seen))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import stat
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from edge_smcsd.system import compiler, shell
@@ -51,6 +52,14 @@ def python_program(path, code):
     os.environ["EDGE_SMCSD_TEST_PYTHON"] = sys.executable  # cmd would read its path in an old code page
     launcher.write_text('@"%EDGE_SMCSD_TEST_PYTHON%" "%~dpn0.py" %*\n')
     return launcher
+
+
+def has_ended(pid):
+    """An orphan stays a zombie where nothing clears up after it, as in a container."""
+    try:
+        return not psutil.pid_exists(pid) or (not WINDOWS and psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True
 
 
 def is_private(path):
