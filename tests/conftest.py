@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import io
 import itertools
 import os
 import shlex
@@ -50,9 +51,10 @@ def user(text):
 
 
 def cli(*arguments, stdin="", **options):
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, encoding="utf-8", **options
-    )
+    """The input goes as bytes, or Windows would add to its line ends."""
+    done = subprocess.run([*COMMAND, *map(str, arguments)], input=stdin.encode(), capture_output=True, **options)
+    done.stdout, done.stderr = (io.TextIOWrapper(io.BytesIO(one), "utf-8").read() for one in (done.stdout, done.stderr))
+    return done
 
 
 @pytest.fixture(scope="session")

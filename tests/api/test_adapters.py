@@ -97,10 +97,17 @@ def test_an_adapter_that_does_not_fit_gets_a_line_and_nothing_aborts(gguf, load,
         load(adapters[0])
 
 
-def test_a_scale_follows_the_last_colon_unless_that_names_a_file(tmp_path):
+@pytest.mark.skipif(systems.WINDOWS, reason="no file's name has a colon there")
+def test_what_names_a_file_has_no_scale(tmp_path):
     (tmp_path / "v:2").touch()
-    found = adapters_in(["v:2", "v:2:.5", "w:10", "none"], tmp_path)
-    assert found == (Adapter(tmp_path / "v:2"), Adapter(tmp_path / "v:2", 0.5), Adapter(tmp_path / "w", 10))
+    found = adapters_in(["v:2", "v:2:.5"], tmp_path)
+    assert found == (Adapter(tmp_path / "v:2"), Adapter(tmp_path / "v:2", 0.5))
+    assert adapters_in(list(map(str, found))) == found
+
+
+def test_a_scale_follows_the_last_colon(tmp_path):
+    found = adapters_in(["w:10", "lora:.5", "none"], tmp_path)
+    assert found == (Adapter(tmp_path / "w", 10), Adapter(tmp_path / "lora", 0.5))
     assert adapters_in(list(map(str, found))) == found
     with pytest.raises(InputError, match="scale"):
         adapters_in("w:1000")

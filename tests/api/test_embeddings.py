@@ -7,6 +7,7 @@ import httpx
 import numpy as np
 import openai
 import pytest
+import systems
 from conftest import cli, user
 from serving import serving, until
 
@@ -57,7 +58,8 @@ def test_embedding_stops_when_its_client_or_the_server_goes(minilm, tmp_path):
         until(lambda: server.metric('refusals_total{status="499"}'))
         last = clients.submit(server.http.post, "/api/embed", json=body)
         until(lambda: server.metric("requests_in_flight"))
-    assert "shutting down" in last.result().json()["error"]
+    if not systems.WINDOWS:  # where the test can only kill the server
+        assert "shutting down" in last.result().json()["error"]
     assert [one["name"] for one in json.loads(cli("list", "--json").stdout) if "all-minilm" in one["name"].lower()] == [
         minilm
     ]
