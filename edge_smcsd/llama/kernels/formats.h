@@ -19,6 +19,7 @@ template <int WORDS_, int HALVES_, int PARTS_, int BITS_, int ZERO_> struct Form
     static constexpr bool HAS_EXPONENT = false;                 // a block opens with one byte in place of halves
     static constexpr int WORDS_AT = 2 * HALVES, HALVES_AT = 0;  // offsets in the stored block
     static constexpr bool HAS_MINIMUM = false, IS_STORED = true;
+    static constexpr bool SCALE_BRANCHES = false;  // whether `scale` has two ways, by the part
     static constexpr int RUN = 1;  // parts that share their words. Compiled together, their shifts are constants
 
     static uint32_t rearranged(uint32_t word, int) { return word; }
@@ -63,7 +64,7 @@ struct Q8_0 : Format<8, 1, 1, 8, SIGNED_BYTES ? 0 : 128> {
 template <int WORDS, int BITS> struct WithMinima : Format<WORDS, 2, 8, BITS, 0> {
     using Base = Format<WORDS, 2, 8, BITS, 0>;
     static constexpr int RUN = 2;
-    static constexpr bool HAS_MINIMUM = true;
+    static constexpr bool HAS_MINIMUM = true, SCALE_BRANCHES = true;
 
     static INLINE Floats factor(const uint8_t * tile, int part, int which) {
         const int at = part % 4 * 8;

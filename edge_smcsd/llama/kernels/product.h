@@ -80,6 +80,9 @@ INLINE void add_part(const uint8_t * tiles, int part, const Input<F::STEPS> * x,
                 }
         }
         if constexpr (IS_FENCED<R>) fence();
+        if constexpr (F::SCALE_BRANCHES)  // clang would put the products off until after the branch
+#pragma GCC unroll 16
+            for (int n = 0; n < T * R; n++) settle(dot[n % T][n / T].total());
         Floats scales[T];
 #pragma GCC unroll 2
         for (int t = 0; t < T; t++) scales[t] = F::scale(tiles + t * TILE_BYTES, part, which);

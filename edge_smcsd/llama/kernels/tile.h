@@ -73,6 +73,9 @@ template <int Q = MAX_QUERIES, class Visit> INLINE void in_blocks(Query * const 
     if constexpr (Q > 1) in_blocks<Q - 1>(queries, count, visit);
 }
 
+// The largest blocks leave no register to spare. Quantized cells would lose more by reading their scales again.
+template <class C, int Q> constexpr bool IS_SETTLED = Q == MAX_QUERIES && C::SIZE == LANES;
+
 // Dot products of Q queries with four keys at a time.
 template <class C, int Q> void dots(const Tile & tile, Query * const * queries, Upcoming & later) {
     Upcoming upcoming = later;
@@ -89,12 +92,17 @@ template <class C, int Q> void dots(const Tile & tile, Query * const * queries, 
 #pragma GCC unroll 8
             for (int i = 0; i < C::SIZE / LANES; i++) {
                 upcoming.step();
+                Floats numbers[Q];
+#pragma GCC unroll 8
+                for (int q = 0; q < Q; q++) numbers[q] = load<Floats>(query[q] + at + i * LANES);
 #pragma GCC unroll 4
                 for (int c = 0; c < 4; c++) {
                     const Floats k = C::read(keys[c] + byte, i);
 #pragma GCC unroll 8
-                    for (int q = 0; q < Q; q++)
-                        sum[q][c] = multiply_add(load<Floats>(query[q] + at + i * LANES), k, sum[q][c]);
+                    for (int q = 0; q < Q; q++) {
+                        sum[q][c] = multiply_add(numbers[q], k, sum[q][c]);
+                        if constexpr (IS_SETTLED<C, Q>) settle(sum[q][c]);
+                    }
                 }
             }
 #pragma GCC unroll 8
@@ -121,11 +129,17 @@ void product(Query * const * queries, int left_at, int n, Row right, int out_at,
         upcoming.step();
         const uint8_t * row = right(j);
         asm("" : "+r"(row));  // or each vector's offset takes a register
+        Floats left[Q];
+#pragma GCC unroll 8
+        for (int q = 0; q < Q; q++) left[q] = splat(own[q][j]);
 #pragma GCC unroll 4
         for (int w = 0; w < W; w++) {
             const Floats x = vector_of<C>(row, w);
 #pragma GCC unroll 8
-            for (int q = 0; q < Q; q++) sum[q][w] = multiply_add(splat(own[q][j]), x, sum[q][w]);
+            for (int q = 0; q < Q; q++) {
+                sum[q][w] = multiply_add(left[q], x, sum[q][w]);
+                if constexpr (IS_SETTLED<C, Q>) settle(sum[q][w]);
+            }
         }
     }
 #pragma GCC unroll 8

@@ -60,6 +60,14 @@ INLINE Ints lane_numbers() {
 INLINE Floats floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE float to_bytes(float largest) { return largest > 1e-35f ? 127 / largest : 0; }  // a smaller one would overflow
 
+// Has clang finish a sum at this point, where x86 has only 16 registers. It would start on later work first, and then move
+// sums or their operands through the stack. It reads memory anew afterwards, so what is used again belongs in a variable.
+template <class Vector> INLINE void settle([[maybe_unused]] Vector sum) {
+#if defined(__clang__) && defined(__x86_64__) && !defined(__AVX512BW__)
+    asm volatile("" : : "v"(sum));
+#endif
+}
+
 #if defined(__aarch64__)
 #include "neon.h"
 #else
