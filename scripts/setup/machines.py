@@ -85,7 +85,8 @@ def emulated(venv: Path, cpu: OldCpu) -> list[str | Path]:
     """edge-smcsd under qemu. Python takes the launcher for itself, so its child processes are emulated too."""
     launcher = venv.resolve() / "bin" / f"python-as-{cpu.qemu_name.partition(',')[0]}"
     command = ["qemu-x86_64", "-cpu", cpu.qemu_name, "-0", str(launcher), str(launcher.with_name("python"))]
-    launcher.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+    # That variable would hold NumPy to the real CPU's instructions.
+    launcher.write_text(f'#!/bin/sh\nunset OPENBLAS_CORETYPE\nexec {shlex.join(command)} "$@"\n')
     launcher.chmod(0o755)
     return [launcher, "-I", "-m", "edge_smcsd"]
 
